@@ -1,0 +1,61 @@
+PYTHON ?= python3
+UV := .venv-uv/bin/uv
+TESTS ?=
+
+# uv does not read pip's settings, which is where a mirror or a wheel folder is usually named.
+ifdef PIP_INDEX_URL
+export UV_INDEX_URL ?= $(PIP_INDEX_URL)
+endif
+ifdef PIP_FIND_LINKS
+export UV_FIND_LINKS ?= $(PIP_FIND_LINKS)
+endif
+export MLFLOW_DISABLE_TELEMETRY := true
+
+.PHONY: demo test lint examples bench test-mlflow2 test-installs clean
+
+demo: .venv-demo/.ready
+	.venv-demo/bin/python examples/sklearn_pipeline.py
+
+test: .venv/.ready
+	.venv/bin/python -m pytest -n 2 --dist loadfile $(TESTS)
+
+lint: .venv/.ready
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+
+examples: .venv/.ready
+	set -e; for example in examples/[a-z]*.py; do echo "== $$example"; .venv/bin/python $$example; done
+
+bench: .venv/.ready
+	.venv/bin/python -m benchmarks $(ONLY)
+
+test-mlflow2: .venv-mlflow2/.ready
+	.venv-mlflow2/bin/python -m pytest -n 2 --dist loadfile -m core
+
+test-installs: .venv/.ready
+	bash .ci/installs
+
+clean:
+	rm -rf .venv .venv-* build dist *.egg-info
+
+$(UV):
+	$(PYTHON) -m venv .venv-uv
+	.venv-uv/bin/pip install -q uv
+
+# $(call environment,WHAT TO INSTALL)
+define environment
+	$(UV) venv -q --allow-existing --python .venv-uv/bin/python $(@D)
+	$(UV) pip install -q --python $(@D)/bin/python $(1)
+	touch $@
+endef
+
+.venv/.ready: setup.py | $(UV)
+	$(call environment,-e '.[test]')
+
+.venv-demo/.ready: setup.py | $(UV)
+	$(call environment,-e .)
+
+.venv-mlflow2/.ready: setup.py | $(UV)
+	$(call environment,-e . 'mlflow==2.22.*' 'sqlalchemy<2.1' 'pandas<3' hypothesis onnxruntime pytest pytest-xdist skl2onnx)

@@ -1,0 +1,30 @@
+"""`mlflow-triton`: the commands that `mlflow deployments` lacks."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+from mlflow.exceptions import MlflowException
+
+from ..deployments import warn_of_rival_plugins
+from . import publish, server
+
+
+class _Commands(click.Group):
+    def invoke(self, context: click.Context) -> Any:
+        try:
+            return super().invoke(context)
+        except MlflowException as error:
+            raise click.ClickException(error.message) from error
+
+
+@click.group(cls=_Commands)
+@click.version_option(package_name="mlflow-triton")
+def main() -> None:
+    """Serve MLflow models with Triton. `mlflow deployments` creates, updates and deletes them."""
+    warn_of_rival_plugins()
+
+
+for command in (server.server, publish.publish):
+    main.add_command(command)

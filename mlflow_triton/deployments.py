@@ -1,0 +1,225 @@
+"""The plugin that MLflow loads for the target `triton`."""
+
+from __future__ import annotations
+
+import functools
+import importlib.metadata
+import logging
+import os
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from mlflow.deployments import BaseDeploymentClient
+
+from . import embedded, lifecycle, options, settings
+from .errors import InvalidInput, InvalidState, Unavailable, translated
+from .inference import documents
+from .inference.predictor import Predictor
+from .lifecycle import status
+from .lifecycle.target import Target
+from .repositories import open_repository
+from .transports import Server
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+Row = dict[str, Any]
+
+
+class TritonPlugin(BaseDeploymentClient):
+    """Deploys MLflow models to a Triton server. One client is safe in threads and after a fork."""
+
+    def __init__(self, uri: str = "triton") -> None:
+        super().__init__(uri)
+        self._addresses = settings.addresses(uri)
+        self._repository = os.environ.get("TRITON_MODEL_REPO", "").strip()
+        self._home = settings.home()
+        self._server: Server | None = None
+        self._predictors: dict[tuple[str, str], Predictor] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_server": None, "_predictors": {}}
+
+    def server(self) -> Server:
+        """The target's replicas. For `triton:/local`, this starts the server if it is not running."""
+        warn_of_rival_plugins()
+        addresses = self._addresses or [embedded.ensure_running(self._home).address]
+        if self._server is None or self._server.replicas[0].address != addresses[0]:
+            self._server, self._predictors = Server(addresses), {}
+        return self._server
+
+    def target(self) -> Target:
+        if self._addresses is None:
+            repository = open_repository(str(embedded.repository(self._home)))
+            return Target(self.server(), repository, embedded.log_file(self._home))
+        if not self._repository:
+            raise InvalidState(
+                "This needs the model repository. Set TRITON_MODEL_REPO to the folder or bucket that the server "
+                f"reads, or use the target {settings.LOCAL_TARGET}, which has its own."
+            )
+        return Target(self.server(), open_repository(self._repository))
+
+    def _result(self, outcome: lifecycle.Outcome) -> Row:
+        live = outcome.record.live
+        return {
+            "name": outcome.record.name,
+            "flavor": live.flavor,
+            "release": live.id,
+            "resolved_uri": live.resolved_uri,
+            "changed": outcome.changed and not outcome.dry_run,
+            "interface_changes": outcome.interface_changes,
+        }
+
+    @translated
+    def create_deployment(
+        self,
+        name: str,
+        model_uri: str,
+        flavor: str | None = None,
+        config: Row | None = None,
+        endpoint: str | None = None,
+    ) -> Row:
+        """Deploy a model, and return once it is live. `target_help` lists the options of `config`."""
+        name = _checked(name, endpoint, new=True)
+        return self._result(lifecycle.create(self.target(), name, model_uri, flavor, config))
+
+    @translated
+    def update_deployment(
+        self,
+        name: str,
+        model_uri: str | None = None,
+        flavor: str | None = None,
+        config: Row | None = None,
+        endpoint: str | None = None,
+    ) -> Row:
+        """Replace the model or change options. If that fails, the old release goes on serving."""
+        name = _checked(name, endpoint)
+        return self._result(lifecycle.update(self.target(), name, model_uri, flavor, config))
+
+    @translated
+    def rollback_deployment(self, name: str, to: str | None = None) -> Row:
+        """Return to the release that was live before this one, or to the release `to`."""
+        name = _checked(name)
+        return self._result(lifecycle.rollback(self.target(), name, to))
+
+    @translated
+    def delete_deployment(self, name: str, config: Row | None = None, endpoint: str | None = None) -> None:
+        """Unload the model and remove its files and history. A missing deployment is no error."""
+        name = _checked(name, endpoint)
+        lifecycle.delete(self.target(), name, config)
+
+    @translated
+    def get_deployment(self, name: str, endpoint: str | None = None) -> Row:
+        name = _checked(name, endpoint)
+        return status.get(self.target(), name)
+
+    @translated
+    def list_deployments(self, endpoint: str | None = None) -> list[Row]:
+        _refuse_endpoint(endpoint)
+        return status.list_all(self.target())
+
+    @translated
+    def deployment_history(self, name: str) -> list[Row]:
+        """The kept releases, the live one first."""
+        name = _checked(name)
+        return status.history(self.target(), name)
+
+    @translated
+    def predictor(self, name: str, model_version: str | int | None = None) -> Predictor:
+        key = (name, "" if model_version is None else str(model_version))
+        found = self._predictors.get(key) if isinstance(name, str) else None
+        if found is None:
+            found = Predictor(self.server(), _checked(name), key[1])
+            self._predictors[key] = found
+        return found
+
+    def _with_predictor(self, name: str, version: str | int | None, action: Callable[[Predictor], T]) -> T:
+        predictor = self.predictor(name, version)
+        try:
+            return action(predictor)
+        except Unavailable:
+            if self._addresses or self.server() is predictor.server:
+                raise
+        return action(self.predictor(name, version))  # the embedded server has been started again
+
+    @translated
+    def predict(
+        self,
+        deployment_name: str | None = None,
+        inputs: Any = None,
+        endpoint: str | None = None,
+        *,
+        df: Any = None,
+        params: Row | None = None,
+    ) -> Any:
+        """Run a model on `inputs`, which NVIDIA's plugin calls `df`."""
+        _refuse_endpoint(endpoint)
+        if (inputs is None) == (df is None):
+            raise InvalidInput("Pass the data once, as inputs= or as df=.")
+        file = documents.file_behind_mlflow_command(inputs)
+
+        def run(predictor: Predictor) -> Any:
+            if file is None:
+                return predictor.predict(df if inputs is None else inputs, params)
+            return predictor.predict(*documents.read(file, predictor.describe()))
+
+        return self._with_predictor(deployment_name or "", None, run)
+
+    def explain(self, deployment_name: str | None = None, df: Any = None, endpoint: str | None = None) -> Any:
+        raise InvalidInput("Triton gives no explanations. Deploy the explainer as a model, and call predict.")
+
+
+def _refuse_endpoint(endpoint: str | None) -> None:
+    if endpoint is not None:
+        raise InvalidInput("Triton has no endpoints. Name the deployment, and choose the server with the target.")
+
+
+def _checked(name: object, endpoint: str | None = None, new: bool = False) -> str:
+    _refuse_endpoint(endpoint)
+    return settings.check_name(name, ours=new)
+
+
+@functools.cache
+def warn_of_rival_plugins() -> None:
+    for entry in importlib.metadata.entry_points(group="mlflow.deployments", name="triton"):
+        package = entry.dist.name if entry.dist else entry.value
+        if entry.value != __name__ or package.replace("_", "-") != "mlflow-triton":
+            log.warning(
+                "The package %s also claims the target 'triton', and MLflow picks one of us without saying so. "
+                "Run `pip uninstall %s`, then install mlflow-triton again.",
+                *(package, package),
+            )
+
+
+@translated
+def run_local(name: str, model_uri: str, flavor: str | None = None, config: Row | None = None) -> Row:
+    """Deploy to the embedded server, which goes on running in the background."""
+    client = TritonPlugin(settings.LOCAL_TARGET)
+    name = _checked(name, new=True)
+    deploy = client.update_deployment if client.target().record(name) else client.create_deployment
+    result = deploy(name, model_uri, flavor, config)
+    address = client.server().replicas[0].address
+    log.info("Call it with the target %s, or at %s/v2/models/%s.", settings.LOCAL_TARGET, address, name)
+    return result
+
+
+def target_help() -> str:
+    return f"""\
+Deploy any MLflow model to NVIDIA's Triton Inference Server.
+
+Targets (-t):
+  triton              the server at TRITON_URL (default localhost:8000), reading TRITON_MODEL_REPO
+  triton://ADDRESS    the server at ADDRESS, reading TRITON_MODEL_REPO
+  triton:/local       an embedded server with its own repository, started when needed
+
+An address is [http://|https://]host[:port][/prefix], grpc://host:port, grpcs://host:port,
+sagemaker://ENDPOINT or vertex://projects/P/locations/L/endpoints/E. Commas separate replicas.
+TRITON_MODEL_REPO is a path, s3://bucket/prefix or s3://[http(s)://]host:port/bucket/prefix.
+Predicting needs no repository.
+
+Flavors (-f, detected if not given): onnx, triton (a ready-made model folder), and python_function,
+which covers every other model.
+
+Options (-C key=value). An update keeps those that it does not name; key= resets one.
+{options.describe()}
+
+`mlflow-triton --help` lists the commands that `mlflow deployments` lacks."""

@@ -1,0 +1,94 @@
+"""Starting tritonserver, and stopping it so that nothing is left."""
+
+from __future__ import annotations
+
+import contextlib
+import glob
+import os
+import signal
+import socket
+import subprocess
+import time
+import uuid
+from collections.abc import Sequence
+from typing import Any
+
+import psutil
+
+from . import install
+
+STOP_TIMEOUT_S = 15
+
+
+def free_ports(count: int) -> list[int]:
+    with contextlib.ExitStack() as stack:
+        sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [sock.getsockname()[1] for sock in sockets]
+
+
+def start(
+    repository: str, ports: Sequence[int], host: str = "127.0.0.1", extra: Sequence[str] = (), **popen: Any
+) -> tuple[subprocess.Popen[bytes], str]:
+    """Start a server on the HTTP, gRPC and metrics ports. Returns it and the prefix of its shared memory."""
+    installation, regions = install.ensure(repository), f"mlflow_triton_server_{uuid.uuid4().hex[:12]}_"
+    command = [
+        str(installation.binary),
+        "--id=mlflow-triton",
+        f"--model-repository={repository}",
+        f"--backend-directory={installation.folder / 'backends'}",
+        f"--backend-config=python,shm-region-prefix-name={regions}",
+        "--exit-timeout-secs=10",
+        "--allow-gpu-metrics=false",
+        "--pinned-memory-pool-byte-size=0",
+    ]
+    for protocol, port in zip(("http", "grpc", "metrics"), ports):
+        command += [f"--{protocol}-address={host}", f"--{protocol}-port={port}"]
+    if not any(flag.startswith("--model-control-mode") for flag in extra):
+        command += ["--model-control-mode=explicit", "--load-model=*"]
+    variables = installation.environment()
+    # Its own session marks every process that it starts, whichever of them die first.
+    return subprocess.Popen(
+        [*command, *extra], env=variables, stdin=subprocess.DEVNULL, start_new_session=True, **popen
+    ), regions
+
+
+def _session(leader: int, regions: str) -> list[psutil.Process]:
+    members = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(OSError, psutil.Error):
+            if os.getsid(process.pid) == leader and process.status() != psutil.STATUS_ZOMBIE:
+                members.append(process)
+    # After a reboot, the number may be someone else's. Triton and its Python processes name the regions.
+    for process in members:
+        with contextlib.suppress(psutil.Error):
+            if regions in " ".join(process.cmdline()):
+                return members
+    return []
+
+
+def is_running(pid: int, regions: str) -> bool:
+    try:
+        return regions in " ".join(psutil.Process(pid).cmdline())
+    except psutil.Error:
+        return False
+
+
+def stop(pid: int, regions: str) -> None:
+    members = _session(pid, regions)
+    if is_running(pid, regions):
+        os.kill(pid, signal.SIGTERM)
+    deadline = time.monotonic() + STOP_TIMEOUT_S
+    while is_running(pid, regions) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    members += _session(pid, regions)
+    for process in members:
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+    for process in members:
+        with contextlib.suppress(psutil.Error):
+            while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline + 5:
+                time.sleep(0.01)
+    with contextlib.suppress(ChildProcessError):
+        os.waitpid(pid, os.WNOHANG)
+    for region in glob.glob(f"/dev/shm/{regions}*"):
+        os.unlink(region)

@@ -1,0 +1,100 @@
+"""Every failure is one of these. Each is an MlflowException with its own error code."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+from mlflow.exceptions import MlflowException
+from mlflow.protos.databricks_pb2 import ErrorCode
+
+from .runtime import BadInput
+from .runtime.interpreters import redact
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class TritonError(MlflowException):
+    code = "INTERNAL_ERROR"
+
+    def __init__(self, message: str) -> None:
+        super().__init__(redact(message), ErrorCode.Value(self.code))
+
+
+class InvalidInput(TritonError):
+    """A bad name, option, file or request."""
+
+    code = "INVALID_PARAMETER_VALUE"
+
+
+class TooLarge(InvalidInput):
+    """The server or a proxy refused the size of a request."""
+
+
+class NotFound(TritonError, ValueError):
+    """Also a ValueError, which is what scripts for NVIDIA's plugin catch."""
+
+    code = "RESOURCE_DOES_NOT_EXIST"
+
+
+class AlreadyExists(TritonError):
+    code = "RESOURCE_ALREADY_EXISTS"
+
+
+class InvalidState(TritonError):
+    """The server or the repository is not set up for what was asked."""
+
+    code = "INVALID_STATE"
+
+
+class NoModelControl(InvalidState):
+    """The server takes no load and unload calls."""
+
+
+class Denied(TritonError):
+    code = "PERMISSION_DENIED"
+
+
+class Unavailable(TritonError):
+    """The request did not run, and may work later."""
+
+    code = "TEMPORARILY_UNAVAILABLE"
+
+
+class ConnectionLost(Unavailable):
+    """The request may or may not have run."""
+
+
+class TimedOut(TritonError):
+    code = "DEADLINE_EXCEEDED"
+
+
+class ModelFailed(TritonError):
+    """The model raised, died or hung on a request."""
+
+
+class LoadFailed(TritonError):
+    """A release did not load, or failed its checks."""
+
+
+def translated(function: Callable[P, T]) -> Callable[P, T]:
+    """Mark a public entry point: whatever goes wrong inside comes out as an MlflowException."""
+
+    @functools.wraps(function)
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
+        try:
+            return function(*args, **kwargs)
+        except MlflowException:
+            raise
+        except BadInput as error:
+            raise InvalidInput(str(error)) from error
+        except PermissionError as error:
+            raise Denied(f"{error}. Check who owns that path.") from error
+        except FileNotFoundError as error:
+            raise NotFound(str(error)) from error
+        except Exception as error:
+            raise TritonError(f"{function.__name__} failed: {type(error).__name__}: {error}") from error
+
+    return wrapper

@@ -1,0 +1,100 @@
+"""The two shapes of a result, each with a `to_json` that loses nothing."""
+
+from __future__ import annotations
+
+import base64
+import dataclasses
+import enum
+import functools
+import json
+import os
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from mlflow.deployments import PredictionsResponse
+
+
+class Predictions(PredictionsResponse):
+    """`r["predictions"]` is what the model's own `predict` returns."""
+
+    def to_json(self, path: Any = None) -> str | None:
+        return _write(jsonable(dict(self)), path)
+
+
+class Outputs(pd.DataFrame):
+    """`r["outputs"][NAME]` is an array."""
+
+    def to_json(self, path_or_buf: Any = None, **options: Any) -> str | None:
+        if options:
+            return super().to_json(path_or_buf, **options)
+        return _write({label: jsonable(dict(column.items())) for label, column in self.items()}, path_or_buf)
+
+
+@functools.lru_cache(maxsize=256)
+def _index(names: tuple[str, ...]) -> pd.Index:
+    return pd.Index(names)
+
+
+def outputs(arrays: dict[str, np.ndarray]) -> Outputs:
+    cells = np.fromiter(arrays.values(), object, len(arrays)).reshape(-1, 1)
+    return Outputs(cells, _index(tuple(arrays)).view(), _index(("outputs",)).view(), np.dtype(object), False)
+
+
+def _write(value: Any, target: Any) -> str | None:
+    text = json.dumps(value, separators=(",", ":"))
+    if target is None:
+        return text
+    if isinstance(target, (str, os.PathLike)):
+        with open(target, "w", encoding="utf-8") as file:
+            file.write(text)
+    else:
+        target.write(text)
+    return None
+
+
+def jsonable(value: Any) -> Any:
+    """A value as JSON can hold it. Frames become records, and bytes that are not UTF-8 {"b64": ...}."""
+    if value is None or type(value) in (str, int, float, bool):
+        return value
+    if isinstance(value, pd.DataFrame):
+        columns = [jsonable(column) for _, column in value.items()]
+        return [dict(zip(map(str, value.columns), row)) for row in zip(*columns)]
+    if isinstance(value, (pd.Series, pd.Index)):
+        plain = isinstance(value.dtype, np.dtype) and value.dtype.kind in "biuf"
+        return value.tolist() if plain else jsonable(value.to_numpy(object, na_value=None))
+    if isinstance(value, (np.ndarray, np.generic)):
+        return _array(value)
+    if isinstance(value, dict):
+        return {key if isinstance(key, str) else str(jsonable(key)): jsonable(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple, set, frozenset)):
+        return [jsonable(item) for item in value]
+    if isinstance(value, bytes):
+        try:
+            return value.decode()
+        except UnicodeDecodeError:
+            return {"b64": base64.b64encode(value).decode()}
+    return _object(value)
+
+
+def _array(array: Any) -> Any:
+    if array.dtype.names:
+        return jsonable(dict(zip(array.dtype.names, array.item()))) if not array.ndim else [*map(_array, array)]
+    if array.dtype.kind in "mM":
+        return array.astype(str).tolist()
+    if array.dtype.kind == "V":
+        array = array.astype(np.float32)
+    return array.tolist() if array.dtype.kind in "biufU" else jsonable(array.tolist())
+
+
+def _object(value: Any) -> Any:
+    if value is pd.NA or value is pd.NaT:
+        return None
+    if isinstance(value, enum.Enum):
+        return jsonable(value.value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return jsonable(dataclasses.asdict(value))
+    for method in ("model_dump", "isoformat", "toarray", "tolist"):
+        if hasattr(value, method):
+            return jsonable(getattr(value, method)())
+    return str(value)

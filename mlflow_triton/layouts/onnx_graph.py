@@ -1,0 +1,183 @@
+"""Reading an ONNX file's interface without loading its weights."""
+
+from __future__ import annotations
+
+import io
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import onnx
+from google.protobuf.message import DecodeError
+
+from ..errors import InvalidInput
+from ..transports.tensors import datatype_of
+
+_GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9
+_LARGE = 1 << 16
+
+
+@dataclass(frozen=True)
+class Port:
+    name: str
+    datatype: str
+    shape: list[int]
+
+
+def _varint(file: BinaryIO) -> int:
+    value = 0
+    for shift in range(0, 70, 7):
+        byte = file.read(1)
+        if not byte:
+            break
+        value |= (byte[0] & 0x7F) << shift
+        if byte[0] < 0x80:
+            return value
+    raise DecodeError("the file is cut short or damaged")
+
+
+def _without_weights(file: BinaryIO, end: int, path: tuple[int, ...]) -> bytes:
+    """A protobuf message, less the large field at the end of `path`."""
+    kept = io.BytesIO()
+    while (start := file.tell()) < end:
+        number, kind = divmod(_varint(file), 8)
+        value = _varint(file) if kind in (0, 2) else 0
+        stop = file.tell() + {0: 0, 1: 8, 2: value, 5: 4}.get(kind, end)
+        if stop > end:
+            raise DecodeError("the file is cut short or damaged")
+        if kind == 2 and number == path[0] and value > _LARGE:
+            if path[1:]:
+                inner = _without_weights(file, stop, path[1:])
+                length = bytes(len(inner) >> shift & 0x7F | 0x80 * (shift < 28) for shift in range(0, 35, 7))
+                kept.write(bytes([number << 3 | 2]) + length + inner)
+            file.seek(stop)
+        else:
+            file.seek(start)
+            kept.write(file.read(stop - start))
+    return kept.getvalue()
+
+
+def read(path: Path) -> Any:
+    """The model with its large weights left out."""
+    try:
+        with path.open("rb") as file:
+            model = onnx.load_from_string(
+                _without_weights(file, path.stat().st_size, (_GRAPH, _INITIALIZER, _RAW_DATA))
+            )
+    except DecodeError as error:
+        raise InvalidInput(f"{path.name} is not an ONNX model: {error}.") from error
+    if not model.graph.output:
+        raise InvalidInput(f"{path.name} is not an ONNX model with outputs.")
+    return model
+
+
+def _tensors(graph: Any) -> Iterator[Any]:
+    yield from graph.initializer
+    for attribute in (attribute for node in graph.node for attribute in node.attribute):
+        yield from (attribute.t, *attribute.tensors)
+        for inner in (attribute.g, *attribute.graphs):
+            yield from _tensors(inner)
+
+
+def external_files(model: Any) -> set[str]:
+    return {
+        entry.value for tensor in _tensors(model.graph) for entry in tensor.external_data if entry.key == "location"
+    }
+
+
+def remove_zipmaps(model: Any) -> dict[str, list[str]]:
+    """Make each ZipMap output the plain tensor behind it. Returns the class labels of each."""
+    labels, outputs = {}, {output.name: output for output in model.graph.output}
+    for node in model.graph.node:
+        if node.op_type != "ZipMap":
+            continue
+        classes = [text.decode(errors="replace") for text in node.attribute[0].strings] or node.attribute[0].ints
+        node.op_type, node.domain = "Identity", ""
+        del node.attribute[:]
+        names = set(node.output)
+        for later in model.graph.node:  # onnxmltools passes the map through Identity nodes
+            if later.op_type == "Identity" and later.input[0] in names:
+                names.update(later.output)
+        for name in names & set(outputs):
+            outputs[name].CopyFrom(
+                onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [None, len(classes)])
+            )
+            labels[name] = [str(label) for label in classes]
+        for stale in [info for info in model.graph.value_info if info.name in names]:
+            model.graph.value_info.remove(stale)
+    if labels and not any(opset.domain in ("", "ai.onnx") for opset in model.opset_import):
+        model.opset_import.add(domain="", version=13)
+    return labels
+
+
+def interface(model: Any, folder: Path) -> tuple[list[Port], list[Port]]:
+    weights = {tensor.name for tensor in model.graph.initializer}
+    inputs = [info for info in model.graph.input if info.name not in weights]
+    for info in inputs:
+        if info.type.HasField("tensor_type") and not info.type.tensor_type.HasField("shape"):
+            raise _unservable(f"input {info.name!r} has no known rank")
+    shapes = _output_shapes(_weightless(model, folder))
+    return (
+        [_port(info, _declared_shape(info)) for info in inputs],
+        [_port(info, shapes.get(info.name) or _declared_shape(info)) for info in model.graph.output],
+    )
+
+
+def _unservable(reason: str) -> InvalidInput:
+    return InvalidInput(f"Triton's ONNX backend cannot serve this model: its {reason}. Use --flavor python_function.")
+
+
+def _declared_shape(info: Any) -> list[int]:
+    if not info.type.tensor_type.HasField("shape"):
+        return [-1]
+    return [dim.dim_value if dim.dim_value > 0 else -1 for dim in info.type.tensor_type.shape.dim]
+
+
+def _port(info: Any, shape: list[int]) -> Port:
+    if not info.type.HasField("tensor_type"):
+        raise _unservable(f"{info.name!r} is a sequence or a map")
+    datatype = datatype_of(onnx.helper.tensor_dtype_to_np_dtype(info.type.tensor_type.elem_type))
+    if datatype is None:
+        raise _unservable(f"{info.name!r} has a type that Triton lacks")
+    return Port(info.name, datatype, shape)
+
+
+def _weightless(model: Any, folder: Path) -> Any:
+    """A copy in which the weights that were left out are inputs of the same shape."""
+    copy = onnx.ModelProto()
+    copy.CopyFrom(model)
+    declared, kept = {info.name for info in copy.graph.input}, []
+    for tensor in model.graph.initializer:
+        count = math.prod(tensor.dims)
+        if tensor.external_data and count <= 1024:  # small ones can be shapes
+            onnx.external_data_helper.load_external_data_for_tensor(tensor, str(folder))
+            tensor.ClearField("data_location")
+            tensor.ClearField("external_data")
+        if not tensor.external_data and tensor.ByteSize() >= count:
+            kept.append(tensor)
+        elif tensor.name not in declared:
+            copy.graph.input.append(
+                onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, list(tensor.dims))
+            )
+    del copy.graph.initializer[:]
+    copy.graph.initializer.extend(kept)
+    return copy
+
+
+def _output_shapes(model: Any) -> dict[str, list[int]]:
+    """Triton wants the output shapes that the runtime infers, which can be tighter than the file's."""
+    try:
+        import onnxruntime
+
+        quiet = onnxruntime.SessionOptions()
+        quiet.log_severity_level, quiet.intra_op_num_threads = 4, 1
+        session = onnxruntime.InferenceSession(model.SerializeToString(), quiet, ["CPUExecutionProvider"])
+        return {
+            output.name: [dim if isinstance(dim, int) and dim > 0 else -1 for dim in output.shape]
+            for output in session.get_outputs()
+        }
+    except Exception:  # not installed, or older than the model; the server has the last word
+        inferred = onnx.shape_inference.infer_shapes(model)
+        return {info.name: _declared_shape(info) for info in inferred.graph.output}

@@ -1,0 +1,293 @@
+"""Create, update, roll back and delete: the one path of a deployment."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from .. import layouts, model_config, options, sources
+from ..errors import AlreadyExists, InvalidState, LoadFailed, NotFound, Unavailable
+from ..layouts.base import Job, Layout
+from ..options import Options
+from ..record import CONFIG, JOURNAL, KEPT_RELEASES, RECORD, Files, Journal, Record, Release, now
+from ..repositories.protocol import size_of
+from ..runtime import ROWS_INTERACT
+from ..sources import Source
+from . import checks, control
+from .switch import content, exclusive, fingerprint, fingerprint_of, settle, switch
+from .target import Target
+
+log = logging.getLogger(__name__)
+Config = Mapping[str, Any] | None
+
+
+@dataclasses.dataclass
+class Outcome:
+    record: Record
+    changed: bool = True
+    dry_run: bool = False
+    interface_changes: list[str] = dataclasses.field(default_factory=list)
+
+
+def create(
+    target: Target, name: str, uri: str, flavor: str | None, config: Config, managed_by: str | None = None
+) -> Outcome:
+    chosen = options.parse(config)
+    with _held(target, name, chosen):
+        if target.repository.read(name, RECORD) is not None:
+            raise AlreadyExists(f"The deployment {name!r} already exists. Update it, or choose another name.")
+        if target.repository.files(name):
+            raise AlreadyExists(
+                f"{target.repository.location(name)} holds a model that has no record of ours: placed by hand, or "
+                "left by a delete of NVIDIA's plugin. Choose another name, or remove that folder yourself."
+            )
+        if not chosen.dry_run:
+            control.check_control(target)
+            for replica in target.server.replicas:
+                if control.live_config(replica, name):
+                    raise AlreadyExists(
+                        f"Triton at {replica.address} already serves {name!r}, but not from "
+                        f"{target.repository.location()}. Check TRITON_MODEL_REPO, or choose another name."
+                    )
+        blank = Record(
+            name=name, triton_model_path=target.repository.location(name), releases=[], managed_by=managed_by
+        )
+        return _deploy(target, blank, sources.pin(uri), flavor, chosen)
+
+
+def update(target: Target, name: str, uri: str | sources.Pinned | None, flavor: str | None, config: Config) -> Outcome:
+    with _held(
+        target,
+        name,
+        options.parse({key: (config or {})[key] for key in ("timeout", "dry_run") if key in (config or {})}),
+    ):
+        record = target.existing(name)
+        live = record.live
+        chosen = options.parse(config, live.options)
+        if not chosen.dry_run:
+            control.check_control(target)
+        if uri is None:  # the same model, wherever its alias has gone since
+            pinned = dataclasses.replace(
+                sources.pin(live.resolved_uri or live.mlflow_model_uri), typed=live.mlflow_model_uri
+            )
+        else:
+            pinned = uri if isinstance(uri, sources.Pinned) else sources.pin(uri)
+        return _deploy(target, record, pinned, flavor, chosen, pinned_anew=uri is not None)
+
+
+def rollback(target: Target, name: str, to: str | None = None) -> Outcome:
+    with exclusive(target, name, Options().timeout):
+        record = target.existing(name)
+        earlier = {release.id: release for release in record.releases[1:]}
+        if to == record.live.id:
+            return Outcome(record, changed=False)
+        if not earlier or (to is not None and to not in earlier):
+            raise NotFound(
+                f"{name!r} has no {f'release {to!r}' if to else 'earlier release'}. It has {[each.id for each in record.releases]}."
+            )
+        control.check_control(target)
+        release = earlier[to or record.releases[1].id].model_copy(update={"action": "rollback", "deployed_at": now()})
+        last_deployed = record.rolled_back_from or record.live.resolved_uri
+        held = None if last_deployed == release.resolved_uri else last_deployed
+        with target.repository.archived(name, release.id) as files:
+            return _go_live(target, record.model_copy(update={"rolled_back_from": held}), release, files, None)
+
+
+def reload(target: Target, name: str) -> None:
+    """Have every replica serve the recorded release."""
+    with exclusive(target, name, Options().timeout):
+        _reload(target, target.existing(name))
+
+
+def delete(target: Target, name: str, config: Config = None) -> None:
+    chosen = options.parse(config)
+    with _held(target, name, chosen):
+        if target.repository.read(name, RECORD) is None:
+            if target.repository.files(name):
+                log.warning("%s has no record of ours, so it stays.", target.repository.location(name))
+            elif (
+                not chosen.dry_run
+                and target.repository.shares_disk
+                and not Path(target.repository.location(name)).is_symlink()
+            ):
+                target.repository.destroy(name)  # a kill can leave an empty folder
+            return
+        control.check_control(target)
+        needing = sorted(set().union(*(control.ensembles_needing(each, name) for each in target.server.replicas)))
+        if needing:
+            raise InvalidState(f"{name!r} is a step of the loaded ensemble {', '.join(needing)}. Delete that first.")
+        if chosen.dry_run:
+            print(f"Would unload {name!r} and remove {target.repository.location(name)}. Nothing was changed.")
+            return
+        target.repository.put(name, {JOURNAL: Journal().dumps()})
+        target.repository.remove(name, [RECORD])
+        settle(target, name, Journal(), target.server.replicas, chosen.timeout)
+
+
+def _held(target: Target, name: str, chosen: Options) -> contextlib.AbstractContextManager[None]:
+    return contextlib.nullcontext() if chosen.dry_run else exclusive(target, name, chosen.timeout)
+
+
+def _deploy(
+    target: Target,
+    record: Record,
+    pinned: sources.Pinned,
+    flavor: str | None,
+    chosen: Options,
+    pinned_anew: bool = True,
+) -> Outcome:
+    live = record.releases[0] if record.releases else None
+    if pinned_anew:
+        record = record.model_copy(update={"rolled_back_from": None})
+    with sources.fetch(pinned) as source:
+        if flavor is None and live and live.requested_flavor in source.flavors:
+            flavor = live.requested_flavor
+        digest = _digest(source, chosen)
+        release = Release(
+            id=f"r{record.serial + 1}-{digest[7:15]}",
+            mlflow_model_uri=sources.public(pinned.typed),
+            flavor=layouts.choose_flavor(source, flavor),
+            requested_flavor=flavor and layouts.choose_flavor(source, flavor),
+            resolved_uri=sources.public(pinned.uri),
+            model_version=pinned.version,
+            model_id=source.mlmodel.get("model_id"),
+            digest=digest,
+            options=chosen.stored(),
+            deployed_at=now(),
+            action="update" if live else "create",
+        )
+        if live and _is_same(live, release) and not _changed_by_hand(target, record):
+            return _keep(target, record, release, chosen.dry_run)
+        record = record.model_copy(update={"serial": record.serial + 1})
+        job = Job(record.name, release.id, source, chosen, _asked_about_backends(target, chosen))
+        try:
+            return _release(target, record, release, job)
+        except LoadFailed as error:
+            if ROWS_INTERACT not in error.message or chosen.max_batch_size is not None:
+                raise
+        log.warning("The rows of %r are not independent, so dynamic batching is off.", record.name)
+        return _release(
+            target,
+            record,
+            release,
+            dataclasses.replace(job, options=chosen.model_copy(update={"max_batch_size": 0})),
+        )
+
+
+def _asked_about_backends(target: Target, chosen: Options) -> Any:
+    replica = target.server.replicas[0]
+    if chosen.dry_run:
+        try:
+            replica.ready()
+        except Unavailable:
+            return None
+    return replica
+
+
+def _digest(source: Source, chosen: Options) -> str:
+    files = {**sources.logged_beside(source), **source.files} if "onnx" in source.flavors else dict(source.files)
+    if chosen.config and Path(chosen.config).is_file():
+        files["/config"] = Path(chosen.config)
+    return sources.digest(files)
+
+
+def _is_same(live: Release, new: Release) -> bool:
+    same_options = Options(**live.options).effective() == Options(**new.options).effective()
+    return same_options and (live.digest, live.flavor, live.resolved_uri) == (
+        new.digest,
+        new.flavor,
+        new.resolved_uri,
+    )
+
+
+def _changed_by_hand(target: Target, record: Record) -> bool:
+    repository, name = target.repository, record.name
+    return record.live.fingerprint != fingerprint(record.live.id, repository.files(name), repository.read(name, CONFIG))
+
+
+def _keep(target: Target, record: Record, release: Release, dry_run: bool) -> Outcome:
+    log.info("%r is already at this model with these options.", record.name)
+    if not dry_run:
+        live = record.live.model_copy(update={"mlflow_model_uri": release.mlflow_model_uri, "options": release.options})
+        record = record.model_copy(update={"releases": [live, *record.releases[1:]]})
+        if record != target.record(record.name):
+            target.repository.put(record.name, {RECORD: record.dumps()})
+        _reload(target, record)
+    return Outcome(record, changed=False, dry_run=dry_run)
+
+
+def _reload(target: Target, record: Record) -> None:
+    name, live = record.name, record.live
+    for replica in target.server.replicas:
+        config = control.live_config(replica, name)
+        if not config or model_config.parameter(config, model_config.RELEASE) not in (None, live.id):
+            text = target.repository.read(name, CONFIG)
+            control.load(target, replica, control.marked(name, live.id, text), Options(**live.options).timeout)
+
+
+def _release(target: Target, record: Record, release: Release, job: Job) -> Outcome:
+    layout = layouts.lay_out(job, release.flavor)
+    release.generated, release.details = layout.generated, layout.details
+    release.fingerprint = fingerprint_of(release.id, layout.files)
+    if job.options.dry_run:
+        print(_plan(record, release, layout))
+        return Outcome(record.model_copy(update={"releases": [release, *record.releases]}), dry_run=True)
+    for note in layout.notes:
+        log.info("%s: %s", record.name, note)
+    return _go_live(target, record, release, layout.files, layout.example)
+
+
+def _go_live(target: Target, record: Record, release: Release, files: Files, example: Any) -> Outcome:
+    name = record.name
+    if record.releases and _changed_by_hand(target, record):
+        record = _with_found_release(target, record)
+    before = record if record.releases else None
+    others = [each.model_copy() for each in record.releases if each.id != release.id]
+    after = record.model_copy(update={"releases": [release, *others][:KEPT_RELEASES]})
+    was = (before.live.interface or checks.live_interface(target.server.replicas[0], name)) if before else {}
+    timeout_s = Options(**release.options).timeout
+    switch(
+        target,
+        before,
+        after,
+        files,
+        lambda replica: checks.loaded_release(replica, name, release, example),
+        timeout_s,
+    )
+    changes = checks.changes(was, release.interface)
+    if changes:
+        log.warning("The interface of %r has changed: %s.", name, "; ".join(changes))
+    log.info("%r is live: release %s of %s.", name, release.id, release.resolved_uri or release.mlflow_model_uri)
+    return Outcome(after, interface_changes=changes)
+
+
+def _with_found_release(target: Target, record: Record) -> Record:
+    """Treat what NVIDIA's plugin wrote, or someone has edited, as a release of its own, to return to."""
+    if record.live.fingerprint is None:
+        return record
+    log.warning("%r was changed by hand. What is there now is kept as a release of its own.", record.name)
+    found = {
+        "id": f"r{record.serial}-found",
+        "action": "found",
+        "fingerprint": None,
+        "digest": None,
+        "interface": {},
+    }
+    edited = record.live.model_copy(update={**found, "generated": False})
+    return record.model_copy(update={"releases": [edited, *record.releases], "serial": record.serial + 1})
+
+
+def _plan(record: Record, release: Release, layout: Layout) -> str:
+    lines = [
+        f"Would {release.action} {record.name!r} from {release.resolved_uri} as {release.flavor}.",
+        *layout.notes,
+    ]
+    lines += [f"Files in {record.triton_model_path}:"]
+    lines += [f"  {path} ({size_of(path, source):,} bytes)" for path, source in sorted(layout.files.items())]
+    config = content(layout.files, CONFIG)
+    lines += [f"{CONFIG}:", config.decode(errors="replace") if config else "(none: Triton completes it)"]
+    return "\n".join([*lines, "This was a dry run. Nothing was changed."])

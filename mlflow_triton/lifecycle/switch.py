@@ -1,0 +1,209 @@
+"""The order of writes and loads that replaces one release with another, or leaves no trace.
+
+A journal is written first and removed last. Writing the record is the commit. `settle` then makes the
+folder and the server match the record, whether the change succeeded, failed, or was killed long ago.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import logging
+import re
+from collections.abc import Callable, Iterator, Mapping
+
+from mlflow.exceptions import MlflowException
+
+from ..errors import TimedOut, Unavailable
+from ..record import CONFIG, JOURNAL, RECORD, Files, Journal, Record
+from ..repositories.protocol import Busy, size_of
+from ..transports.protocol import CONTROL_TIMEOUT_S, Transport
+from . import control
+from .target import Target
+
+log = logging.getLogger(__name__)
+
+_RELEASE_PATH = re.compile(r"1/(r[0-9]+-[0-9a-f]{8})(/|\.py$)")
+
+
+@contextlib.contextmanager
+def exclusive(target: Target, name: str, wait_s: float) -> Iterator[None]:
+    """Hold the name, with anything that an interrupted command left repaired."""
+    try:
+        with target.repository.lock(name, wait_s):
+            journal = target.journal(name)
+            if journal:
+                log.warning("Repairing %r after an interrupted change.", name)
+                settle(target, name, journal, target.server.replicas, max(wait_s, CONTROL_TIMEOUT_S))
+            yield
+    except Busy as error:
+        raise Unavailable(f"Another process is changing {name!r}. Try again when it has finished.") from error
+
+
+def content(files: Files, path: str) -> bytes | None:
+    source = files.get(path)
+    return source if source is None or isinstance(source, bytes) else source.read_bytes()
+
+
+def _release_of(path: str) -> str | None:
+    found = _RELEASE_PATH.match(path)
+    return found[1] if found else None
+
+
+def fingerprint(release: str, sizes: Mapping[str, int], config: bytes | None) -> str:
+    """Identify a folder by its config, names and sizes, apart from what comes and goes around a release."""
+    listed = [
+        f"{path} {size}"
+        for path, size in sorted(sizes.items())
+        if _release_of(path) in (None, release)
+        and "__pycache__" not in path
+        and not path.endswith("/")
+        and f"1/{release}/{path[2:]}" not in sizes
+    ]
+    return hashlib.sha256("\n".join(listed).encode(errors="replace") + (config or b"")).hexdigest()[:16]
+
+
+def fingerprint_of(release: str, files: Files) -> str:
+    return fingerprint(release, {path: size_of(path, source) for path, source in files.items()}, content(files, CONFIG))
+
+
+def switch(
+    target: Target,
+    before: Record | None,
+    after: Record,
+    files: Files,
+    check: Callable[[Transport], None],
+    timeout_s: float,
+) -> None:
+    """Make `after.live` live, from `files`. The caller holds the lock."""
+    repository, name, release = target.repository, after.name, after.live
+    old_config, new_config = repository.read(name, CONFIG), content(files, CONFIG)
+    journal = Journal(
+        new=release.id,
+        new_files=list(files),
+        old=before.live.id if before else None,
+        old_files=list(repository.files(name)),
+        old_config=None if old_config is None else old_config.decode(errors="surrogateescape"),
+    )
+    asked: list[Transport] = []
+    try:
+        repository.put(name, {JOURNAL: journal.dumps()})
+        if before and before.live.action == "found" and before.live.fingerprint is None:
+            with repository.present(name) as found:
+                repository.archive(name, before.live.id, found)
+            after.releases[1].fingerprint = fingerprint(before.live.id, repository.files(name), old_config)
+        if release.action != "rollback":
+            files = repository.archive(name, release.id, files)
+        if not release.generated:
+            journal.overwrites = True
+            repository.put(name, {JOURNAL: journal.dumps()})
+            # An old version folder would go on answering, and old bytecode could hide new code.
+            repository.remove(name, [path for path in journal.old_files if path not in files and not _release_of(path)])
+        repository.put(name, {path: source for path, source in files.items() if path != CONFIG})
+        config = control.marked(name, release.id, new_config)
+        for replica in target.server.replicas:
+            asked.append(replica)
+            control.load(target, replica, config, timeout_s)
+            check(replica)
+        if new_config is not None:
+            repository.put(name, {CONFIG: new_config})
+        repository.put(name, {RECORD: after.dumps()})
+    finally:
+        try:
+            settle(target, name, journal, asked, timeout_s)
+        except Exception as error:
+            log.warning("Tidying up %r failed, and the next command on it will do that: %s", name, error)
+
+
+def settle(target: Target, name: str, journal: Journal, replicas: list[Transport], timeout_s: float) -> None:
+    """Finish or undo the journal's change. Safe to repeat. `replicas` may have loaded the new release."""
+    repository, record = target.repository, target.record(name)
+    if record is None:
+        try:
+            # The server first, unless it is down: a half-written folder would stop it from starting.
+            for replica in replicas:
+                with contextlib.suppress(Unavailable):
+                    control.unload(replica, name, max(timeout_s, CONTROL_TIMEOUT_S))
+        finally:
+            repository.destroy(name)
+        return
+    repository.prune(name, [*(release.id for release in record.releases), journal.old or ""])
+    if record.live.id == journal.new:
+        _finish(target, record, journal)
+    else:
+        _undo_files(target, record, journal)
+        _undo_loads(target, record, journal, replicas, timeout_s)
+    # A release that was only found in place is archived again by the next change.
+    repository.prune(name, [release.id for release in record.releases if release.fingerprint])
+    repository.remove(name, [JOURNAL])
+
+
+def _finish(target: Target, record: Record, journal: Journal) -> None:
+    repository, keep = target.repository, set(journal.new_files)
+    # Requests still running on the previous release may open its files.
+    spared = journal.old if repository.shares_disk else None
+    stale = [path for path in repository.files(record.name) if path not in keep and (_release_of(path) or "") != spared]
+    repository.remove(record.name, stale)
+    _link_for_nvidias_scripts(target, record)
+
+
+def _link_for_nvidias_scripts(target: Target, record: Record) -> None:
+    """They look for an ONNX model at NAME/1/model.onnx. On a disk, a second name costs no space."""
+    inside = f"1/{record.live.id}/"
+    if target.repository.shares_disk and record.live.flavor == "onnx" and record.live.generated:
+        with target.repository.archived(record.name, record.live.id) as files:
+            linked = {f"1/{path[len(inside) :]}": file for path, file in files.items() if path.startswith(inside)}
+            target.repository.put(record.name, linked)
+
+
+def _undo_files(target: Target, record: Record, journal: Journal) -> None:
+    repository, name = target.repository, record.name
+    config = None if journal.old_config is None else journal.old_config.encode(errors="surrogateescape")
+    if config is not None and repository.read(name, CONFIG) != config:
+        repository.put(name, {CONFIG: config})
+    repository.remove(name, set(repository.files(name)) - set(journal.old_files))
+    repository.put(name, {path: b"" for path in journal.old_files if path.endswith("/")})
+    if journal.overwrites and journal.old:
+        with repository.archived(name, journal.old) as files:
+            repository.put(name, {path: source for path, source in files.items() if path != CONFIG})
+        _link_for_nvidias_scripts(target, record)
+
+
+def _undo_loads(target: Target, record: Record, journal: Journal, replicas: list[Transport], timeout_s: float) -> None:
+    """Even after a failed load: Triton keeps the failed config, and would use it for a plain reload."""
+    name, text = record.name, target.repository.read(record.name, CONFIG)
+    unreachable = None
+    for replica in replicas:
+        try:
+            _clear_failed_versions(target, replica, name, text, timeout_s)
+            control.load(target, replica, control.marked(name, record.live.id, text), timeout_s)
+        except (Unavailable, TimedOut) as error:
+            unreachable = error
+        except MlflowException as error:
+            log.warning("The previous release of %r did not load again: %s", name, error.message)
+    if unreachable:
+        raise unreachable  # the journal stays, so that the next command tries again
+
+
+def _clear_failed_versions(target: Target, replica: Transport, name: str, text: bytes | None, timeout_s: float) -> None:
+    """Only a good load under a failed version's number clears it, so lend it the serving version."""
+    serving = [int(each["version"]) for each in control.versions(replica, name) if each.get("state") == "READY"]
+    failed = set(control.failed_versions(replica, name))
+    if not (failed and serving):
+        return
+    repository, prefix = target.repository, f"{max(serving)}/"
+    with repository.present(name) as present:
+        failed -= {int(path.split("/")[0]) for path in present if path.split("/")[0].isdigit()}
+        lent = {
+            f"{version}/{path[len(prefix) :]}": source
+            for version in failed
+            for path, source in present.items()
+            if path.startswith(prefix)
+        }
+        repository.put(name, lent)
+    config = control.marked(name, "repair", text)
+    config.version_policy.specific.versions[:] = sorted({*serving, *failed})
+    try:
+        control.load(target, replica, config, timeout_s)
+    finally:
+        repository.remove(name, lent)

@@ -1,0 +1,37 @@
+"""A server together with the repository that it reads."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..errors import NotFound
+from ..record import JOURNAL, RECORD, Journal, Record
+from ..repositories.protocol import Repository
+from ..transports import Server
+
+
+@dataclass(frozen=True)
+class Target:
+    server: Server
+    repository: Repository
+    log_file: Path | None = None
+    """The server's log, if we can read it."""
+
+    def record(self, name: str) -> Record | None:
+        data = self.repository.read(name, RECORD)
+        if data is None:
+            return None
+        record = Record.loads(data, f"{self.repository.location(name)}/{RECORD}")
+        # The folder may have been copied or mounted elsewhere since.
+        return record.model_copy(update={"name": name, "triton_model_path": self.repository.location(name)})
+
+    def existing(self, name: str) -> Record:
+        record = self.record(name)
+        if record is None:
+            raise NotFound(f"There is no deployment {name!r} in {self.repository.location()}. Create it first.")
+        return record
+
+    def journal(self, name: str) -> Journal | None:
+        data = self.repository.read(name, JOURNAL)
+        return None if data is None else Journal.loads(data, f"{self.repository.location(name)}/{JOURNAL}")

@@ -1,0 +1,122 @@
+"""config.pbtxt, read and written through Triton's own protobuf."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from .errors import InvalidInput
+from .options import Options
+
+Config = Any
+"""A tritonclient ModelConfig. Its module imports gRPC, so it loads on first use."""
+
+RELEASE = "mlflow_triton_release"
+LOAD = "mlflow_triton_load"
+KIND = "mlflow_triton_kind"
+SIGNATURE = "mlflow_signature"
+MAX_CONFIG_BYTES = 16 << 20
+
+_PLATFORM_BACKENDS = {
+    "onnxruntime_onnx": "onnxruntime",
+    "pytorch_libtorch": "pytorch",
+    "tensorflow_savedmodel": "tensorflow",
+    "tensorflow_graphdef": "tensorflow",
+    "tensorrt_plan": "tensorrt",
+}
+_THREAD_PARAMETERS = {
+    "onnxruntime": ("intra_op_thread_count", "inter_op_thread_count"),
+    "pytorch": ("INTRA_OP_THREAD_COUNT", "INTER_OP_THREAD_COUNT"),
+    "tensorflow": ("TF_NUM_INTRA_THREADS", "TF_NUM_INTER_THREADS"),
+    "fil": ("cpu_nthread", None),
+}
+
+
+def new(**fields: Any) -> Config:
+    from tritonclient.grpc import model_config_pb2
+
+    return model_config_pb2.ModelConfig(**fields)
+
+
+def generated(name: str, release: str, kind: str, **fields: Any) -> Config:
+    """The start of a config that selects one release under version 1."""
+    config = new(name=name, version_policy={"specific": {"versions": [1]}}, **fields)
+    set_parameters(config, {RELEASE: release, KIND: kind})
+    return config
+
+
+def parse(text: bytes, where: str) -> Config:
+    from google.protobuf import text_format
+
+    if len(text) > MAX_CONFIG_BYTES:
+        raise InvalidInput(f"{where} is larger than {MAX_CONFIG_BYTES >> 20} MB.")
+    if text.startswith((b"\xef\xbb\xbf", b"\xff\xfe", b"\xfe\xff")):
+        raise InvalidInput(f"{where} starts with a byte order mark, which Triton refuses. Save it as plain UTF-8.")
+    try:
+        return text_format.Parse(text.decode(errors="replace"), new())
+    except (text_format.ParseError, RecursionError) as error:
+        raise InvalidInput(f"{where} is not a valid Triton config: {error}") from error
+
+
+def dumps(config: Config) -> bytes:
+    from google.protobuf import text_format
+
+    return text_format.MessageToString(config, use_short_repeated_primitives=True, as_utf8=False).encode()
+
+
+def to_json(config: Config) -> str:
+    from google.protobuf import json_format
+
+    return json_format.MessageToJson(config, preserving_proto_field_name=True, indent=None)
+
+
+def set_parameters(config: Config, values: dict[str, str]) -> None:
+    for key, value in values.items():
+        config.parameters[key].string_value = value
+
+
+def parameter(config: dict[str, Any], key: str) -> str | None:
+    """A parameter of a config as the server reports it."""
+    return config.get("parameters", {}).get(key, {}).get("string_value")
+
+
+def backend(config: Config) -> str:
+    return config.backend or _PLATFORM_BACKENDS.get(config.platform, config.platform)
+
+
+def add_tensor(tensors: Any, name: str, datatype: str, shape: Sequence[int], batched: bool, **fields: Any) -> Any:
+    """Add an input or output. `shape` is the whole shape, batch dimension included."""
+    dims = list(shape[1:] if batched else shape)
+    data_type = "TYPE_STRING" if datatype == "BYTES" else f"TYPE_{datatype}"
+    tensor = tensors.add(name=name, data_type=data_type, dims=dims or [1], **fields)
+    if batched and not dims:
+        tensor.reshape.SetInParent()
+    return tensor
+
+
+def apply_options(config: Config, options: Options) -> None:
+    """Put the queue, instance and thread options where this config's backend reads them."""
+    queueing = options.max_queue_delay_us is not None or options.max_queue_size is not None
+    if queueing and (not config.max_batch_size or config.HasField("sequence_batching")):
+        raise InvalidInput(
+            "max_queue_delay_us and max_queue_size need dynamic batching, which is off for this model. "
+            "Set max_batch_size if its rows are independent."
+        )
+    if config.platform == "ensemble" and (queueing or options.instances or options.device != "auto"):
+        raise InvalidInput("An ensemble has no queue and no instances of its own. Set those on its steps.")
+    if options.max_queue_delay_us is not None:
+        config.dynamic_batching.max_queue_delay_microseconds = options.max_queue_delay_us
+    if options.max_queue_size is not None:
+        config.dynamic_batching.default_queue_policy.max_queue_size = options.max_queue_size
+    if options.instances or options.device != "auto":
+        for group in config.instance_group or [config.instance_group.add(count=1)]:
+            group.count = options.instances or group.count
+            if options.device != "auto":
+                group.kind = group.Kind.Value(f"KIND_{options.device.upper()}")
+            if options.device == "cpu":
+                group.ClearField("gpus")
+    intra, inter = _THREAD_PARAMETERS.get(backend(config), (None, None))
+    counts = {intra: options.threads, inter: options.inter_op_threads}
+    set_parameters(config, {key: str(count) for key, count in counts.items() if key and count})
+    if backend(config) == "onnxruntime" and options.inter_op_threads:
+        set_parameters(config, {"execution_mode": "1"})

@@ -1,0 +1,98 @@
+"""The deployment options. Help, validation and the record all come from this one declaration."""
+
+from __future__ import annotations
+
+import difflib
+import logging
+import os
+import textwrap
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from .errors import InvalidInput
+
+log = logging.getLogger(__name__)
+
+
+class Options(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    env: str = Field(
+        "build",
+        description="A pyfunc model's environment: build (on the server, from its requirements), packed "
+        "(ship the wheels, for a server with no network), or the path of a Python on the server.",
+    )
+    max_batch_size: int | None = Field(
+        None,
+        ge=0,
+        lt=2**31,
+        description="Most rows in one call of the model; 0 turns dynamic batching off. It is on by default "
+        "for scikit-learn, XGBoost, LightGBM and CatBoost.",
+    )
+    max_queue_delay_us: int | None = Field(
+        None, ge=0, lt=2**63, description="Microseconds that a request may wait for others to join its batch."
+    )
+    max_queue_size: int | None = Field(
+        None, ge=0, lt=2**32, description="Requests that may wait for a batch; more get 503. 0 is no limit."
+    )
+    instances: int | None = Field(None, ge=1, le=1024, description="Copies of the model that run at once.")
+    device: Literal["auto", "cpu", "gpu"] = Field("auto", description="Where they run: auto, cpu or gpu.")
+    threads: int | None = Field(None, ge=1, le=4096, description="Threads inside one operation.")
+    inter_op_threads: int | None = Field(None, ge=1, le=4096, description="Operations that run side by side.")
+    config: str | None = Field(None, description="Path of a config.pbtxt to use instead of the generated one.")
+    timeout: float = Field(
+        1800, gt=0, le=1e6, description="Seconds to wait for the load, building its environment included."
+    )
+    predict_timeout: float = Field(
+        120, gt=0, le=1e6, description="Seconds after which a pyfunc model counts as hung, and is restarted."
+    )
+    check_example: bool = Field(True, description="Refuse a model that fails on its own input example.")
+    dry_run: bool = Field(False, description="Print the files and the config; change nothing.")
+    version: Any = Field(None, description="Accepted for NVIDIA's plugin's sake, and ignored.")
+
+    def stored(self) -> dict[str, Any]:
+        """What a later update inherits."""
+        return self.model_dump(exclude_unset=True, exclude={"dry_run", "version"})
+
+    def effective(self) -> dict[str, Any]:
+        """What shapes a release."""
+        return self.model_dump(exclude={"dry_run", "version", "timeout"})
+
+
+def parse(given: Mapping[str, Any] | None, inherited: Mapping[str, Any] | None = None) -> Options:
+    """Read `-C key=value` pairs over those of the live release. An empty value resets an option."""
+    if not isinstance(given or {}, Mapping):
+        raise InvalidInput(f"config must be a dict of options, not {type(given).__name__}.")
+    given = {key: os.fspath(item) if isinstance(item, os.PathLike) else item for key, item in (given or {}).items()}
+    for key in given:
+        if key not in Options.model_fields:
+            raise InvalidInput(
+                f"{unknown('option', key, list(Options.model_fields))} See `mlflow deployments help -t triton`."
+            )
+    if "version" in given:
+        log.warning("The option 'version' is ignored. Put the version in the model URI: models:/NAME/VERSION.")
+    if isinstance(given.get("config"), str) and given["config"]:
+        given["config"] = os.path.abspath(os.path.expanduser(given["config"]))
+    merged = {key: item for key, item in {**(inherited or {}), **given}.items() if item not in (None, "")}
+    try:
+        return Options(**merged)
+    except ValidationError as error:
+        problems = (f"{each['loc'][0]}={each['input']!r}: {each['msg']}" for each in error.errors())
+        raise InvalidInput(f"Bad option {'; '.join(problems)}.") from error
+
+
+def unknown(what: str, key: object, known: list[str]) -> str:
+    return f"Unknown {what} {key!r}. The nearest is {difflib.get_close_matches(str(key), known, 1, 0)[0]!r}."
+
+
+def describe() -> str:
+    paragraphs = []
+    for name, field in Options.model_fields.items():
+        default = "" if field.default is None else f" Default: {str(field.default).lower()}."
+        first, rest = f"  {name:<20}", " " * 22
+        paragraphs.append(
+            textwrap.fill(f"{field.description}{default}", 100, initial_indent=first, subsequent_indent=rest)
+        )
+    return "\n".join(paragraphs)

@@ -1,0 +1,122 @@
+"""What we store beside a model: its record, and the journal of a change in progress."""
+
+from __future__ import annotations
+
+import datetime as dt
+import json
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from .errors import InvalidState
+
+FORMAT_VERSION = 1
+RECORD = "mlflow-meta.json"
+JOURNAL = "mlflow-pending.json"
+CONFIG = "config.pbtxt"
+ARCHIVE = "mlflow-releases"  # Triton guesses a backend from the first folder by name, so digits must lead
+KEPT_RELEASES = 5
+
+Files = dict[str, Path | bytes]
+"""A model folder: the source or the content of each path. A path that ends in "/" is an empty folder."""
+
+M = TypeVar("M", bound=BaseModel)
+
+
+class Release(BaseModel):
+    id: str
+    mlflow_model_uri: str
+    flavor: str
+    requested_flavor: str | None = None
+    resolved_uri: str | None = None
+    model_version: str | None = None
+    model_id: str | None = None
+    digest: str | None = None
+    options: dict[str, Any] = {}
+    deployed_at: str | None = None
+    action: str = "found"
+    generated: bool = False
+    """Whether its files have a folder of their own, which its config selects."""
+    fingerprint: str | None = None
+    """Of the model's folder as we left it, to notice changes made by hand."""
+    interface: dict[str, str] = {}
+    details: dict[str, Any] = {}
+
+
+class Record(BaseModel):
+    name: str
+    triton_model_path: str
+    releases: list[Release]
+    """The live one first, then the others by when they were last live."""
+    serial: int = 0
+    rolled_back_from: str | None = None
+    """The resolved URI of the last create or update, if a rollback has replaced it."""
+    managed_by: str | None = None
+
+    @property
+    def live(self) -> Release:
+        return self.releases[0]
+
+    def dumps(self) -> bytes:
+        nvidia = {
+            "name": self.name,
+            "triton_model_path": self.triton_model_path,
+            "mlflow_model_uri": self.live.mlflow_model_uri,
+            "flavor": self.live.flavor,
+        }
+        return json.dumps({**nvidia, "format_version": FORMAT_VERSION, **self.model_dump()}, indent=2).encode()
+
+    @classmethod
+    def loads(cls, data: bytes, where: str) -> Record:
+        fields = _parse(data, where)
+        if "format_version" not in fields:  # written by NVIDIA's plugin
+            found = {key: str(fields[key]) for key in ("mlflow_model_uri", "flavor") if key in fields}
+            fields = {"triton_model_path": "", **fields, "releases": [{"id": "r0-found", **found}]}
+        record = _validate(cls, fields, where)
+        if not record.releases:
+            raise InvalidState(f"{where} lists no release. Restore it, or delete the deployment.")
+        return record
+
+
+class Journal(BaseModel):
+    """Enough to finish or undo a change. The record tells which: writing it is the commit."""
+
+    format_version: int = FORMAT_VERSION
+    new: str | None = None
+    new_files: list[str] = []
+    old: str | None = None
+    old_files: list[str] = []
+    old_config: str | None = None
+    overwrites: bool = False
+
+    def dumps(self) -> bytes:
+        return json.dumps(self.model_dump()).encode()
+
+    @classmethod
+    def loads(cls, data: bytes, where: str) -> Journal:
+        return _validate(cls, _parse(data, where), where)
+
+
+def now() -> str:
+    return dt.datetime.now(dt.timezone.utc).isoformat(timespec="seconds")
+
+
+def _parse(data: bytes, where: str) -> dict[str, Any]:
+    try:
+        fields = dict(json.loads(data))
+        newer = fields.get("format_version", 0) > FORMAT_VERSION
+    except (ValueError, TypeError, RecursionError) as error:
+        raise InvalidState(f"{where} is damaged ({error}). Restore it, or delete the deployment.") from error
+    if newer:
+        raise InvalidState(f"{where} was written by a newer mlflow-triton. Upgrade this one.")
+    return fields
+
+
+def _validate(kind: type[M], fields: dict[str, Any], where: str) -> M:
+    try:
+        return kind.model_validate(fields)
+    except ValidationError as error:
+        first = error.errors()[0]
+        problem = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
+        raise InvalidState(f"{where} is damaged ({problem}). Restore it, or delete the deployment.") from error

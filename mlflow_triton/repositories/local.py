@@ -1,0 +1,191 @@
+"""A model repository on a disk that the server also sees."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import uuid
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+import filelock
+
+from ..errors import InvalidState, NotFound
+from ..record import ARCHIVE, JOURNAL, Files
+from .protocol import MAX_READ_BYTES, Busy, is_bookkeeping, progress
+
+_BLOCK = 4 << 20
+_LINK_FROM = 1 << 20  # smaller files are copied, so that editing a config in place leaves the archive alone
+
+
+class LocalRepository:
+    shares_disk = True
+
+    def __init__(self, root: str | Path) -> None:
+        self._root = Path(os.path.abspath(os.path.expanduser(root)))
+        if not self._root.is_dir():
+            raise InvalidState(f"The model repository {self._root} is not a folder. Check TRITON_MODEL_REPO.")
+
+    def location(self, name: str = "") -> str:
+        return str(self._root / name)
+
+    def names(self) -> list[str]:
+        return sorted(entry.name for entry in os.scandir(self._root) if entry.is_dir())
+
+    def _folder(self, name: str) -> Path:
+        """The model's folder, for writing."""
+        folder = self._root / name
+        if folder.is_symlink() or (folder / ARCHIVE).is_symlink() or folder.is_file():
+            raise InvalidState(f"{folder} is a link or a file, so it is not ours to change. Move it away.")
+        return folder
+
+    def _path(self, name: str, relative: str) -> Path:
+        folder = self._folder(name)
+        path = folder / relative
+        if ".." in path.parts[len(folder.parts) :] or not path.parent.resolve().is_relative_to(folder.resolve()):
+            raise InvalidState(f"{path} leads out of the model's folder. Remove that link.")
+        return path
+
+    @contextlib.contextmanager
+    def lock(self, name: str, wait_s: float) -> Iterator[None]:
+        # A file, since Triton takes every folder at the root for a model.
+        lock = filelock.FileLock(self._root / f".mlflow-triton.{name}.lock")
+        try:
+            lock.acquire(timeout=wait_s)
+        except filelock.Timeout as error:
+            raise Busy from error
+        try:
+            yield
+        finally:
+            with contextlib.suppress(OSError):
+                if not (self._root / name / ARCHIVE).exists():
+                    os.unlink(lock.lock_file)  # a waiter notices, and locks a new file
+            lock.release()
+
+    def files(self, name: str) -> dict[str, int]:
+        found = _listing(self._root / name)
+        return {path: 0 if path.endswith("/") else file.lstat().st_size for path, file in found.items()}
+
+    def read(self, name: str, path: str) -> bytes | None:
+        try:
+            with (self._root / name / path).open("rb") as file:
+                return file.read(MAX_READ_BYTES)
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+            return None
+
+    def put(self, name: str, files: Files) -> None:
+        self._write(name, "", files)
+
+    def _write(self, name: str, prefix: str, files: Files) -> None:
+        folder = self._folder(name)
+        (folder / ARCHIVE).mkdir(parents=True, exist_ok=True)
+        touched = {self._root, folder}
+        with progress(f"Copying {name}", files) as bar:
+            for relative, source in files.items():
+                path = self._path(name, prefix + relative)
+                (path if relative.endswith("/") else path.parent).mkdir(parents=True, exist_ok=True)
+                touched.update(path.parents[: len(path.parts) - len(folder.parts)])
+                if not relative.endswith("/"):
+                    partial = folder / ARCHIVE / f".{uuid.uuid4().hex}"
+                    own = isinstance(source, Path) and source.is_relative_to(folder)
+                    try:
+                        _copy(source, partial, bar.update, own)
+                        os.replace(partial, path)
+                    finally:
+                        partial.unlink(missing_ok=True)
+        for parent in touched:
+            _sync(parent)
+
+    def remove(self, name: str, paths: Iterable[str]) -> None:
+        folder = self._folder(name)
+        for relative in paths:
+            path = self._path(name, relative)
+            if not relative.endswith("/") and (path.is_symlink() or path.is_file()):
+                path.unlink()
+            empty = path if relative.endswith("/") else path.parent
+            with contextlib.suppress(OSError):
+                while empty != folder:
+                    empty.rmdir()
+                    empty = empty.parent
+        with contextlib.suppress(OSError):
+            (folder / ARCHIVE).rmdir()
+
+    def destroy(self, name: str) -> None:
+        folder = self._folder(name)
+        if folder.exists():
+            for child in sorted(folder.iterdir(), key=lambda child: child.name == JOURNAL):
+                _delete(child)
+            folder.rmdir()
+            _sync(self._root)
+
+    def archive(self, name: str, release: str, files: Files) -> Files:
+        self._write(name, f"{ARCHIVE}/{release}/", files)
+        return {path: self._root / name / ARCHIVE / release / path for path in files}
+
+    @contextlib.contextmanager
+    def archived(self, name: str, release: str) -> Iterator[Files]:
+        folder = self._path(name, f"{ARCHIVE}/{release}")
+        if not folder.is_dir():
+            raise NotFound(f"The files of release {release} are gone from {folder}. Deploy its model again.")
+        yield {**_listing(folder)}
+
+    @contextlib.contextmanager
+    def present(self, name: str) -> Iterator[Files]:
+        yield {**_listing(self._folder(name))}
+
+    def prune(self, name: str, keep: Iterable[str]) -> None:
+        archive = self._folder(name) / ARCHIVE
+        for entry in set(os.listdir(archive) if archive.is_dir() else ()) - set(keep):
+            _delete(archive / entry)
+
+
+def _listing(folder: Path, prefix: str = "") -> dict[str, Path]:
+    """Files and links, which are never followed, and empty folders."""
+    found: dict[str, Path] = {}
+    for entry in list(os.scandir(folder)) if folder.is_dir() else ():
+        path = prefix + entry.name
+        if is_bookkeeping(path) or path == ARCHIVE:
+            continue
+        if entry.is_dir(follow_symlinks=False):
+            found.update(_listing(Path(entry.path), f"{path}/") or {f"{path}/": Path(entry.path)})
+        else:
+            found[path] = Path(entry.path)
+    return found
+
+
+def _copy(source: Path | bytes, target: Path, advance: Callable[[int], object], own: bool) -> None:
+    if isinstance(source, Path) and own and source.is_symlink():
+        target.symlink_to(os.readlink(source))
+        return
+    if isinstance(source, Path) and own and source.stat().st_size >= _LINK_FROM:
+        with contextlib.suppress(OSError):  # some file systems have no hard links
+            os.link(source, target)
+            advance(source.stat().st_size)
+            return
+    with target.open("wb") as writer:
+        if isinstance(source, bytes):
+            advance(writer.write(source))
+        else:
+            with source.open("rb") as reader:
+                while block := reader.read(_BLOCK):
+                    advance(writer.write(block))
+            target.chmod(target.stat().st_mode | source.stat().st_mode & 0o111)
+        writer.flush()
+        os.fsync(writer.fileno())
+
+
+def _delete(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink()
+
+
+def _sync(folder: Path) -> None:
+    with contextlib.suppress(OSError):  # Windows cannot open a folder
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

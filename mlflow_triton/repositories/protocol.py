@@ -1,0 +1,71 @@
+"""What a model repository offers. Paths are relative to one model's folder."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any, Protocol
+
+from tqdm import tqdm
+
+from ..record import ARCHIVE, JOURNAL, RECORD, Files
+
+MAX_READ_BYTES = 64 << 20
+
+
+class Busy(Exception):
+    """Another process holds the lock."""
+
+
+class Repository(Protocol):
+    shares_disk: bool
+    """Whether the server reads the files in place, and does not download them."""
+
+    def location(self, name: str = "") -> str: ...
+
+    def names(self) -> list[str]:
+        """Every folder at the root, ours or not."""
+
+    def lock(self, name: str, wait_s: float) -> AbstractContextManager[None]:
+        """Hold a name against other threads and processes. A dead holder's lock frees itself."""
+
+    def files(self, name: str) -> dict[str, int]:
+        """The size of each file that Triton may use, which leaves out the record, journal and archive."""
+
+    def read(self, name: str, path: str) -> bytes | None: ...
+
+    def put(self, name: str, files: Files) -> None:
+        """Write durably. Each file appears whole or not at all."""
+
+    def remove(self, name: str, paths: Iterable[str]) -> None: ...
+
+    def destroy(self, name: str) -> None:
+        """Remove the model's folder and archive, the journal last."""
+
+    def archive(self, name: str, release: str, files: Files) -> Files:
+        """Keep a release for rollback. Returns the cheapest sources from which to `put` it."""
+
+    def archived(self, name: str, release: str) -> AbstractContextManager[Files]: ...
+
+    def present(self, name: str) -> AbstractContextManager[Files]:
+        """What `files` lists, as sources for `archive`."""
+
+    def prune(self, name: str, keep: Iterable[str]) -> None:
+        """Drop every other release from the archive, and what interrupted writes left."""
+
+
+def is_bookkeeping(path: str) -> bool:
+    return path in (RECORD, JOURNAL) or path.startswith(f"{ARCHIVE}/")
+
+
+def size_of(path: str, source: Path | bytes) -> int:
+    if path.endswith("/"):
+        return 0
+    return len(source) if isinstance(source, bytes) else source.stat().st_size
+
+
+def progress(what: str, files: Files) -> Any:
+    """A bar that appears only if the copy takes a while."""
+    total = sum(size_of(*item) for item in files.items())
+    return tqdm(desc=what, total=total, unit="B", unit_scale=True, delay=1, mininterval=0.5, disable=total < 16 << 20)

@@ -1,0 +1,21 @@
+"""Code that is copied into each pyfunc release and runs on the server.
+
+It runs under other Pythons, without the rest of this package, so its imports are relative. The side
+that runs inside Triton (model, supervisor, environments, interpreters, wire, codec) needs only NumPy.
+"""
+
+FORMAT = 1
+"""Version of a release's manifest.json and of the encoding."""
+
+PACKAGE = "mlflow_triton_runtime"
+"""The name of this package inside a release."""
+
+REQUEST = "mlflow_request"
+RESPONSE = "mlflow_response"
+
+ROWS_INTERACT = "its rows are not independent"
+"""How a failed load tells the client that the model must not be batched."""
+
+
+class BadInput(ValueError):
+    """The request is at fault, not the model."""

@@ -1,0 +1,88 @@
+"""Finding Pythons, and running uv with the package indexes that pip is set up for."""
+
+from __future__ import annotations
+
+import configparser
+import glob
+import os
+import re
+import shutil
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path
+
+_PIP_TO_UV = {
+    "index-url": "UV_INDEX_URL",
+    "extra-index-url": "UV_EXTRA_INDEX_URL",
+    "find-links": "UV_FIND_LINKS",
+    "trusted-host": "UV_INSECURE_HOST",
+    "cert": "SSL_CERT_FILE",
+}
+_CREDENTIALS = re.compile(r"(?<=://)[^/\s]*@")
+
+
+def redact(text: str) -> str:
+    return _CREDENTIALS.sub("***@", text)
+
+
+def child_environment() -> dict[str, str]:
+    """Our environment variables, less those that tie a process to Triton's own Python."""
+    variables = dict(os.environ)
+    for name in ("PYTHONPATH", "PYTHONHOME", "PYTHONDONTWRITEBYTECODE", "VIRTUAL_ENV"):
+        variables.pop(name, None)
+    if "MLFLOW_TRITON_OUTER_LIBRARY_PATH" in variables:
+        variables["LD_LIBRARY_PATH"] = variables.pop("MLFLOW_TRITON_OUTER_LIBRARY_PATH")
+    return variables
+
+
+def installer_environment() -> dict[str, str]:
+    """Users set their mirrors up for pip, whose settings uv does not read."""
+    variables = child_environment()
+    config = configparser.RawConfigParser()
+    user = os.environ.get("XDG_CONFIG_HOME", "~/.config")
+    files = ["/etc/xdg/pip/pip.conf", "/etc/pip.conf", "~/.pip/pip.conf", f"{user}/pip/pip.conf"]
+    if os.environ.get("PIP_CONFIG_FILE") != os.devnull:
+        config.read([os.path.expanduser(file) for file in [*files, os.environ.get("PIP_CONFIG_FILE", "")]])
+    for key, name in _PIP_TO_UV.items():
+        value = variables.get("PIP_" + key.upper().replace("-", "_"))
+        value = value or config.get("install", key, fallback=config.get("global", key, fallback=""))
+        if key == "extra-index-url":  # pip only warns about a folder that is not there
+            value = " ".join(url for url in value.split() if not url.startswith("file://") or os.path.isdir(url[7:]))
+        if value:
+            variables.setdefault(name, ("," if key == "find-links" else " ").join(value.split()))
+    if "UV_EXTRA_INDEX_URL" in variables and "UV_EXTRA_INDEX_URL" not in os.environ:
+        variables.setdefault("UV_INDEX_STRATEGY", "unsafe-best-match")  # what pip does with that setting
+    variables.setdefault("UV_HTTP_TIMEOUT", "300")
+    return variables
+
+
+def run(command: list[str], what: str, cwd: Path | None = None, keep: tuple[int, ...] = ()) -> str:
+    """Run an installer, and raise its own words if it fails. `keep` are descriptors that it inherits."""
+    done = subprocess.run(
+        command,
+        cwd=cwd,
+        env=installer_environment(),
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        errors="replace",
+        pass_fds=keep,
+    )
+    if done.returncode:
+        raise RuntimeError(f"Could not {what}:\n{redact((done.stderr or done.stdout)[-4000:])}")
+    return done.stdout
+
+
+def installed_pythons(minor: str) -> Iterator[str]:
+    """Working interpreters of a version such as "3.11": on PATH, then from pyenv and conda."""
+    name = f"python{minor}"
+    pyenv = os.environ.get("PYENV_ROOT", "~/.pyenv")
+    candidates = [shutil.which(name, path=folder) for folder in os.get_exec_path()]
+    for pattern in (f"{pyenv}/versions/*", "/opt/conda", "~/mini*3", "~/mini*3/envs/*", "~/.conda/envs/*"):
+        candidates += sorted(glob.glob(os.path.expanduser(f"{pattern}/bin/{name}")), reverse=True)
+    script = "import os, sys; print(os.path.realpath(sys.executable))"
+    for path in filter(None, candidates):
+        try:
+            yield run([path, "-I", "-c", script], f"start {path}").strip()
+        except (RuntimeError, OSError):
+            continue  # pyenv leaves shims on PATH for versions that are not selected

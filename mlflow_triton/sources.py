@@ -1,0 +1,239 @@
+"""Model URIs: pinning one to a fixed version, and getting its files."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
+
+import mlflow
+import yaml
+from mlflow.exceptions import MlflowException
+from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+from mlflow.store.artifact.runs_artifact_repo import RunsArtifactRepository
+from mlflow.store.artifact.utils.models import get_model_name_and_version
+from mlflow.utils.uri import get_databricks_profile_uri_from_artifact_uri
+
+from . import settings
+from .errors import Denied, InvalidInput, NotFound, TritonError, Unavailable
+from .runtime.interpreters import redact
+
+MAX_FILES = 200_000
+MAX_DEPTH = 64
+MAX_MLMODEL_BYTES = 16 << 20
+
+
+@dataclass(frozen=True)
+class Pinned:
+    typed: str
+    uri: str
+    """The same model under a URI that an alias or a stage can no longer move."""
+    registered_name: str | None = None
+    version: str | None = None
+
+
+@dataclass(frozen=True)
+class Source:
+    """An MLflow model on the local disk."""
+
+    pinned: Pinned
+    path: Path
+    mlmodel: dict[str, Any]
+    files: dict[str, Path]
+    scratch: Path
+
+    @property
+    def flavors(self) -> dict[str, Any]:
+        return self.mlmodel["flavors"]
+
+    def under(self, folder: str) -> dict[str, Path]:
+        """The files in a folder that MLmodel names, by their paths inside it."""
+        prefix = f"{self.inside(folder)}/".removeprefix("./")
+        return {
+            name[len(prefix) :]: path for name, path in self.files.items() if name.startswith(prefix) and name != prefix
+        }
+
+    def inside(self, relative: object) -> str:
+        """A path that the model's own files name, which must not lead out of the model."""
+        path = os.path.normpath(str(relative)).replace(os.sep, "/")
+        if os.path.isabs(path) or path.split("/")[0] == "..":
+            raise InvalidInput(f"The model names the path {relative!r}, which lies outside it.")
+        return path
+
+
+def public(uri: str) -> str:
+    """A URI without the password or the signed query that it may carry."""
+    return redact(uri.partition("?")[0] if "://" in uri else uri)
+
+
+@contextlib.contextmanager
+def _reading(uri: str) -> Iterator[None]:
+    try:
+        yield
+    except TritonError:
+        raise
+    except Exception as error:
+        code, text = getattr(error, "error_code", ""), str(error).replace(uri, public(uri))
+        kind: type[TritonError] = InvalidInput
+        if code in ("PERMISSION_DENIED", "UNAUTHENTICATED"):
+            kind = Denied
+        elif any(words in text for words in ("Max retries exceeded", "timeout exception", "Connection")):
+            kind = Unavailable
+        elif code == "RESOURCE_DOES_NOT_EXIST" or any(
+            words in text.lower() for words in ("not found", "no such", "no versions", "failed to download")
+        ):
+            kind = NotFound
+        elif isinstance(error, OSError):
+            kind = TritonError
+        raise kind(f"Could not read the model {public(uri)}: {text} Check the URI and MLFLOW_TRACKING_URI.") from error
+
+
+def _registry(uri: str) -> Any:
+    return mlflow.MlflowClient(registry_uri=get_databricks_profile_uri_from_artifact_uri(uri))
+
+
+def pin(uri: object) -> Pinned:
+    if not isinstance(uri, (str, os.PathLike)) or not os.fspath(uri).strip():
+        raise InvalidInput("A model URI is needed, such as models:/NAME@ALIAS, runs:/ID/model or a folder.")
+    typed = os.fspath(uri)
+    if not typed.startswith("models:"):
+        local = _local_path(typed)
+        return Pinned(typed, os.path.abspath(local) if local else typed)
+    with _reading(typed):
+        found = get_model_name_and_version(_registry(typed), typed)
+    if len(found) == 1:
+        return Pinned(typed, typed)
+    profile = urlsplit(typed).netloc
+    return Pinned(typed, f"models:{'//' + profile if profile else ''}/{found[0]}/{found[1]}", found[0], str(found[1]))
+
+
+def _local_path(uri: str) -> str | None:
+    scheme = urlsplit(uri).scheme
+    if scheme == "file":
+        return url2pathname(urlsplit(uri).path)
+    return os.path.expanduser(uri) if len(scheme) < 2 or os.path.isdir(uri) else None
+
+
+def _stored_locally(pinned: Pinned) -> str | None:
+    """The model's folder, if it is on this disk. Reading it there saves a copy and shows its symlinks."""
+    uri = pinned.uri
+    if uri.startswith("models:") and mlflow.get_registry_uri().startswith(("databricks", "uc:")):
+        return None
+    if pinned.version:
+        uri = _registry(uri).get_model_version_download_uri(pinned.registered_name, pinned.version)
+    if uri.startswith("models:") and hasattr(mlflow, "get_logged_model") and uri.count("/") == 1:
+        uri = mlflow.get_logged_model(uri.removeprefix("models:/")).artifact_location
+    elif uri.startswith("runs:"):
+        uri = RunsArtifactRepository.get_underlying_uri(uri)
+    path = _local_path(uri)
+    return path if path and (uri == pinned.uri or os.path.isfile(os.path.join(path, "MLmodel"))) else None
+
+
+@contextlib.contextmanager
+def fetch(pinned: Pinned) -> Iterator[Source]:
+    with scratch_folder() as scratch:
+        with _reading(pinned.typed):
+            (scratch / "download").mkdir()
+            folder = _stored_locally(pinned) or mlflow.artifacts.download_artifacts(
+                pinned.uri, dst_path=str(scratch / "download")
+            )
+        path = Path(folder).resolve()
+        if not path.exists():
+            raise NotFound(f"There is no model at {public(pinned.typed)}.")
+        yield Source(pinned, path, _read_mlmodel(path, public(pinned.typed)), walk(path), scratch)
+
+
+@contextlib.contextmanager
+def scratch_folder() -> Iterator[Path]:
+    # Not the system's temporary folder, which is often in memory.
+    downloads = settings.cache() / "downloads"
+    downloads.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=downloads) as folder:
+        yield Path(folder)
+
+
+def _read_mlmodel(folder: Path, shown: str) -> dict[str, Any]:
+    file = folder / "MLmodel"
+    if not file.is_file():
+        raise InvalidInput(
+            f"{shown} is not an MLflow model: it has no MLmodel file. For a Triton model folder, run "
+            "`mlflow-triton publish` first."
+        )
+    if file.stat().st_size > MAX_MLMODEL_BYTES:
+        raise InvalidInput(f"The MLmodel file of {shown} is larger than {MAX_MLMODEL_BYTES >> 20} MB.")
+    try:
+        mlmodel = yaml.safe_load(file.read_bytes())
+    except (yaml.YAMLError, RecursionError) as error:
+        raise InvalidInput(f"The MLmodel file of {shown} is not valid YAML: {error}") from error
+    if not isinstance(mlmodel, dict) or not isinstance(mlmodel.get("flavors"), dict):
+        raise InvalidInput(f"The MLmodel file of {shown} lists no flavors.")
+    return mlmodel
+
+
+def walk(root: Path) -> dict[str, Path]:
+    """Every file under `root`, and every empty folder as "name/". Symlinks must stay inside it."""
+    found: dict[str, Path] = {}
+
+    def visit(folder: Path, prefix: str) -> None:
+        if prefix.count("/") > MAX_DEPTH or len(found) > MAX_FILES:
+            raise InvalidInput(f"The model has over {MAX_FILES:,} files, or folders over {MAX_DEPTH} deep.")
+        children = sorted(child for child in folder.iterdir() if child.name != "__pycache__")
+        if prefix and not children:
+            found[prefix] = folder
+        for child in children:
+            name, real = prefix + child.name, Path(os.path.realpath(child))
+            if not real.is_relative_to(root) or folder.is_relative_to(real):
+                raise InvalidInput(
+                    f"The model's {name} is a link that leads out of it, or in a circle. Copy the file in."
+                )
+            if real.is_dir():
+                visit(real, f"{name}/")
+            elif real.is_file():
+                found[name] = real
+            else:
+                raise InvalidInput(f"The model's {name} is neither a file nor a folder.")
+
+    visit(root, "")
+    return found
+
+
+def digest(files: dict[str, Path]) -> str:
+    total = hashlib.sha256()
+    for name, path in sorted(files.items()):
+        if name.endswith("/") or name == "registered_model_meta":  # MLflow adds that one as it downloads
+            continue
+        total.update(os.fsencode(f"{name}\0{path.stat().st_size}\0"))
+        with path.open("rb") as file:
+            while block := file.read(1 << 20):
+                total.update(block)
+    return f"sha256:{total.hexdigest()}"
+
+
+def logged_beside(source: Source) -> dict[str, Path]:
+    """The config and label files that MLflow 3 put on the model's run instead of in the model."""
+    run_id, model_id = source.mlmodel.get("run_id"), source.mlmodel.get("model_id")
+    if not (run_id and model_id and source.pinned.uri.startswith(("models:", "runs:"))):
+        return {}
+    with _reading(source.pinned.typed):
+        try:
+            client = mlflow.MlflowClient()
+            name = client.get_logged_model(model_id).name
+            artifacts = get_artifact_repository(client.get_run(run_id).info.artifact_uri)
+        except (MlflowException, AttributeError) as error:
+            # The run is gone, belongs to another server, or this is MLflow 2.
+            if getattr(error, "error_code", "RESOURCE_DOES_NOT_EXIST") == "RESOURCE_DOES_NOT_EXIST":
+                return {}
+            raise
+        folder = tempfile.mkdtemp(dir=source.scratch)
+        return {
+            Path(item.path).name: Path(artifacts.download_artifacts(item.path, folder))
+            for item in artifacts.list_artifacts(name)
+            if not item.is_dir and item.path.endswith((".txt", "/config.pbtxt"))
+        }

@@ -1,0 +1,74 @@
+"""The bodies of Triton's HTTP inference calls: JSON, then the tensors' bytes."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+import numpy as np
+
+from ..errors import InvalidInput
+from . import tensors
+from .protocol import Json, Output, Request
+
+_dumps = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False, check_circular=False).encode
+
+
+def write(request: Request) -> list[Any]:
+    """The JSON part, then the buffers. The bytes are tritonclient's, without its copies."""
+    body: Json = {"id": request.id} if request.id else {}
+    body["inputs"], buffers = [], []
+    for tensor in request.inputs:
+        entry: Json = {"name": tensor.name, "shape": tensor.shape, "datatype": tensor.datatype}
+        if tensor.region:
+            entry["parameters"] = tensor.region
+        elif request.binary:
+            entry["parameters"] = {"binary_data_size": tensor.size}
+            buffers += tensor.parts
+        else:
+            entry["data"] = _as_json(tensor)
+        body["inputs"].append(entry)
+    parameters = request.parameters
+    if request.outputs:
+        body["outputs"] = [
+            {
+                "name": name,
+                "parameters": {
+                    **extra,
+                    "binary_data": request.binary and "shared_memory_region" not in extra,
+                },
+            }
+            for name, extra in request.outputs.items()
+        ]
+    elif request.binary:
+        parameters = {**parameters, "binary_data_output": True}
+    if parameters:
+        body["parameters"] = parameters
+    return [_dumps(body).encode(), *buffers]
+
+
+def _as_json(tensor: tensors.Tensor) -> list[Any]:
+    values = tensors.to_array(tensor.datatype, [-1], b"".join(tensor.parts))
+    try:
+        if tensor.datatype in ("FP16", "BF16"):
+            raise ValueError(f"Triton takes no {tensor.datatype} there")
+        return [value.decode() for value in values] if tensor.datatype == "BYTES" else values.tolist()
+    except ValueError as error:
+        raise InvalidInput(f"Input {tensor.name!r} cannot travel as JSON ({error}). Use binary=True.") from error
+
+
+def read(body: memoryview, json_size: int | None) -> dict[str, Output]:
+    """Raises ValueError, LookupError or TypeError if the body is not Triton's."""
+    position = len(body) if json_size is None else json_size
+    outputs = {}
+    for entry in json.loads(str(body[:position], "utf-8"))["outputs"]:
+        datatype, shape, array = entry["datatype"], entry["shape"], None
+        size = entry.get("parameters", {}).get("binary_data_size")
+        if size is not None:
+            array = tensors.to_array(datatype, shape, body[position : position + size])
+            position += size
+        elif "data" in entry:
+            values = [value.encode() for value in entry["data"]] if datatype == "BYTES" else entry["data"]
+            array = np.array(values, tensors.DTYPES[datatype]).reshape(shape)
+        outputs[entry["name"]] = Output(datatype, shape, array)
+    return outputs

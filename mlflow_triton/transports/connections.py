@@ -1,0 +1,230 @@
+"""Keep-alive HTTP/1.1 connections that are safe in threads and after a fork.
+
+tritonclient's are neither, and http.client copies large bodies and spends longer on the headers of
+a small reply than Triton spends on the request.
+"""
+
+from __future__ import annotations
+
+import os
+import select
+import socket
+import ssl
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..errors import ConnectionLost, Denied, InvalidInput, TritonError
+from ..runtime import wire
+from ..settings import Access, Address
+from .protocol import timed_out, unreachable
+
+CONNECT_TIMEOUT_S = 5.0
+MAX_IDLE = 64
+MAX_HEAD_BYTES = 1 << 16
+MAX_REPLY_BYTES = 16 << 30
+JSON_LENGTH = "inference-header-content-length"
+
+
+@dataclass(slots=True)
+class Reply:
+    status: int
+    headers: dict[str, str]
+    body: memoryview
+
+
+class _NoReply(Exception):
+    """The connection closed before the first byte of a reply."""
+
+
+class Pool:
+    def __init__(self, address: Address, access: Access) -> None:
+        self.address = address
+        self._headers = {"Host": address.authority, **access.headers}
+        self._tls = _tls_context(access) if address.scheme == "https" else None
+        self._idle: list[socket.socket] = []
+        self._pid = os.getpid()
+
+    def __del__(self) -> None:
+        for sock in getattr(self, "_idle", ()):
+            sock.close()
+
+    def request(
+        self,
+        method: str,
+        path: str,
+        headers: Mapping[str, Any],
+        body: list[Any],
+        timeout_s: float,
+        repeatable: bool,
+    ) -> Reply:
+        lines = "".join([f"{name}: {value}\r\n" for name, value in {**self._headers, **headers}.items()])
+        size = sum(map(len, body))
+        head = f"{method} {self.address.prefix}{path} HTTP/1.1\r\n{lines}Content-Length: {size}\r\n\r\n"
+        deadline = time.monotonic() + timeout_s
+        while True:
+            sock = self._take_idle(check=not repeatable)
+            reused = sock is not None
+            sock = sock or self._connect(min(timeout_s, CONNECT_TIMEOUT_S))
+            try:
+                reply, reusable = _exchange(sock, [head.encode(), *body], deadline)
+            except BaseException as error:
+                sock.close()
+                if isinstance(error, _NoReply) and reused and repeatable:
+                    continue  # the server had closed it while it lay idle
+                if isinstance(error, (_NoReply, OSError, EOFError, ValueError)):
+                    raise self._failure(error, timeout_s) from error
+                raise
+            if reusable and len(self._idle) < MAX_IDLE:
+                self._idle.append(sock)
+            else:
+                sock.close()
+            return reply
+
+    def _failure(self, error: BaseException, timeout_s: float) -> TritonError:
+        if isinstance(error, TimeoutError):
+            return timed_out(self.address, timeout_s)
+        if isinstance(error, ssl.SSLError) and "ALERT" in str(error):
+            return self._tls_failure(error)
+        if isinstance(error, ValueError):
+            return TritonError(f"{self.address} did not answer in HTTP ({error}). Is it Triton's HTTP port?")
+        what = "without a reply" if isinstance(error, _NoReply) else "in the middle of its reply, which is truncated"
+        return ConnectionLost(f"{self.address} closed the connection {what}. Check the server's log.")
+
+    def _tls_failure(self, error: ssl.SSLError) -> Denied:
+        return Denied(
+            f"TLS with {self.address} failed: {error}. Check TRITON_CA_CERT, TRITON_CLIENT_CERT and TRITON_CLIENT_KEY."
+        )
+
+    def _take_idle(self, check: bool) -> socket.socket | None:
+        if self._pid != os.getpid():  # shared with the parent, they would cross our replies
+            self._idle, self._pid = [], os.getpid()
+        while True:
+            try:
+                sock = self._idle.pop()
+            except IndexError:
+                return None
+            if not (check and _has_closed(sock)):
+                return sock
+            sock.close()
+
+    def _connect(self, timeout_s: float) -> socket.socket:
+        try:
+            sock = socket.create_connection((self.address.host, self.address.port), timeout_s)
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            return self._tls.wrap_socket(sock, server_hostname=self.address.host) if self._tls else sock
+        except ssl.SSLError as error:
+            raise self._tls_failure(error) from error
+        except OSError as error:
+            raise unreachable(self.address, error.strerror or error) from error
+
+
+def _has_closed(sock: socket.socket) -> bool:
+    if not hasattr(select, "poll"):
+        return bool(select.select([sock], [], [], 0)[0])
+    poller = select.poll()
+    poller.register(sock, select.POLLIN)
+    return bool(poller.poll(0))
+
+
+def _tls_context(access: Access) -> ssl.SSLContext:
+    try:
+        context = ssl.create_default_context(cafile=access.ca_cert)
+        if access.client_cert:
+            context.load_cert_chain(access.client_cert, access.client_key, password="")
+    except ssl.SSLError as error:
+        raise InvalidInput(f"A TRITON_*_CERT or _KEY file is not unencrypted PEM: {error}") from error
+    return context
+
+
+class _Reader:
+    def __init__(self, sock: socket.socket, deadline: float) -> None:
+        self._sock, self._deadline, self.held = sock, deadline, b""
+
+    def set_timeout(self) -> None:
+        self._sock.settimeout(max(self._deadline - time.monotonic(), 1e-3))
+
+    def more(self) -> bool:
+        if time.monotonic() > self._deadline:
+            raise TimeoutError
+        self.set_timeout()
+        data = self._sock.recv(1 << 16)
+        self.held += data
+        return bool(data)
+
+    def until(self, mark: bytes) -> bytes:
+        while (end := self.held.find(mark)) < 0:
+            if len(self.held) > MAX_HEAD_BYTES:
+                raise ValueError("its headers do not end")
+            if not self.more():
+                raise EOFError
+        line, self.held = self.held[:end], self.held[end + len(mark) :]
+        return line
+
+    def exactly(self, size: int, aligned_at: int = 0) -> memoryview:
+        """The next bytes, placed so that tensors starting at `aligned_at` need no copy."""
+        if not 0 <= size <= MAX_REPLY_BYTES:
+            raise ValueError(f"it announces {size:,} bytes")
+        view = np.empty(size + 16, np.uint8).data[-aligned_at % 16 :][:size]
+        taken = min(size, len(self.held))
+        view[:taken], self.held = self.held[:taken], self.held[taken:]
+        while taken < size:
+            self.set_timeout()
+            count = self._sock.recv_into(view[taken:])
+            if not count or time.monotonic() > self._deadline:
+                raise TimeoutError if count else EOFError
+            taken += count
+        return view
+
+
+def _exchange(sock: socket.socket, parts: list[Any], deadline: float) -> tuple[Reply, bool]:
+    reader, reusable = _Reader(sock, deadline), True
+    reader.set_timeout()
+    try:
+        wire.send_buffers(sock, parts)
+    except (ConnectionError, ssl.SSLEOFError):
+        reusable = False  # a server that refuses a large body answers, and closes, before reading it
+    try:
+        if not reader.more():
+            raise _NoReply
+    except (ConnectionError, ssl.SSLEOFError) as error:
+        raise _NoReply from error
+    if not b"HTTP/1.".startswith(reader.held[:7]):
+        raise ValueError(f"it began with {reader.held[:12]!r}")
+    status = 100
+    while status < 200:
+        first, *lines = reader.until(b"\r\n\r\n").decode("latin-1").split("\r\n")
+        status = int(first[9:12])
+    headers = {name.lower(): value.strip() for name, _, value in (line.partition(":") for line in lines)}
+    reusable = reusable and first[7] == "1" and headers.get("connection", "").lower() != "close"
+    if "chunked" in headers.get("transfer-encoding", ""):
+        body = _chunks(reader)
+    elif "content-length" in headers or status in (204, 304):
+        body = reader.exactly(int(headers.get("content-length", 0)), int(headers.get(JSON_LENGTH, 0)))
+    else:
+        body, reusable = _rest(reader), False
+    return Reply(status, headers, body), reusable and not reader.held
+
+
+def _chunks(reader: _Reader) -> memoryview:
+    body = bytearray()
+    while size := int(reader.until(b"\r\n").partition(b";")[0], 16):
+        body += reader.exactly(size + 2)[:-2]
+        if len(body) > MAX_REPLY_BYTES:
+            raise ValueError("its reply does not end")
+    while reader.until(b"\r\n"):
+        pass
+    return memoryview(body)
+
+
+def _rest(reader: _Reader) -> memoryview:
+    body = bytearray()
+    while reader.held or reader.more():
+        body += reader.held
+        reader.held = b""
+        if len(body) > MAX_REPLY_BYTES:
+            raise ValueError("its reply does not end")
+    return memoryview(body)

@@ -1,0 +1,87 @@
+"""What every way of reaching Triton offers, and how its refusals become our errors."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+
+from .. import errors
+from ..settings import Address
+from .tensors import Tensor
+
+CONTROL_TIMEOUT_S = 60.0
+Json = dict[str, Any]
+
+
+@dataclass(slots=True)
+class Request:
+    model: str
+    inputs: Sequence[Tensor]
+    timeout_s: float
+    version: str = ""
+    outputs: Mapping[str, Json] = field(default_factory=dict)
+    """The outputs to return, each with its parameters. Empty asks for all."""
+    parameters: Json = field(default_factory=dict)
+    id: str = ""
+    headers: Mapping[str, str] | None = None
+    query: Mapping[str, Any] | None = None
+    compression: str | None = None
+    binary: bool = True
+
+
+@dataclass(slots=True)
+class Output:
+    datatype: str
+    shape: Sequence[int]
+    array: np.ndarray | None
+    """None if the server wrote it to shared memory."""
+
+
+class Transport(Protocol):
+    address: Address
+
+    def infer(self, request: Request) -> dict[str, Output]: ...
+    def config(self, model: str, version: str = "") -> Json: ...
+    def metadata(self, model: str, version: str = "") -> Json: ...
+    def server_metadata(self) -> Json: ...
+    def ready(self) -> bool: ...
+    def index(self) -> list[Json]: ...
+    def load(self, model: str, config: str, files: Mapping[str, bytes], timeout_s: float) -> None: ...
+    def unload(self, model: str, timeout_s: float) -> None: ...
+    def register_region(self, name: str, size: int) -> None: ...
+    def unregister_region(self, name: str) -> None: ...
+
+
+def refusal(status: int, text: str, address: Address) -> errors.TritonError:
+    """The error for an HTTP status and Triton's words."""
+    if "explicit model load / unload is not allowed" in text:
+        return errors.NoModelControl(f"Triton at {address} does not take load calls: {text}")
+    if status in (401, 403) or text.startswith("This API is restricted"):
+        return errors.Denied(
+            f"{address} refused access ({text}). Check TRITON_TOKEN, TRITON_USERNAME or TRITON_HEADERS."
+        )
+    if status == 413 or "exceeds the maximum allowed" in text[:200] or "larger than max" in text[:200]:
+        return errors.TooLarge(f"The request is too large for {address}: {text}")
+    if status == 404 or text.startswith("Request for unknown model"):
+        return errors.NotFound(f"{text} (at {address}). `mlflow-triton status` shows what is deployed.")
+    if status == 504 or text.endswith("Request timeout expired"):
+        return errors.TimedOut(f"The request timed out at {address}: {text}")
+    if status in (429, 503):
+        return errors.Unavailable(f"{address} cannot take the request now: {text}")
+    if status == 502:
+        return errors.ConnectionLost(f"A proxy at {address} could not reach Triton: {text}")
+    return errors.InvalidInput(text) if status == 400 else errors.ModelFailed(text)
+
+
+def unreachable(address: Address, reason: object) -> errors.Unavailable:
+    return errors.Unavailable(
+        f"Cannot reach Triton at {address} ({reason}). Start it, correct TRITON_URL, or use the target "
+        "triton:/local, which starts a server for you."
+    )
+
+
+def timed_out(address: Address, timeout_s: float) -> errors.TimedOut:
+    return errors.TimedOut(f"Triton at {address} did not answer in {timeout_s:g} s. Raise the timeout.")

@@ -1,0 +1,53 @@
+import os
+
+for variable in list(os.environ):
+    if variable.startswith(("TRITON_", "AWS_", "MLFLOW_TRACKING", "MLFLOW_REGISTRY")):
+        del os.environ[variable]
+os.environ.update(
+    AWS_ACCESS_KEY_ID="testing",
+    AWS_SECRET_ACCESS_KEY="testing",
+    AWS_DEFAULT_REGION="us-east-1",
+    AWS_EC2_METADATA_DISABLED="true",
+    MLFLOW_DISABLE_TELEMETRY="true",
+)
+
+import uuid
+
+import hypothesis
+import mlflow
+import pytest
+from support.servers import Triton
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def registry(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("mlflow")
+    os.environ["MLFLOW_TRITON_HOME"] = str(folder / "home")
+    os.environ["MLFLOW_TRACKING_URI"] = f"sqlite:///{folder}/mlflow.db"
+    mlflow.set_experiment(experiment_id=mlflow.create_experiment("tests", str(folder / "artifacts")))
+    return mlflow.MlflowClient()
+
+
+@pytest.fixture(scope="session")
+def triton(tmp_path_factory):
+    """The server that most tests share."""
+    with Triton(tmp_path_factory.mktemp("repository")) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def client(triton):
+    return triton.client()
+
+
+@pytest.fixture
+def name(triton, client):
+    """An unused name on the shared server. Whatever starts with it is deleted afterwards."""
+    chosen = f"m{uuid.uuid4().hex[:8]}"
+    yield chosen
+    for each in sorted(client.target().repository.names()):
+        if each.startswith(chosen):
+            client.delete_deployment(each)

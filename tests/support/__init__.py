@@ -1,0 +1,1 @@
+"""Real servers and small models that the tests share."""

@@ -1,0 +1,140 @@
+"""Small models, and the comparison of answers."""
+
+import sys
+import tempfile
+import textwrap
+from pathlib import Path
+
+import mlflow
+import numpy as np
+import pandas as pd
+from onnx import TensorProto, helper, numpy_helper
+
+from mlflow_triton import flavor
+
+THIS_PYTHON = {"env": sys.executable}  # saves building an environment for each model
+X = np.array([[1, 2, 3, 4]], np.float32)
+
+
+def new_path(parent):
+    return Path(tempfile.mkdtemp(dir=parent)) / "model"
+
+
+def graph(nodes, inputs, outputs, weights=None, opset=17, ir_version=8):
+    """`inputs` and `outputs` map a name to an element type and a shape."""
+    ports = [[helper.make_tensor_value_info(name, *rest) for name, rest in side.items()] for side in (inputs, outputs)]
+    initializers = [numpy_helper.from_array(array, name) for name, array in (weights or {}).items()]
+    built = helper.make_graph(nodes, "test", *ports, initializers)
+    return helper.make_model(built, ir_version=ir_version, opset_imports=[helper.make_opsetid("", opset)])
+
+
+def scale_graph(factor, width=4, **options):
+    """OUTPUT0 = INPUT0 * factor"""
+    port = (TensorProto.FLOAT, ["rows", width])
+    nodes = [helper.make_node("Mul", ["INPUT0", "factor"], ["OUTPUT0"])]
+    return graph(nodes, {"INPUT0": port}, {"OUTPUT0": port}, {"factor": np.full(width, factor, np.float32)}, **options)
+
+
+def scale_config(name=None, backend="onnxruntime", dims="[4]", extra=""):
+    return (
+        f"# written by hand\n{f'name: {name!r}' if name else ''}\nbackend: {backend!r}\nmax_batch_size: 8\n"
+        f'input [{{ name: "INPUT0" data_type: TYPE_FP32 dims: {dims} }}]\n'
+        f'output [{{ name: "OUTPUT0" data_type: TYPE_FP32 dims: {dims} }}]\n{extra}'
+    )
+
+
+def save_onnx(parent, model, beside=None, **options):
+    path = new_path(parent)
+    mlflow.onnx.save_model(model, str(path), pip_requirements=["onnxruntime"], **options)
+    write_files(path, beside or {})
+    return str(path)
+
+
+def write_files(folder, files):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return folder
+
+
+def save_bundle(parent, files):
+    path = new_path(parent)
+    flavor.save_model(write_files(new_path(parent), files), path)
+    return str(path)
+
+
+def python_backend(body):
+    """A model.py whose `body` turns the dict `inputs` into the dict `outputs`."""
+    return (
+        "import json, time\nimport numpy as np\nimport triton_python_backend_utils as pb\n"
+        "class TritonPythonModel:\n"
+        "    state = {}\n"
+        "    def execute(self, requests):\n"
+        "        return [self.one(request) for request in requests]\n"
+        "    def one(self, request):\n"
+        "        inputs = {each.name(): each.as_numpy() for each in request.inputs()}\n"
+        f"{textwrap.indent(textwrap.dedent(body).strip(), ' ' * 8)}\n"
+        "        return pb.InferenceResponse([pb.Tensor(*item) for item in outputs.items()])\n"
+    )
+
+
+def save_pyfunc(parent, body, load="pass", head="def predict(self, context, model_input, params=None):", **options):
+    """A custom model from code, whose `predict` is `body`."""
+    path = new_path(parent)
+    code = path.with_name("custom.py")
+    code.write_text(
+        "import os, sys, time\nimport mlflow, numpy as np, pandas as pd\n"
+        f"{options.pop('preamble', '')}\n"
+        "class Model(mlflow.pyfunc.PythonModel):\n"
+        f"    def load_context(self, context):\n{textwrap.indent(textwrap.dedent(load).strip(), ' ' * 8)}\n"
+        f"    {head}\n{textwrap.indent(textwrap.dedent(body).strip(), ' ' * 8)}\n"
+        "mlflow.models.set_model(Model())\n"
+    )
+    options.setdefault("pip_requirements", [])
+    mlflow.pyfunc.save_model(str(path), python_model=str(code), **options)
+    return str(path)
+
+
+def save_sklearn(parent, model, **options):
+    path = new_path(parent)
+    options.setdefault("pip_requirements", ["scikit-learn"])
+    mlflow.sklearn.save_model(model, str(path), serialization_format="cloudpickle", **options)
+    return str(path)
+
+
+def register(path, name):
+    return mlflow.register_model(Path(path).as_uri(), name).version
+
+
+def factor_of(client, name):
+    """Which of the scaling models answers."""
+    result = client.predict(name, {"INPUT0": X})
+    return float((result["predictions"] if "predictions" in result else result["outputs"])["OUTPUT0"][0, 0])
+
+
+def assert_same(got, expected):
+    """Equal in value, type and dtype, all the way down."""
+    if hasattr(expected, "model_dump"):
+        assert (type(got).__name__, got.model_dump()) == (type(expected).__name__, expected.model_dump())
+        return
+    assert type(got) is type(expected), (got, expected)
+    if isinstance(expected, pd.DataFrame):
+        pd.testing.assert_frame_equal(got, expected, check_exact=True, check_index_type=True)
+    elif isinstance(expected, pd.Series):
+        pd.testing.assert_series_equal(got, expected, check_exact=True, check_index_type=True)
+    elif isinstance(expected, np.ndarray) and expected.dtype == object:
+        assert (got.dtype, got.shape) == (expected.dtype, expected.shape)
+        assert_same(list(got.flat), list(expected.flat))
+    elif isinstance(expected, np.ndarray):
+        assert (got.dtype, got.shape, got.tobytes()) == (expected.dtype, expected.shape, expected.tobytes()), (
+            got,
+            expected,
+        )
+    elif isinstance(expected, dict):
+        assert_same(list(got.items()), list(expected.items()))
+    elif isinstance(expected, (list, tuple)):
+        assert len(got) == len(expected)
+        for pair in zip(got, expected):
+            assert_same(*pair)
+    else:
+        assert got is expected or got == expected or (got != got and expected != expected), (got, expected)

@@ -1,0 +1,126 @@
+"""Real servers on loopback, each stopped by its process id."""
+
+import contextlib
+import hashlib
+import os
+import random
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.error
+import urllib.request
+from pathlib import Path
+
+from mlflow.deployments import get_deploy_client
+
+BIN = Path(sys.executable).parent
+
+
+def free_port(count=1):
+    """The first of some free ports in a row, below the range from which the kernel picks."""
+    while True:
+        first = random.SystemRandom().randrange(15000, 32000)
+        with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+            for port in range(first, first + count):
+                stack.enter_context(socket.create_server(("127.0.0.1", port)))
+            return first
+
+
+def status_of(url):
+    try:
+        with urllib.request.urlopen(url, timeout=10) as reply:
+            return reply.status
+    except urllib.error.HTTPError as error:
+        return error.code
+    except OSError:
+        return None
+
+
+def eventually(probe, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (answer := probe()):
+        assert time.monotonic() < deadline, "it did not happen in time"
+        time.sleep(0.05)
+    return answer
+
+
+@contextlib.contextmanager
+def environment(**variables):
+    before = dict(os.environ)
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        os.environ.clear()
+        os.environ.update(before)
+
+
+def command(*words, env=None, check=True, **options):
+    done = subprocess.run(
+        [BIN / words[0], *map(str, words[1:])],
+        env={**os.environ, **(env or {})},
+        capture_output=True,
+        text=True,
+        **options,
+    )
+    assert not check or done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+def tree(folder):
+    """Everything under a folder, with a digest of each file."""
+    return {
+        str(path.relative_to(folder)): hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else None
+        for path in Path(folder).rglob("*")
+    }
+
+
+class Service:
+    """A program that answers on `url` once it is up."""
+
+    def __init__(self, words, url, env=None):
+        self.words, self.probe, self.variables = words, url, env or {}
+        self.log = Path(tempfile.mkstemp(suffix=".log")[1])
+
+    def start(self):
+        with self.log.open("ab") as output:
+            words, env = [*map(str, self.words)], {**os.environ, **self.variables}
+            self.process = subprocess.Popen(words, env=env, stdout=output, stderr=output, stdin=subprocess.DEVNULL)
+        eventually(lambda: self.process.poll() is not None or status_of(self.probe), 600)
+        assert self.process.poll() is None, self.log.read_text()[-4000:]
+        return self
+
+    def stop(self):
+        self.process.terminate()
+        self.process.wait(60)
+
+    def restart(self):
+        self.stop()
+        self.start()
+
+    def __enter__(self):
+        return self.start()
+
+    def __exit__(self, *error):
+        self.stop()
+        self.log.unlink()
+
+
+class Triton(Service):
+    """It refuses to start if any model in its repository is broken, as NVIDIA's container does."""
+
+    def __init__(self, repository, *flags, env=None):
+        self.repository, self.port = repository, free_port(3)
+        self.address, self.grpc_address = f"127.0.0.1:{self.port}", f"grpc://127.0.0.1:{self.port + 1}"
+        self.env = {"TRITON_URL": self.address, "TRITON_MODEL_REPO": str(repository)}
+        words = [BIN / "mlflow-triton", "server", "run", "--repository", repository, "--port", self.port, *flags]
+        super().__init__(words, f"http://{self.address}/v2/health/live", env)
+
+    def client(self, address=None):
+        with environment(**self.env):
+            return get_deploy_client(f"triton://{address}" if address else "triton")
+
+    def ready(self):
+        return status_of(f"http://{self.address}/v2/health/ready") == 200

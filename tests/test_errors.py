@@ -1,0 +1,108 @@
+"""Every failure is an MlflowException with the fitting code and a remedy."""
+
+import pickle
+
+import pytest
+from mlflow.deployments import get_deploy_client
+from mlflow.exceptions import MlflowException
+from support.models import X, register, save_bundle, save_onnx, scale_config, scale_graph
+from support.servers import environment, free_port
+
+pytestmark = pytest.mark.core
+
+
+def fails(code, said, call, *arguments, **options):
+    with pytest.raises(MlflowException, match=said) as caught:
+        call(*arguments, **options)
+    copy = pickle.loads(pickle.dumps(caught.value))
+    assert (type(copy), copy.error_code, str(copy)) == (caught.type, code, str(caught.value))
+
+
+@pytest.fixture
+def model(tmp_path):
+    return save_onnx(tmp_path, scale_graph(1))
+
+
+def test_the_server_is_down(tmp_path, model):
+    (tmp_path / "repository").mkdir()
+    with environment(TRITON_MODEL_REPO=str(tmp_path / "repository")):
+        client = get_deploy_client(f"triton://me:hunter2@127.0.0.1:{free_port()}")
+    for call, arguments in (
+        (client.create_deployment, ("m", model)),
+        (client.predict, ("m", X)),
+        (client.list_deployments, ()),
+    ):
+        fails(
+            "TEMPORARILY_UNAVAILABLE",
+            r"^Cannot reach Triton at http://127\.0\.0\.1:\d+ \(Connection refused",
+            call,
+            *arguments,
+        )
+    assert not list((tmp_path / "repository").iterdir())
+
+
+def test_no_repository(triton, model):
+    client = get_deploy_client(f"triton://{triton.address}")
+    fails("INVALID_STATE", "TRITON_MODEL_REPO.*triton:/local", client.create_deployment, "m", model)
+
+
+def test_a_repository_that_the_server_does_not_see(triton, tmp_path, model):
+    (tmp_path / "elsewhere").mkdir()
+    with environment(TRITON_MODEL_REPO=str(tmp_path / "elsewhere")):
+        client = get_deploy_client(f"triton://{triton.address}")
+    fails("INVALID_STATE", "does not see the repository", client.create_deployment, "unseen", model)
+    assert not list((tmp_path / "elsewhere").iterdir())
+
+
+def test_unknown_models(client, name, model, tmp_path):
+    register(model, name)
+    for uri in (
+        "models:/nothing/1",
+        f"models:/{name}/9",
+        f"models:/{name}@nobody",
+        f"models:/{name}/Production",
+        "/no/folder",
+        "runs:/0/model",
+    ):
+        fails("RESOURCE_DOES_NOT_EXIST", "model", client.create_deployment, name, uri)
+    fails("INVALID_PARAMETER_VALUE", "no MLmodel", client.create_deployment, name, str(tmp_path))
+    fails("INVALID_PARAMETER_VALUE", "cannot be deployed as 'triton'", client.create_deployment, name, model, "triton")
+    fails("RESOURCE_DOES_NOT_EXIST", "unknown model", client.predict, name, X)
+    fails("RESOURCE_DOES_NOT_EXIST", "no deployment", client.update_deployment, name, model)
+
+
+def test_a_missing_backend(client, triton, name, tmp_path):
+    path = save_bundle(tmp_path, {"config.pbtxt": scale_config(backend="fil"), "1/xgboost.json": "{}"})
+    fails("INVALID_STATE", "has no 'fil' backend", client.create_deployment, name, path)
+    assert triton.ready()
+
+
+def test_a_second_create(client, name, model):
+    client.create_deployment(name, model)
+    fails("RESOURCE_ALREADY_EXISTS", "Update it", client.create_deployment, name, model)
+
+
+@pytest.mark.parametrize(
+    ("config", "said"),
+    [
+        ({"instance": 2}, "The nearest is 'instances'"),
+        ({"instances": "two"}, "instances='two'"),
+        ({"device": "tpu"}, "'auto', 'cpu' or 'gpu'"),
+        ({"max_queue_size": 5}, "need dynamic batching"),
+        ({"config": "/no/config.pbtxt"}, "not a file"),
+    ],
+)
+def test_bad_options(client, name, model, config, said):
+    fails("INVALID_PARAMETER_VALUE", said, client.create_deployment, name, model, config=config)
+
+
+@pytest.mark.parametrize("bad", ["two words", "a;b", "é", "x" * 129])
+def test_names_that_triton_cannot_load(client, model, bad):
+    fails("INVALID_PARAMETER_VALUE", "cannot name a model", client.create_deployment, bad, model)
+
+
+@pytest.mark.parametrize("address", ["ftp://host", "host:port", "a b:80", "vertex://projects/p", "me:hunter2@host:x"])
+def test_bad_addresses(address):
+    fails(
+        "INVALID_PARAMETER_VALUE", "^(?!.*hunter2).*is not a server address", get_deploy_client, f"triton://{address}"
+    )

@@ -1,0 +1,81 @@
+"""A worker that prints, raises, dies or hangs."""
+
+import os
+import signal
+
+import psutil
+import pytest
+from support.models import THIS_PYTHON, save_pyfunc
+from support.servers import eventually
+
+from mlflow_triton.errors import LoadFailed, ModelFailed
+
+MOODY = """
+if model_input == "print":
+    print("x" * 200_000)
+    os.write(1, b"\\0\\xff")
+    return sys.stdin.read()
+if model_input == "raise":
+    raise KeyError("no such customer")
+if model_input == "die":
+    os._exit(3)
+if model_input == "hang":
+    time.sleep(600)
+if model_input == "lock":
+    return __import__("threading").Lock()
+return [os.getpid(), os.environ.get("LD_LIBRARY_PATH", "")]
+"""
+
+
+@pytest.fixture(scope="module")
+def moody(client, tmp_path_factory):
+    path = save_pyfunc(tmp_path_factory.mktemp("moody"), MOODY)
+    client.create_deployment("moody", path, config={**THIS_PYTHON, "predict_timeout": 3})
+    yield lambda what: client.predict("moody", what)["predictions"]
+    worker = client.predict("moody", "pid")["predictions"][0]
+    client.delete_deployment("moody")
+    assert not psutil.pid_exists(worker)
+
+
+def test_printing_leaves_the_wire_alone(moody, triton):
+    assert moody("print") == ""
+    assert b"x" * 200_000 in triton.log.read_bytes()
+
+
+def test_the_worker_does_not_inherit_the_servers_libraries(moody):
+    assert moody("pid")[1] == os.environ.get("LD_LIBRARY_PATH", "")
+
+
+def test_the_models_exception_reaches_the_caller_and_the_worker_lives_on(moody):
+    before = moody("pid")
+    with pytest.raises(ModelFailed, match=r"(?s)KeyError: 'no such customer'.*custom.py") as caught:
+        moody("raise")
+    assert caught.value.error_code == "INTERNAL_ERROR"
+    with pytest.raises(ModelFailed, match="result cannot be returned.*lock"):
+        moody("lock")
+    assert moody("pid") == before
+
+
+@pytest.mark.parametrize(("what", "said"), [("die", r"died \(exit code 3\)"), ("hang", "did not answer in 3 s")])
+def test_a_lost_worker_fails_its_request_and_is_replaced(moody, what, said):
+    before = moody("pid")[0]
+    with pytest.raises(ModelFailed, match=said):
+        moody(what)
+    assert moody("pid")[0] != before
+    assert not psutil.pid_exists(before)
+
+
+def test_a_worker_killed_while_idle_costs_no_request(moody):
+    before = moody("pid")[0]
+    os.kill(before, signal.SIGKILL)
+    eventually(lambda: psutil.Process(before).status() == psutil.STATUS_ZOMBIE)
+    assert moody("pid")[0] != before
+
+
+@pytest.mark.core
+def test_a_failed_load_shows_the_traceback(client, triton, name, tmp_path):
+    load = f"assert os.getpid() == {os.getpid()}, 'the weights are missing'"
+    with pytest.raises(LoadFailed, match=r"(?s)the weights are missing.*in load_context"):
+        client.create_deployment(name, save_pyfunc(tmp_path, "return 1", load=load), config=THIS_PYTHON)
+    assert not (triton.repository / name).exists()
+    assert triton.ready()
