@@ -20,37 +20,37 @@ class Options(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     env: str = Field(
-        "build",
+        default="build",
         description="A pyfunc model's environment: build (on the server, from its requirements), packed "
         "(ship the wheels, for a server with no network), or the path of a Python on the server.",
     )
     max_batch_size: int | None = Field(
-        None,
+        default=None,
         ge=0,
         lt=2**31,
         description="Most rows in one call of the model; 0 turns dynamic batching off. It is on by default "
         "for scikit-learn, XGBoost, LightGBM and CatBoost.",
     )
     max_queue_delay_us: int | None = Field(
-        None, ge=0, lt=2**63, description="Microseconds that a request may wait for others to join its batch."
+        default=None, ge=0, lt=2**63, description="Microseconds that a request may wait for others to join its batch."
     )
     max_queue_size: int | None = Field(
-        None, ge=0, lt=2**32, description="Requests that may wait for a batch; more get 503. 0 is no limit."
+        default=None, ge=0, lt=2**32, description="Requests that may wait for a batch; more get 503. 0 is no limit."
     )
-    instances: int | None = Field(None, ge=1, le=1024, description="Copies of the model that run at once.")
-    device: Literal["auto", "cpu", "gpu"] = Field("auto", description="Where they run: auto, cpu or gpu.")
-    threads: int | None = Field(None, ge=1, le=4096, description="Threads inside one operation.")
-    inter_op_threads: int | None = Field(None, ge=1, le=4096, description="Operations that run side by side.")
-    config: str | None = Field(None, description="Path of a config.pbtxt to use instead of the generated one.")
+    instances: int | None = Field(default=None, ge=1, le=1024, description="Copies of the model that run at once.")
+    device: Literal["auto", "cpu", "gpu"] = Field(default="auto", description="Where they run: auto, cpu or gpu.")
+    threads: int | None = Field(default=None, ge=1, le=4096, description="Threads inside one operation.")
+    inter_op_threads: int | None = Field(default=None, ge=1, le=4096, description="Operations that run side by side.")
+    config: str | None = Field(default=None, description="Path of a config.pbtxt to use instead of the generated one.")
     timeout: float = Field(
-        1800, gt=0, le=1e6, description="Seconds to wait for the load, building its environment included."
+        default=1800, gt=0, le=1e6, description="Seconds to wait for the load, building its environment included."
     )
     predict_timeout: float = Field(
-        120, gt=0, le=1e6, description="Seconds after which a pyfunc model counts as hung, and is restarted."
+        default=120, gt=0, le=1e6, description="Seconds after which a pyfunc model counts as hung, and is restarted."
     )
-    check_example: bool = Field(True, description="Refuse a model that fails on its own input example.")
-    dry_run: bool = Field(False, description="Print the files and the config; change nothing.")
-    version: Any = Field(None, description="Accepted for NVIDIA's plugin's sake, and ignored.")
+    check_example: bool = Field(default=True, description="Refuse a model that fails on its own input example.")
+    dry_run: bool = Field(default=False, description="Print the files and the config; change nothing.")
+    version: Any = Field(default=None, description="Accepted for NVIDIA's plugin's sake, and ignored.")
 
     def stored(self) -> dict[str, Any]:
         """What a later update inherits."""

@@ -44,10 +44,6 @@ def client(triton):
 
 
 @pytest.fixture
-def name(triton, client):
-    """An unused name on the shared server. Whatever starts with it is deleted afterwards."""
-    chosen = f"m{uuid.uuid4().hex[:8]}"
-    yield chosen
-    for each in sorted(client.target().repository.names()):
-        if each.startswith(chosen):
-            client.delete_deployment(each)
+def name():
+    """An unused name on the shared server. It stays deployed: each unload would cost over a second."""
+    return f"m{uuid.uuid4().hex[:8]}"

@@ -3,8 +3,8 @@
 import mlflow
 import pytest
 import yaml
+from support.forks import cli
 from support.models import X, factor_of, python_backend, save_bundle, scale_config, scale_graph, write_files
-from support.servers import command
 
 import triton_flavor
 from mlflow_triton.errors import InvalidInput, InvalidState
@@ -47,7 +47,7 @@ def test_publishing_a_repository_with_an_ensemble(client, name, tmp_path):
         f"{step}/1/model.py": python_backend("outputs = {'OUTPUT0': inputs['INPUT0'] * 3}"),
         f"{chain}/config.pbtxt": scale_config(backend="ensemble", extra=steps).replace("backend:", "platform:"),
     }
-    published = command("mlflow-triton", "publish", write_files(tmp_path, files)).stdout.split()
+    published = cli("mlflow-triton", "publish", write_files(tmp_path, files)).stdout.split()
     assert published[-2:] == [f"models:/{chain}/1", f"models:/{step}/1"]
     client.create_deployment(step, f"models:/{step}/1")
     client.create_deployment(chain, f"models:/{chain}/1")

@@ -6,6 +6,7 @@ import re
 import pandas as pd
 import pytest
 from mlflow.exceptions import MlflowException
+from support.forks import cli
 from support.models import X, assert_same, register, save_onnx, scale_config, scale_graph, write_files
 from support.servers import command
 
@@ -48,7 +49,7 @@ def test_the_python_calls(client, triton, name, tmp_path):
 
 def test_the_commands(triton, name, tmp_path):
     def mlflow(verb, *rest):
-        return command("mlflow", "deployments", verb, "-t", "triton", *rest, env=triton.env).stdout
+        return cli("mlflow", "deployments", verb, "-t", "triton", *rest, env=triton.env).stdout
 
     assert f"onnx deployment {name} is created" in mlflow(
         "create", "--name", name, "-m", save_onnx(tmp_path, scale_graph(2))

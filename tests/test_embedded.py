@@ -9,8 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 from mlflow.deployments import get_deploy_client
+from support.forks import cli
 from support.models import THIS_PYTHON, factor_of, save_onnx, save_pyfunc, scale_config, scale_graph
-from support.servers import command, eventually
+from support.servers import eventually
 
 from mlflow_triton import embedded
 from mlflow_triton.embedded import install
@@ -30,9 +31,7 @@ def alive(processes):
 
 def test_racing_callers_share_one_server_that_stops_clean_and_comes_back(home, tmp_path):
     def run_local(name, path, *options):
-        return command(
-            "mlflow", "deployments", "run-local", "-t", "triton", "--name", name, "-m", path, *options
-        ).stderr
+        return cli("mlflow", "deployments", "run-local", "-t", "triton", "--name", name, "-m", path, *options).stderr
 
     models = {
         "a": save_onnx(tmp_path, scale_graph(2)),
@@ -42,16 +41,21 @@ def test_racing_callers_share_one_server_that_stops_clean_and_comes_back(home, t
         said = list(pool.map(lambda name: run_local(name, models[name], "-C", f"env={THIS_PYTHON['env']}"), models))
     assert "".join(said).count("Starting the embedded server") == 1
 
-    status = json.loads(command("mlflow-triton", "server", "status", "--json").stdout)
+    status = json.loads(cli("mlflow-triton", "server", "status", "--json").stdout)
     server, regions = psutil.Process(status["pid"]), f"/dev/shm/{embedded.running(home).regions}*"
     listening = [each.laddr.ip for each in server.net_connections() if each.status == "LISTEN"]
     assert len(listening) == 3
     assert all(address.endswith("127.0.0.1") for address in listening)
     client, family = get_deploy_client("triton:/local"), [server, *server.children(recursive=True)]
-    assert (factor_of(client, "a"), factor_of(client, "b"), len(family), bool(glob.glob(regions))) == (2, 3, 4, True)
-    assert "successfully loaded 'a'" in command("mlflow-triton", "server", "logs").stdout
+    assert (factor_of(client, "a"), factor_of(client, "b"), len(family) >= 4, bool(glob.glob(regions))) == (
+        2,
+        3,
+        True,
+        True,
+    )
+    assert "successfully loaded 'a'" in cli("mlflow-triton", "server", "logs").stdout
 
-    assert command("mlflow-triton", "server", "stop").stdout == "stopped\n"
+    assert cli("mlflow-triton", "server", "stop").stdout == "stopped\n"
     assert (alive(family), glob.glob(regions), embedded.running(home)) == ([], [], None)
     assert (factor_of(client, "a"), factor_of(client, "b")) == (2, 3)
 

@@ -149,7 +149,7 @@ def test_a_type_hinted_model_takes_and_gives_pydantic_objects(client, triton, na
         tmp_path,
         "return [Reply(size=len(each.text)) for each in model_input]",
         head="def predict(self, model_input: list[Query]) -> list[Reply]:",
-        preamble="import pydantic\nclass Query(pydantic.BaseModel): text: str\nclass Reply(pydantic.BaseModel): size: int",
+        preamble="from pydantic import BaseModel\nclass Query(BaseModel): text: str\nclass Reply(BaseModel): size: int",
     )
     serve(client, name, path, [{"text": "four"}, {"text": ""}])
     assert client.predict(name, [{"text": "four"}]).to_json() == '{"predictions":[{"size":4}]}'

@@ -1,7 +1,6 @@
 """A worker that prints, raises, dies or hangs."""
 
 import os
-import signal
 
 import psutil
 import pytest
@@ -67,8 +66,9 @@ def test_a_lost_worker_fails_its_request_and_is_replaced(moody, what, said):
 
 def test_a_worker_killed_while_idle_costs_no_request(moody):
     before = moody("pid")[0]
-    os.kill(before, signal.SIGKILL)
-    eventually(lambda: psutil.Process(before).status() == psutil.STATUS_ZOMBIE)
+    worker = psutil.Process(before)
+    worker.kill()
+    eventually(lambda: worker.status() == psutil.STATUS_ZOMBIE and worker.num_threads() == 1)
     assert moody("pid")[0] != before
 
 

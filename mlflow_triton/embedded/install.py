@@ -54,8 +54,8 @@ class Installation:
             **variables,
             "LD_LIBRARY_PATH": os.pathsep.join(filter(None, libraries)),
             "MLFLOW_TRITON_OUTER_LIBRARY_PATH": outer,
-            # The Python backend finds its environment through PATH.
-            "PATH": os.pathsep.join([str(self.folder / "venv/bin"), variables.get("PATH", os.defpath)]),
+            # The Python backend finds its environment through PATH, and hangs if bash is not there.
+            "PATH": os.pathsep.join([str(self.folder / "venv/bin"), variables.get("PATH") or os.defpath, os.defpath]),
             "PYTHONDONTWRITEBYTECODE": "1",
             "MLFLOW_TRITON_CACHE": str(settings.cache()),
             "MLFLOW_TRITON_UV": variables.get("MLFLOW_TRITON_UV", uv.find_uv_bin()),

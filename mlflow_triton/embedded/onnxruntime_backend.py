@@ -31,7 +31,9 @@ def _refuse(reason: str) -> Exception:
 
 
 def _open(config: Config) -> Any:
-    path = os.path.join(pb_utils.get_model_dir(), config.get("default_model_filename") or "model.onnx")
+    # get_model_dir() already ends with the folder part of the file name.
+    filename = os.path.basename(config.get("default_model_filename") or "model.onnx")
+    path = os.path.join(pb_utils.get_model_dir(), filename)
     if os.path.isdir(path):
         path = os.path.join(path, "model.onnx")
     if not os.path.isfile(path):

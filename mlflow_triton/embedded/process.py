@@ -37,7 +37,7 @@ def start(
         f"--model-repository={repository}",
         f"--backend-directory={installation.folder / 'backends'}",
         f"--backend-config=python,shm-region-prefix-name={regions}",
-        "--exit-timeout-secs=10",
+        "--exit-timeout-secs=2",  # idle keep-alive connections use all of it
         "--allow-gpu-metrics=false",
         "--pinned-memory-pool-byte-size=0",
     ]

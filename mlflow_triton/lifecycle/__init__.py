@@ -87,7 +87,8 @@ def rollback(target: Target, name: str, to: str | None = None) -> Outcome:
             return Outcome(record, changed=False)
         if not earlier or (to is not None and to not in earlier):
             raise NotFound(
-                f"{name!r} has no {f'release {to!r}' if to else 'earlier release'}. It has {[each.id for each in record.releases]}."
+                f"{name!r} has no {f'release {to!r}' if to else 'earlier release'}. "
+                f"It has {[each.id for each in record.releases]}."
             )
         control.check_control(target)
         release = earlier[to or record.releases[1].id].model_copy(update={"action": "rollback", "deployed_at": now()})

@@ -46,7 +46,8 @@ def _try_example(model: Predictor, example: Any, batched: bool) -> None:
         whole = answer(example)
     except (InvalidInput, ModelFailed) as error:
         raise LoadFailed(
-            f"The model fails on its own input example: {error.message}\nIf the example is at fault, set check_example=false."
+            f"The model fails on its own input example: {error.message}\n"
+            "If the example is at fault, set check_example=false."
         ) from error
     size = rows.count(example) or 0
     for row in range(min(size, 16) if batched and size > 1 else 0):

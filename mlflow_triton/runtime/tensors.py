@@ -76,6 +76,7 @@ def _write(value: Any, port: Port) -> np.ndarray:
     kind, shape = port["kind"], port["shape"]
     if kind == "json":
         rows = value.tolist() if hasattr(value, "tolist") else value if isinstance(value, list) else [value]
+        rows = [row.model_dump() if hasattr(row, "model_dump") else row for row in rows]
         array = np.array([codec.dumps(row, binary=False) for row in rows], object)
     elif kind == "datetime":
         array = np.array([moment.isoformat().encode() for moment in pd.DatetimeIndex(value).fillna("")], object)

@@ -15,6 +15,8 @@ from pathlib import Path
 
 from mlflow.deployments import get_deploy_client
 
+from .forks import spawn
+
 BIN = Path(sys.executable).parent
 
 
@@ -85,16 +87,22 @@ class Service:
         self.log = Path(tempfile.mkstemp(suffix=".log")[1])
 
     def start(self):
-        with self.log.open("ab") as output:
-            words, env = [*map(str, self.words)], {**os.environ, **self.variables}
-            self.process = subprocess.Popen(words, env=env, stdout=output, stderr=output, stdin=subprocess.DEVNULL)
-        eventually(lambda: self.process.poll() is not None or status_of(self.probe), 600)
-        assert self.process.poll() is None, self.log.read_text()[-4000:]
+        if self.words[0] == "mlflow-triton":
+            child = spawn(self.words, self.variables, self.log, self.log)
+            self.alive, self.wait = child.is_alive, child.join
+        else:
+            with self.log.open("ab") as output:
+                words, env = [*map(str, self.words)], {**os.environ, **self.variables}
+                child = subprocess.Popen(words, env=env, stdout=output, stderr=output, stdin=subprocess.DEVNULL)
+            self.alive, self.wait = lambda: child.poll() is None, child.wait
+        self.process = child
+        eventually(lambda: not self.alive() or status_of(self.probe), 600)
+        assert self.alive(), self.log.read_text()[-4000:]
         return self
 
     def stop(self):
         self.process.terminate()
-        self.process.wait(60)
+        self.wait(60)
 
     def restart(self):
         self.stop()
@@ -115,7 +123,7 @@ class Triton(Service):
         self.repository, self.port = repository, free_port(3)
         self.address, self.grpc_address = f"127.0.0.1:{self.port}", f"grpc://127.0.0.1:{self.port + 1}"
         self.env = {"TRITON_URL": self.address, "TRITON_MODEL_REPO": str(repository)}
-        words = [BIN / "mlflow-triton", "server", "run", "--repository", repository, "--port", self.port, *flags]
+        words = ["mlflow-triton", "server", "run", "--repository", repository, "--port", self.port, *flags]
         super().__init__(words, f"http://{self.address}/v2/health/live", env)
 
     def client(self, address=None):

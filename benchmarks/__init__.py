@@ -1,0 +1,8 @@
+"""`make bench`: each figure is a ratio beside a peer, from one interleaved run."""
+
+import os
+import sys
+from pathlib import Path
+
+os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", AWS_EC2_METADATA_DISABLED="true")
+sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))  # the tests' servers and models

@@ -1,0 +1,47 @@
+"""Real child processes that start at once, from a server that has imported MLflow already."""
+
+import importlib
+import multiprocessing
+import os
+import subprocess
+import sys
+import tempfile
+
+PROCESSES = multiprocessing.get_context("forkserver")
+PROCESSES.set_forkserver_preload(
+    [
+        "mlflow.cli",
+        "mlflow.store.tracking.sqlalchemy_store",
+        "mlflow_triton.cli",
+        "mlflow_triton.layouts.onnx",
+        "boto3",
+        "tritonclient.grpc",
+    ]
+)
+_PROGRAMS = {"mlflow": ("mlflow.cli", "cli"), "mlflow-triton": ("mlflow_triton.cli", "main")}
+
+
+def _main(words, variables, out, err):
+    os.environ.clear()
+    os.environ.update(variables)
+    for descriptor, path in ((1, out), (2, err)):
+        os.dup2(os.open(path, os.O_WRONLY | os.O_APPEND), descriptor)
+    sys.argv = words
+    module, function = _PROGRAMS[words[0]]
+    getattr(importlib.import_module(module), function)(words[1:], words[0])
+
+
+def spawn(words, env, out, err):
+    process = PROCESSES.Process(target=_main, args=([*map(str, words)], {**os.environ, **(env or {})}, out, err))
+    process.start()
+    return process
+
+
+def cli(*words, env=None, check=True):
+    """Run `mlflow` or `mlflow-triton` from its entry point, in a process of its own."""
+    with tempfile.NamedTemporaryFile("r") as out, tempfile.NamedTemporaryFile("r") as err:
+        process = spawn(words, env, out.name, err.name)
+        process.join()
+        done = subprocess.CompletedProcess(words, process.exitcode, out.read(), err.read())
+    assert not check or done.returncode == 0, done.stdout + done.stderr
+    return done
