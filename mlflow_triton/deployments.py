@@ -17,7 +17,7 @@ from .inference import documents
 from .inference.predictor import Predictor
 from .lifecycle import status
 from .lifecycle.target import Target
-from .repositories import open_repository
+from .repositories import Repository, open_repository
 from .transports import Server
 
 log = logging.getLogger(__name__)
@@ -34,10 +34,11 @@ class TritonPlugin(BaseDeploymentClient):
         self._repository = os.environ.get("TRITON_MODEL_REPO", "").strip()
         self._home = settings.home()
         self._server: Server | None = None
+        self._opened: tuple[int, Repository] | None = None
         self._predictors: dict[tuple[str, str], Predictor] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_server": None, "_predictors": {}}
+        return {**self.__dict__, "_server": None, "_opened": None, "_predictors": {}}
 
     def server(self) -> Server:
         """The target's replicas. For `triton:/local`, this starts the server if it is not running."""
@@ -56,7 +57,9 @@ class TritonPlugin(BaseDeploymentClient):
                 "This needs the model repository. Set TRITON_MODEL_REPO to the folder or bucket that the server "
                 f"reads, or use the target {settings.LOCAL_TARGET}, which has its own."
             )
-        return Target(self.server(), open_repository(self._repository))
+        if self._opened is None or self._opened[0] != os.getpid():  # boto3's connections must not cross a fork
+            self._opened = os.getpid(), open_repository(self._repository)
+        return Target(self.server(), self._opened[1])
 
     def _result(self, outcome: lifecycle.Outcome) -> Row:
         live = outcome.record.live

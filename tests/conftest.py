@@ -16,7 +16,8 @@ import uuid
 import hypothesis
 import mlflow
 import pytest
-from support.servers import Triton
+from support.servers import BIN, Service, Triton, free_port
+from support.stores import Bucket, Disk
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 hypothesis.settings.load_profile("seeded")
@@ -47,3 +48,26 @@ def client(triton):
 def name():
     """An unused name on the shared server. It stays deployed: each unload would cost over a second."""
     return f"m{uuid.uuid4().hex[:8]}"
+
+
+@pytest.fixture(scope="session")
+def s3_endpoint():
+    """moto's server, unless TEST_S3_ENDPOINT names another that takes the dummy credentials."""
+    if os.environ.get("TEST_S3_ENDPOINT"):
+        yield os.environ["TEST_S3_ENDPOINT"]
+        return
+    port = free_port()
+    with Service([BIN / "moto_server", "-H", "127.0.0.1", "-p", port], f"http://127.0.0.1:{port}/moto-api/"):
+        yield f"http://127.0.0.1:{port}"
+
+
+@pytest.fixture(scope="module", params=["disk", "s3"])
+def site(request, tmp_path_factory):
+    """A server of this module's own, with its repository as `store`."""
+    if request.param == "disk":
+        store = Disk(tmp_path_factory.mktemp("site"))
+    else:
+        store = Bucket(request.getfixturevalue("s3_endpoint"))
+    with Triton(store.address) as server:
+        server.store = store
+        yield server

@@ -33,7 +33,11 @@ def server() -> None:
 @translated
 def run(repository: str, port: int, host: str, triton_flags: tuple[str, ...]) -> None:
     """Serve a repository in the foreground. Other flags go to tritonserver."""
-    if "://" not in repository:
+    if repository.startswith("s3://"):
+        from ..repositories.s3 import S3Repository
+
+        S3Repository(repository).keep_root()
+    else:
         folder = Path(repository).expanduser().absolute()
         folder.mkdir(parents=True, exist_ok=True)
         repository = str(folder)

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from .. import layouts, model_config, options, sources
+from .. import layouts, options, sources
 from ..errors import AlreadyExists, InvalidState, LoadFailed, NotFound, Unavailable
 from ..layouts.base import Job, Layout
 from ..options import Options
@@ -224,8 +224,7 @@ def _keep(target: Target, record: Record, release: Release, dry_run: bool) -> Ou
 def _reload(target: Target, record: Record) -> None:
     name, live = record.name, record.live
     for replica in target.server.replicas:
-        config = control.live_config(replica, name)
-        if not config or model_config.parameter(config, model_config.RELEASE) not in (None, live.id):
+        if control.serves(replica, name) not in ("", live.id) and control.takes_loads(replica):
             text = target.repository.read(name, CONFIG)
             control.load(target, replica, control.marked(name, live.id, text), Options(**live.options).timeout)
 
@@ -271,7 +270,7 @@ def _with_found_release(target: Target, record: Record) -> Record:
     if record.live.fingerprint is None:
         return record
     log.warning("%r was changed by hand. What is there now is kept as a release of its own.", record.name)
-    found = {
+    found: dict[str, Any] = {
         "id": f"r{record.serial}-found",
         "action": "found",
         "fingerprint": None,

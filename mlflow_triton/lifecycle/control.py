@@ -13,6 +13,7 @@ from .. import model_config
 from ..errors import InvalidInput, InvalidState, LoadFailed, ModelFailed, NoModelControl, NotFound, TimedOut
 from ..record import CONFIG
 from ..transports.protocol import CONTROL_TIMEOUT_S, Json, Transport
+from . import polling
 from .target import Target
 
 log = logging.getLogger(__name__)
@@ -52,16 +53,19 @@ def live_config(replica: Transport, name: str) -> Json:
         return {}
 
 
+def takes_loads(replica: Transport) -> bool:
+    try:
+        replica.unload(f"mlflow-triton-probe-{uuid.uuid4().hex}", CONTROL_TIMEOUT_S)
+    except NoModelControl:
+        return False
+    return True
+
+
 def check_control(target: Target) -> None:
-    """Fail before anything is written unless every replica is up and takes load calls."""
-    for replica in target.server.replicas:
-        try:
-            replica.unload(f"mlflow-triton-probe-{uuid.uuid4().hex}", CONTROL_TIMEOUT_S)
-        except NoModelControl as error:
-            raise NoModelControl(
-                f"Triton at {replica.address} does not take load calls. Start it with "
-                "--model-control-mode=explicit --load-model='*'."
-            ) from error
+    """Fail before anything is written unless every replica is up, and takes load calls or polls."""
+    others = [replica for replica in target.server.replicas if not takes_loads(replica)]
+    if others:
+        polling.confirm(target, others[0])
 
 
 def marked(name: str, release: str, text: bytes | None) -> model_config.Config:
@@ -75,6 +79,9 @@ def marked(name: str, release: str, text: bytes | None) -> model_config.Config:
 def load(target: Target, replica: Transport, config: model_config.Config, timeout_s: float) -> None:
     """Return once the replica serves this very config."""
     name = config.name
+    if not takes_loads(replica):
+        _have_it_polled(target, replica, config, timeout_s)
+        return
     if not wait_for(lambda: versions(replica, name), SEEN_WITHIN_S):
         raise _unseen(target, replica)
     logged = target.log_file.stat().st_size if target.log_file else 0
@@ -87,6 +94,38 @@ def load(target: Target, replica: Transport, config: model_config.Config, timeou
     mark = config.parameters[model_config.LOAD].string_value
     if model_config.parameter(live_config(replica, name), model_config.LOAD) != mark:
         raise LoadFailed(f"Triton at {replica.address} accepted the load of {name!r}, but does not serve it.")
+
+
+def serves(replica: Transport, name: str) -> str | None:
+    """The live release's id, "" if it bears no mark, or None if the model is not serving."""
+    config = live_config(replica, name)
+    return (model_config.parameter(config, model_config.RELEASE) or "") if config else None
+
+
+def _have_it_polled(target: Target, replica: Transport, config: model_config.Config, timeout_s: float) -> None:
+    name, release = config.name, config.parameters[model_config.RELEASE].string_value
+    stored = model_config.new()
+    stored.CopyFrom(config)
+    del stored.parameters[model_config.LOAD]
+    if not target.repository.shares_disk:
+        time.sleep(1.1)  # on S3, Triton tells times apart by whole seconds
+    before = versions(replica, name)
+    if target.repository.read(name, CONFIG) != model_config.dumps(stored):
+        target.repository.put(name, {CONFIG: model_config.dumps(stored)})
+    if not wait_for(lambda: versions(replica, name), SEEN_WITHIN_S):
+        raise _unseen(target, replica)
+
+    def is_live() -> bool:
+        for entry in versions(replica, name):
+            if entry not in before and entry.get("reason", "unloaded") != "unloaded" and entry["state"] != "LOADING":
+                raise LoadFailed(f"Triton at {replica.address} could not load {name!r}: {entry['reason']}")
+        return serves(replica, name) == release
+
+    if not wait_for(is_live, timeout_s):
+        raise TimedOut(
+            f"Triton at {replica.address} did not pick up {name!r} in {timeout_s:g} s. Its log says why. If it is "
+            "only slow, raise the option timeout."
+        )
 
 
 def _unseen(target: Target, replica: Transport) -> InvalidState:

@@ -9,7 +9,6 @@ from typing import Any
 
 from mlflow.exceptions import MlflowException
 
-from .. import model_config
 from ..errors import InvalidState, Unavailable
 from ..record import FORMAT_VERSION, JOURNAL, Record
 from ..transports.protocol import Json, Transport
@@ -102,8 +101,7 @@ def _on_replica(record: Record, replica: Transport, index: dict[str, list[Json]]
     if row["state"] != "READY":
         return {**row, "reason": entry.get("reason") or "not loaded"}
     # A user's own config carries no mark once the server has read it from the repository.
-    release = model_config.parameter(control.live_config(replica, record.name), model_config.RELEASE)
-    release = release or record.live.id
+    release = control.serves(replica, record.name) or record.live.id
     differs = release != record.live.id and record.live.action != "found"
     return {
         **row,

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator, Mapping
 
 from mlflow.exceptions import MlflowException
 
-from ..errors import TimedOut, Unavailable
+from ..errors import NoModelControl, TimedOut, Unavailable
 from ..record import CONFIG, JOURNAL, RECORD, Files, Journal, Record
 from ..repositories.protocol import Busy, size_of
 from ..transports.protocol import CONTROL_TIMEOUT_S, Transport
@@ -105,7 +105,9 @@ def switch(
             asked.append(replica)
             control.load(target, replica, config, timeout_s)
             check(replica)
-        if new_config is not None:
+        if new_config is None:
+            repository.remove(name, [CONFIG])  # a polling server was given one, for the mark
+        elif repository.read(name, CONFIG) != new_config:
             repository.put(name, {CONFIG: new_config})
         repository.put(name, {RECORD: after.dumps()})
     finally:
@@ -119,13 +121,7 @@ def settle(target: Target, name: str, journal: Journal, replicas: list[Transport
     """Finish or undo the journal's change. Safe to repeat. `replicas` may have loaded the new release."""
     repository, record = target.repository, target.record(name)
     if record is None:
-        try:
-            # The server first, unless it is down: a half-written folder would stop it from starting.
-            for replica in replicas:
-                with contextlib.suppress(Unavailable):
-                    control.unload(replica, name, max(timeout_s, CONTROL_TIMEOUT_S))
-        finally:
-            repository.destroy(name)
+        _remove(target, name, replicas, max(timeout_s, CONTROL_TIMEOUT_S))
         return
     repository.prune(name, [*(release.id for release in record.releases), journal.old or ""])
     if record.live.id == journal.new:
@@ -136,6 +132,22 @@ def settle(target: Target, name: str, journal: Journal, replicas: list[Transport
     # A release that was only found in place is archived again by the next change.
     repository.prune(name, [release.id for release in record.releases if release.fingerprint])
     repository.remove(name, [JOURNAL])
+
+
+def _remove(target: Target, name: str, replicas: list[Transport], timeout_s: float) -> None:
+    polling = []
+    try:
+        for replica in replicas:
+            try:
+                control.unload(replica, name, timeout_s)
+            except NoModelControl:
+                polling.append(replica)
+            except Unavailable:
+                continue  # the files go all the same: half a model would stop it from starting
+    finally:
+        target.repository.destroy(name)
+    if not control.wait_for(lambda: all(control.serves(each, name) is None for each in polling), CONTROL_TIMEOUT_S):
+        log.warning("The files of %r are gone, but the server has not unloaded it yet.", name)
 
 
 def _finish(target: Target, record: Record, journal: Journal) -> None:
@@ -175,8 +187,11 @@ def _undo_loads(target: Target, record: Record, journal: Journal, replicas: list
     unreachable = None
     for replica in replicas:
         try:
-            _clear_failed_versions(target, replica, name, text, timeout_s)
-            control.load(target, replica, control.marked(name, record.live.id, text), timeout_s)
+            if control.takes_loads(replica):
+                _clear_failed_versions(target, replica, name, text, timeout_s)
+                control.load(target, replica, control.marked(name, record.live.id, text), timeout_s)
+            elif not control.wait_for(lambda: control.serves(replica, name) != journal.new, timeout_s):  # noqa: B023
+                raise TimedOut(f"Triton at {replica.address} still serves the release that was undone.")
         except (Unavailable, TimedOut) as error:
             unreachable = error
         except MlflowException as error:

@@ -8,6 +8,10 @@ from .protocol import Repository
 
 
 def open_repository(address: str) -> Repository:
+    if address.startswith("s3://"):
+        from .s3 import S3Repository
+
+        return S3Repository(address)
     if "://" in address.removeprefix("file://"):
-        raise InvalidInput(f"The model repository must be a path, not {address.partition('://')[0]}://.")
+        raise InvalidInput(f"The model repository must be a path or s3://..., not {address.partition('://')[0]}://.")
     return LocalRepository(address.removeprefix("file://"))

@@ -1,5 +1,6 @@
 """Small models, and the comparison of answers."""
 
+import os
 import sys
 import tempfile
 import textwrap
@@ -138,3 +139,19 @@ def assert_same(got, expected):
             assert_same(*pair)
     else:
         assert got is expected or got == expected or (got != got and expected != expected), (got, expected)
+
+
+def scaler(parent, kind, factor, version=1):
+    """A model that multiplies by `factor`, or that does not load if that is None. Returns it and its options."""
+    if kind == "pyfunc":
+        load = "pass" if factor else f"assert os.getpid() == {os.getpid()}"
+        return save_pyfunc(parent, f"return {{'OUTPUT0': model_input['INPUT0'] * {factor}}}", load=load), THIS_PYTHON
+    if kind == "bundle":
+        code = python_backend(f"outputs = {{'OUTPUT0': inputs['INPUT0'] * {factor}}}") if factor else "import nothing"
+        return save_bundle(parent, {"config.pbtxt": scale_config(backend="python"), f"{version}/model.py": code}), None
+    model = scale_graph(factor or 1)
+    model.graph.node[0].op_type = "Mul" if factor else "Unknown"
+    beside = {"config.pbtxt": scale_config()} if kind == "configured" else {}
+    return save_onnx(
+        parent, scale_graph(1), {**beside, "model.onnx": model.SerializeToString()}, save_as_external_data=False
+    ), None

@@ -1,0 +1,100 @@
+"""A lock on S3: an object that is created only if absent, and rewritten while its holder lives."""
+
+from __future__ import annotations
+
+import contextlib
+import email.utils
+import logging
+import random
+import threading
+import time
+import uuid
+from collections.abc import Iterator
+from typing import Any
+
+from botocore.exceptions import BotoCoreError, ClientError
+
+from .protocol import Busy
+
+log = logging.getLogger(__name__)
+
+LEASE_S = 12.0
+RENEW_S = 1.5
+_LOST_RACE = ("PreconditionFailed", "ConditionalRequestConflict", "NoSuchKey")
+
+
+class Lease:
+    def __init__(self, s3: Any, bucket: str, key: str) -> None:
+        self._s3, self._where = s3, {"Bucket": bucket, "Key": key}
+        self._owner, self._etag, self._renewed = uuid.uuid4().hex, "", float("-inf")
+
+    def held(self) -> bool:
+        return time.monotonic() - self._renewed < LEASE_S - RENEW_S
+
+    def _write(self, **condition: str) -> bool:
+        started = time.monotonic()
+        try:
+            body = f"{self._owner} {uuid.uuid4().hex}".encode()
+            self._etag = self._s3.put_object(**self._where, Body=body, **condition)["ETag"]
+        except ClientError as error:
+            if error.response["Error"].get("Code") not in _LOST_RACE:
+                raise
+            return False
+        self._renewed = started
+        return True
+
+    def _read(self) -> tuple[str, str, float] | None:
+        """The holder, its ETag and its age by the bucket's own clock."""
+        try:
+            found = self._s3.get_object(**self._where)
+        except self._s3.exceptions.NoSuchKey:
+            return None
+        date = found["ResponseMetadata"]["HTTPHeaders"].get("date", "").partition("GMT")[0]
+        age = (email.utils.parsedate_to_datetime(f"{date}GMT") - found["LastModified"]).total_seconds() if date else 0
+        return found["Body"].read(32).decode(errors="replace"), found["ETag"], age
+
+    def acquire(self, wait_s: float) -> None:
+        """Gives up only on a holder that was seen to be alive, so even `wait_s=0` outlasts a dead one."""
+        deadline, alive = time.monotonic() + wait_s, False
+        seen, since = "", 0.0
+        while not self._write(IfNoneMatch="*"):
+            owner, etag, age = self._read() or ("", "", 0)
+            if etag != seen:
+                alive, seen, since = alive or bool(seen), etag, time.monotonic()
+            # Our own lock is there if a retried write had in fact arrived.
+            abandoned = owner == self._owner or max(age - 1, time.monotonic() - since) > LEASE_S
+            if etag and abandoned and self._write(IfMatch=etag):
+                break
+            if alive and time.monotonic() > deadline:
+                raise Busy
+            time.sleep(random.uniform(0.1, 0.4))
+        if self._write(IfNoneMatch="*"):
+            log.warning("This S3 server ignores conditional writes. Run only one change to a name at a time.")
+
+    def renew_until(self, done: threading.Event) -> None:
+        while not done.wait(RENEW_S):
+            with contextlib.suppress(BotoCoreError, ClientError):  # `held` notices a long outage
+                if not self._write(IfMatch=self._etag):
+                    owner, self._etag, _ = self._read() or ("", "", 0)
+                    if owner != self._owner:
+                        self._renewed = float("-inf")
+                        return
+
+    def release(self) -> None:
+        if self.held():
+            with contextlib.suppress(BotoCoreError, ClientError):  # it runs out by itself
+                self._s3.delete_object(**self._where)
+
+
+@contextlib.contextmanager
+def hold(s3: Any, bucket: str, key: str, wait_s: float) -> Iterator[Lease]:
+    lease, done = Lease(s3, bucket, key), threading.Event()
+    lease.acquire(wait_s)
+    renewer = threading.Thread(target=lease.renew_until, args=[done], daemon=True)
+    renewer.start()
+    try:
+        yield lease
+    finally:
+        done.set()
+        renewer.join()
+        lease.release()

@@ -1,0 +1,76 @@
+"""A real process is killed after each step in turn, each time on a name of its own."""
+
+import itertools
+
+import pytest
+from mlflow.exceptions import MlflowException
+from support.killing import in_process
+from support.models import factor_of, save_onnx, scale_graph, scaler
+from support.servers import Triton
+from support.stores import Disk
+
+from mlflow_triton.errors import NotFound
+
+
+def kill_at_each_step(site, name, prepare, verb, *arguments):
+    names = []
+    for step in itertools.count(1):
+        names.append(f"{name}-{step:02}")
+        prepare(names[-1])
+        outcome = in_process(site, verb, names[-1], *arguments, kill_after=step)
+        assert not isinstance(outcome, Exception), outcome
+        if outcome is not None:
+            break
+    assert len(names) > 3
+    return names
+
+
+@pytest.mark.parametrize("kind", ["onnx", "bundle"])
+def test_a_killed_update(site, name, tmp_path, kind):
+    client, (old, _), (new, _) = site.client(), scaler(tmp_path, kind, 1, 2), scaler(tmp_path, kind, 2, 1)
+    names = kill_at_each_step(site, name, lambda each: client.create_deployment(each, old), "update_deployment", new)
+    if kind == "onnx":  # with a generated config, a fresh server starts before any repair
+        with Triton(site.repository) as fresh:
+            assert {factor_of(fresh.client(), each) for each in names} == {1, 2}
+    factors = []
+    for each in names:
+        row = client.get_deployment(each)
+        factors.append(factor_of(client, each))
+        assert (row["state"], row["reason"], row["mlflow_model_uri"]) == ("READY", "", old if factors[-1] == 1 else new)
+        left = site.store.snapshot(each)
+        assert not any("pending" in path or (factors[-1] == 1 and "r2-" in path) for path in left)
+    assert (factors[0], factors[-1], factors) == (1, 2, sorted(factors))
+    assert site.ready()
+
+
+def test_a_killed_create_or_delete(site, name, tmp_path):
+    client, (model, _) = site.client(), scaler(tmp_path, "bundle", 3)
+    created = kill_at_each_step(site, f"{name}c", lambda each: None, "create_deployment", model)
+    deleted = kill_at_each_step(
+        site, f"{name}d", lambda each: client.create_deployment(each, model), "delete_deployment"
+    )
+    listed = {row["name"] for row in client.list_deployments()}
+    assert (created[0] in listed, created[-1] in listed, deleted[-1] in listed) == (False, True, False)
+    for each in created + deleted:
+        if each in listed:
+            assert factor_of(client, each) == 3
+        else:
+            client.delete_deployment(each)
+            assert site.store.snapshot(each) == {}
+            with pytest.raises(NotFound):
+                factor_of(client, each)
+    assert site.ready()
+    live = {row["name"]: factor_of(client, row["name"]) for row in client.list_deployments()}
+    site.restart()
+    assert {each: factor_of(client, each) for each in live} == live
+
+
+@pytest.mark.parametrize("max_file_bytes", [1, 20_000])
+def test_no_room_to_write(triton, client, name, tmp_path, max_file_bytes):
+    client.create_deployment(name, scaler(tmp_path, "onnx", 1)[0])
+    before, large = Disk(triton.repository).snapshot(name), save_onnx(tmp_path, scale_graph(2, width=10_000))
+    for verb, each in (("update_deployment", name), ("create_deployment", f"{name}_new")):
+        failure = in_process(triton, verb, each, large, max_file_bytes=max_file_bytes)
+        assert isinstance(failure, MlflowException)
+        assert "File too large" in failure.message
+    assert (Disk(triton.repository).snapshot(name), factor_of(client, name)) == (before, 1)
