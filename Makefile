@@ -58,4 +58,4 @@ endef
 	$(call environment,-e .)
 
 .venv-mlflow2/.ready: setup.py | $(UV)
-	$(call environment,-e . 'mlflow==2.22.*' 'sqlalchemy<2.1' 'pandas<3' hypothesis onnxruntime pytest pytest-timeout pytest-xdist skl2onnx)
+	$(call environment,-e . 'mlflow==2.22.*' 'sqlalchemy<2.1' 'pandas<3' hypothesis onnxruntime Pillow pytest pytest-timeout pytest-xdist skl2onnx trustme)

@@ -2,8 +2,13 @@ from pathlib import Path
 
 from setuptools import find_packages, setup
 
-EXTRAS: dict[str, list[str]] = {}
+EXTRAS = {
+    "images": ["Pillow>=10.1"],
+    "vertex": ["google-auth[requests]"],
+}
 EXTRAS["test"] = [
+    *EXTRAS["images"],
+    *EXTRAS["vertex"],
     "hypothesis",
     "import-linter",
     "lightgbm",
@@ -40,6 +45,7 @@ setup(
         "click>=8.1",
         "filelock>=3.25",
         "ml-dtypes",
+        "grpcio",
         "mlflow>=2.22,<4",
         "numpy>=1.24",
         "onnx>=1.16",
@@ -49,7 +55,7 @@ setup(
         "platformdirs",
         "protobuf",
         "psutil",
-        "pyarrow>=14",
+        "pyarrow>=17",
         "pydantic>=2.7,<3",
         "PyYAML",
         "tqdm",

@@ -13,8 +13,9 @@ from mlflow.deployments import BaseDeploymentClient
 
 from . import embedded, lifecycle, options, settings
 from .errors import InvalidInput, InvalidState, Unavailable, translated
-from .inference import documents
+from .inference import documents, futures, images
 from .inference.predictor import Predictor
+from .inference.sequences import Sequence
 from .lifecycle import status
 from .lifecycle.target import Target
 from .repositories import Repository, open_repository
@@ -35,7 +36,7 @@ class TritonPlugin(BaseDeploymentClient):
         self._home = settings.home()
         self._server: Server | None = None
         self._opened: tuple[int, Repository] | None = None
-        self._predictors: dict[tuple[str, str], Predictor] = {}
+        self._predictors: dict[tuple[str, str, str | None], Predictor] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_server": None, "_opened": None, "_predictors": {}}
@@ -127,22 +128,25 @@ class TritonPlugin(BaseDeploymentClient):
         return status.history(self.target(), name)
 
     @translated
-    def predictor(self, name: str, model_version: str | int | None = None) -> Predictor:
-        key = (name, "" if model_version is None else str(model_version))
+    def predictor(self, name: str, model_version: str | int | None = None, model_uri: str | None = None) -> Predictor:
+        """The cached caller of one model."""
+        key = (name, "" if model_version is None else str(model_version), model_uri)
         found = self._predictors.get(key) if isinstance(name, str) else None
         if found is None:
-            found = Predictor(self.server(), _checked(name), key[1])
+            _checked(name)
+            found = Predictor(self.server(), *key)
             self._predictors[key] = found
         return found
 
-    def _with_predictor(self, name: str, version: str | int | None, action: Callable[[Predictor], T]) -> T:
-        predictor = self.predictor(name, version)
+    def _with_predictor(self, name: str, options: Row, action: Callable[[Predictor], T]) -> T:
+        key = name, options.pop("model_version", None), options.pop("model_uri", None)
+        predictor = self.predictor(*key)
         try:
             return action(predictor)
         except Unavailable:
             if self._addresses or self.server() is predictor.server:
                 raise
-        return action(self.predictor(name, version))  # the embedded server has been started again
+        return action(self.predictor(*key))  # the embedded server has been started again
 
     @translated
     def predict(
@@ -153,8 +157,15 @@ class TritonPlugin(BaseDeploymentClient):
         *,
         df: Any = None,
         params: Row | None = None,
+        **options: Any,
     ) -> Any:
-        """Run a model on `inputs`, which NVIDIA's plugin calls `df`."""
+        """Run a model on `inputs`, which NVIDIA's plugin calls `df`.
+
+        The options are model_version, outputs, top_k, request_id, timeout, priority, headers, query_params,
+        compression, binary and model_uri.
+        """
+        if isinstance(endpoint, dict) and params is None:  # by position, as in pyfunc's predict(data, params)
+            endpoint, params = None, endpoint
         _refuse_endpoint(endpoint)
         if (inputs is None) == (df is None):
             raise InvalidInput("Pass the data once, as inputs= or as df=.")
@@ -162,10 +173,29 @@ class TritonPlugin(BaseDeploymentClient):
 
         def run(predictor: Predictor) -> Any:
             if file is None:
-                return predictor.predict(df if inputs is None else inputs, params)
+                return predictor.predict(df if inputs is None else inputs, params, **options)
             return predictor.predict(*documents.read(file, predictor.describe()))
 
-        return self._with_predictor(deployment_name or "", None, run)
+        return self._with_predictor(deployment_name or "", options, run)
+
+    def predict_async(self, *arguments: Any, **options: Any) -> futures.AwaitableFuture:
+        """`predict` in the background. Call `result()` on the future, or await it."""
+        return futures.submit(lambda: self.predict(*arguments, **options))
+
+    @translated
+    def predict_images(self, name: str, sources: Any, scaling: str = "none", **options: Any) -> Row:
+        """Run a model on image files, or folders of them. Returns each file's row of the answer, by path."""
+        paths = images.find([sources] if isinstance(sources, (str, os.PathLike)) else sources)
+        return self._with_predictor(
+            name,
+            options,
+            lambda model: {str(path): row for path, row in images.predict(model, paths, scaling, **options)},
+        )
+
+    @translated
+    def sequence(self, name: str, sequence_id: int | str | None = None, **options: Any) -> Sequence:
+        """A context manager for the steps of a stateful model."""
+        return self._with_predictor(name, options, lambda predictor: Sequence(predictor, sequence_id))
 
     def explain(self, deployment_name: str | None = None, df: Any = None, endpoint: str | None = None) -> Any:
         raise InvalidInput("Triton gives no explanations. Deploy the explainer as a model, and call predict.")

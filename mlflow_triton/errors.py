@@ -53,6 +53,10 @@ class NoModelControl(InvalidState):
     """The server takes no load and unload calls."""
 
 
+class NoMetadata(InvalidState):
+    """The address has only a route for inference."""
+
+
 class Denied(TritonError):
     code = "PERMISSION_DENIED"
 

@@ -98,6 +98,11 @@ class Journal(BaseModel):
         return _validate(cls, _parse(data, where), where)
 
 
+def content(files: Files, path: str) -> bytes | None:
+    source = files.get(path)
+    return source if source is None or isinstance(source, bytes) else source.read_bytes()
+
+
 def now() -> str:
     return dt.datetime.now(dt.timezone.utc).isoformat(timespec="seconds")
 

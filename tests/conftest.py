@@ -16,8 +16,10 @@ import uuid
 import hypothesis
 import mlflow
 import pytest
+from support.models import write_files
 from support.servers import BIN, Service, Triton, free_port
 from support.stores import Bucket, Disk
+from support.zoo import ZOO
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 hypothesis.settings.load_profile("seeded")
@@ -71,3 +73,19 @@ def site(request, tmp_path_factory):
     with Triton(store.address) as server:
         server.store = store
         yield server
+
+
+@pytest.fixture(scope="session")
+def zoo(tmp_path_factory):
+    with Triton(
+        write_files(tmp_path_factory.mktemp("zoo"), ZOO),
+        "--http-header-forward-pattern=x-.*",
+        "--grpc-header-forward-pattern=x-.*",
+    ) as server:
+        yield server
+
+
+@pytest.fixture(scope="session", params=["http", "grpc"])
+def caller(request, zoo):
+    """A client of the zoo, over each protocol."""
+    return zoo.client(zoo.address if request.param == "http" else zoo.grpc_address)

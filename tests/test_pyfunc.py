@@ -169,7 +169,7 @@ def test_code_and_artifacts_travel_with_the_model(client, triton, name, tmp_path
         artifacts={"base": str(tmp_path / "base.txt")},
     )
     serve(client, name, path, pd.DataFrame({"n": [1, 2]}, index=["x", "y"]))
-    assert not list((triton.repository / name).rglob("__pycache__"))
+    assert not list((triton.repository / name).glob("1/*/**/__pycache__"))
 
 
 @pytest.mark.parametrize("library", ["xgboost", "lightgbm"])

@@ -3,15 +3,37 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import click
+
+from ..inference.images import SCALINGS
 
 target_option = click.option(
     "-t", "--target", default="triton", show_default=True, help="triton, triton://ADDRESS or triton:/local."
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def _json_object(context: click.Context, parameter: click.Parameter, text: str | None) -> dict[str, Any] | None:
+    try:
+        return dict(json.loads(text)) if text else None
+    except (ValueError, TypeError) as error:
+        raise click.BadParameter('it must be a JSON object, such as {"threshold": 0.7}') from error
+
+
+def reading_options(command: Callable[..., None]) -> Callable[..., None]:
+    """The options of the commands that score files."""
+    for option in (
+        click.option("--params", callback=_json_object, help="The model's params, as a JSON object."),
+        click.option("--header/--no-header", default=None, help="Whether CSV files have one. Default: detected."),
+        click.option("--date-format", help="How dates are written, such as %d/%m/%Y."),
+        click.option("--scaling", type=click.Choice(list(SCALINGS)), default="none", help="How to scale pixels."),
+        click.option("--top-k", type=click.IntRange(1), help="Give the best classes, with score, index and label."),
+    ):
+        command = option(command)
+    return command
 
 
 def print_json(value: Any) -> None:

@@ -56,7 +56,6 @@ class Installation:
             "MLFLOW_TRITON_OUTER_LIBRARY_PATH": outer,
             # The Python backend finds its environment through PATH, and hangs if bash is not there.
             "PATH": os.pathsep.join([str(self.folder / "venv/bin"), variables.get("PATH") or os.defpath, os.defpath]),
-            "PYTHONDONTWRITEBYTECODE": "1",
             "MLFLOW_TRITON_CACHE": str(settings.cache()),
             "MLFLOW_TRITON_UV": variables.get("MLFLOW_TRITON_UV", uv.find_uv_bin()),
         }
@@ -75,7 +74,7 @@ def check_platform(repository: str, system: str, machine: str, libc: tuple[str, 
     raise InvalidState(
         f"The embedded server needs Linux on x86_64 or aarch64 with glibc 2.35 or later, and this is {system} "
         f"{machine} {' '.join(libc)}. Serve the same repository with:\n"
-        f"  docker run --rm --shm-size=1g -p 127.0.0.1:8000:8000 -e PYTHONDONTWRITEBYTECODE=1 {mount} {IMAGE} "
+        f"  docker run --rm --shm-size=1g -p 127.0.0.1:8000:8000 --user $(id -u):$(id -g) {mount} {IMAGE} "
         f"tritonserver --model-repository={shlex.quote(repository) if on_s3 else '/models'} "
         "--model-control-mode=explicit --load-model='*'\n"
         f"Then set TRITON_MODEL_REPO={shlex.quote(repository)} and use the target triton."

@@ -34,10 +34,14 @@ def read(path: Path, spec: ModelSpec) -> tuple[Any, dict[str, Any] | None]:
     """The data and the params in a JSON file."""
     if path.stat().st_size > MAX_FILE_BYTES:
         raise BadInput(f"{path} is larger than {MAX_FILE_BYTES >> 30} GB. Use `mlflow-triton transform`.")
+    return loads(path.read_bytes(), spec)
+
+
+def loads(content: bytes, spec: ModelSpec) -> tuple[Any, dict[str, Any] | None]:
     try:
-        document = json.loads(path.read_bytes())
+        document = json.loads(content)
     except (ValueError, RecursionError) as error:
-        raise BadInput(f"{path} is not valid JSON: {error}") from error
+        raise BadInput(f"The file is not valid JSON: {error}") from error
     return interpret(document, spec)
 
 

@@ -8,6 +8,7 @@ import enum
 import functools
 import json
 import os
+import re
 from typing import Any
 
 import numpy as np
@@ -39,6 +40,11 @@ def _index(names: tuple[str, ...]) -> pd.Index:
 def outputs(arrays: dict[str, np.ndarray]) -> Outputs:
     cells = np.fromiter(arrays.values(), object, len(arrays)).reshape(-1, 1)
     return Outputs(cells, _index(tuple(arrays)).view(), _index(("outputs",)).view(), np.dtype(object), False)
+
+
+def renumbered(message: str, offset: int) -> str:
+    """A refusal of one piece of a request, with the row counted from the start of the whole."""
+    return re.sub(r"but row (\d+) holds", lambda found: f"but row {int(found[1]) + offset} holds", message, count=1)
 
 
 def _write(value: Any, target: Any) -> str | None:

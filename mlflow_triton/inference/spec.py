@@ -6,9 +6,16 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
-from .. import model_config
+import numpy as np
+
+from .. import layouts, model_config, sources
 from ..errors import Denied
+from ..layouts.base import Job
+from ..options import Options
+from ..record import CONFIG, content
+from ..runtime import REQUEST, BadInput
 from ..transports.protocol import Json, Transport
+from ..transports.tensors import datatype_of
 
 
 @dataclass(frozen=True)
@@ -43,11 +50,11 @@ class ModelSpec:
         return f"{self.name!r} expects {', '.join(map(str, self.inputs.values()))}"
 
 
-def fetch(transport: Transport, name: str, version: str = "") -> ModelSpec:
+def fetch(transport: Transport, name: str, version: str, timeout_s: float) -> ModelSpec:
     try:
-        return from_config(transport.config(name, version))
+        return from_config(transport.config(name, version, timeout_s))
     except Denied:  # a server can restrict the config and leave the metadata open
-        metadata = transport.metadata(name, version)
+        metadata = transport.metadata(name, version, timeout_s)
     inputs, outputs = (
         {
             each["name"]: TensorSpec(each["name"], each["datatype"], tuple(map(int, each["shape"])))
@@ -55,7 +62,26 @@ def fetch(transport: Transport, name: str, version: str = "") -> ModelSpec:
         }
         for side in ("inputs", "outputs")
     )
-    return ModelSpec(name, inputs, outputs, kind="pyfunc" if "mlflow_request" in inputs else None)
+    return ModelSpec(name, inputs, outputs, kind="pyfunc" if REQUEST in inputs else None)
+
+
+def from_model(name: str, model_uri: str) -> ModelSpec:
+    """What this plugin would deploy for a model, where the server cannot be asked."""
+    with sources.fetch(sources.pin(model_uri)) as source:
+        layout = layouts.lay_out(Job(name, "r0", source, Options(), None), layouts.choose_flavor(source, None))
+        config = model_config.parse(content(layout.files, CONFIG) or b"", CONFIG)
+    return from_config({**json.loads(model_config.to_json(config)), "name": name})
+
+
+def from_arrays(name: str, data: Any) -> ModelSpec:
+    """With no description at all, the arrays are taken as they are."""
+    if not hasattr(data, "items"):
+        raise BadInput("This server has no metadata. Pass a dict of arrays, or model_uri= to take the types from.")
+    inputs = {}
+    for key, value in data.items():
+        array = np.atleast_1d(np.asarray(value))
+        inputs[str(key)] = TensorSpec(str(key), datatype_of(array.dtype) or "BYTES", array.shape)
+    return ModelSpec(name, inputs, {})
 
 
 def from_config(config: Json) -> ModelSpec:

@@ -13,12 +13,12 @@ from .. import layouts, options, sources
 from ..errors import AlreadyExists, InvalidState, LoadFailed, NotFound, Unavailable
 from ..layouts.base import Job, Layout
 from ..options import Options
-from ..record import CONFIG, JOURNAL, KEPT_RELEASES, RECORD, Files, Journal, Record, Release, now
+from ..record import CONFIG, JOURNAL, KEPT_RELEASES, RECORD, Files, Journal, Record, Release, content, now
 from ..repositories.protocol import size_of
 from ..runtime import ROWS_INTERACT
 from ..sources import Source
 from . import checks, control
-from .switch import content, exclusive, fingerprint, fingerprint_of, settle, switch
+from .switch import exclusive, fingerprint, fingerprint_of, settle, switch
 from .target import Target
 
 log = logging.getLogger(__name__)

@@ -94,6 +94,8 @@ def load(target: Target, replica: Transport, config: model_config.Config, timeou
     mark = config.parameters[model_config.LOAD].string_value
     if model_config.parameter(live_config(replica, name), model_config.LOAD) != mark:
         raise LoadFailed(f"Triton at {replica.address} accepted the load of {name!r}, but does not serve it.")
+    # The server reports not ready until a replaced version number has finished unloading.
+    wait_for(lambda: all(each.get("state") != "UNLOADING" for each in versions(replica, name)), CONTROL_TIMEOUT_S)
 
 
 def serves(replica: Transport, name: str) -> str | None:

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator, Mapping
 from mlflow.exceptions import MlflowException
 
 from ..errors import NoModelControl, TimedOut, Unavailable
-from ..record import CONFIG, JOURNAL, RECORD, Files, Journal, Record
+from ..record import CONFIG, JOURNAL, RECORD, Files, Journal, Record, content
 from ..repositories.protocol import Busy, size_of
 from ..transports.protocol import CONTROL_TIMEOUT_S, Transport
 from . import control
@@ -38,11 +38,6 @@ def exclusive(target: Target, name: str, wait_s: float) -> Iterator[None]:
             yield
     except Busy as error:
         raise Unavailable(f"Another process is changing {name!r}. Try again when it has finished.") from error
-
-
-def content(files: Files, path: str) -> bytes | None:
-    source = files.get(path)
-    return source if source is None or isinstance(source, bytes) else source.read_bytes()
 
 
 def _release_of(path: str) -> str | None:
@@ -126,7 +121,7 @@ def settle(target: Target, name: str, journal: Journal, replicas: list[Transport
     repository.prune(name, [*(release.id for release in record.releases), journal.old or ""])
     if record.live.id == journal.new:
         _finish(target, record, journal)
-    else:
+    elif journal.new:  # else it is a delete that had not begun
         _undo_files(target, record, journal)
         _undo_loads(target, record, journal, replicas, timeout_s)
     # A release that was only found in place is archived again by the next change.
@@ -173,7 +168,8 @@ def _undo_files(target: Target, record: Record, journal: Journal) -> None:
     config = None if journal.old_config is None else journal.old_config.encode(errors="surrogateescape")
     if config is not None and repository.read(name, CONFIG) != config:
         repository.put(name, {CONFIG: config})
-    repository.remove(name, set(repository.files(name)) - set(journal.old_files))
+    kept = {path for path in journal.old_files if not (journal.overwrites and "__pycache__" in path)}
+    repository.remove(name, set(repository.files(name)) - kept)
     repository.put(name, {path: b"" for path in journal.old_files if path.endswith("/")})
     if journal.overwrites and journal.old:
         with repository.archived(name, journal.old) as files:
@@ -221,4 +217,5 @@ def _clear_failed_versions(target: Target, replica: Transport, name: str, text: 
     try:
         control.load(target, replica, config, timeout_s)
     finally:
-        repository.remove(name, lent)
+        # With the bytecode that Triton has added: a version folder without its model.py hangs a load.
+        repository.remove(name, [path for path in repository.files(name) if path.split("/")[0] in map(str, failed)])

@@ -68,8 +68,11 @@ def _unbox(array: np.ndarray, dtype: np.dtype, name: Any, wanted: str) -> np.nda
 
 def from_python(values: Any, name: Any) -> np.ndarray:
     """Lists or a scalar as an array, without the silent conversions of `np.array`."""
+    first = values
+    while isinstance(first, (list, tuple)) and first:
+        first = first[0]
     try:
-        array = np.array(values)
+        array = np.array(values, object if isinstance(first, (str, bytes)) else None)
     except ValueError:
         raise BadInput(f"Input {name!r} has rows of different lengths.") from None
     # NumPy turns numbers among text into text, drops trailing NULs, and rounds large integers.

@@ -35,6 +35,8 @@ def check(score: Scorer, path: str, batched: bool) -> bool:
             return False
         raise RuntimeError(f"The model fails on its own input example: {error}") from error
     size = rows.count(data)
+    if size and rows.count(whole) == size:
+        score.no_rows = rows.cut(whole, 0, 0)
     if not batched or not size or size < 2:
         return False
     if rows.count(whole) != size:

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from mlflow.exceptions import MlflowException
 
-from . import BadInput, casts
+from . import BadInput, casts, rows
 from .frames import column_types, is_numeric_block
 from .tensors import Port
 
@@ -29,6 +29,7 @@ class Scorer:
             for position, port in enumerate(self._ports)
             if port["kind"] in _NUMBERS
         }
+        self.no_rows: Any = np.empty(0)
         self._proven: dict[Any, bool] = {}
         # MLflow rebuilds a frame column by column to check it, which costs more than most models do.
         self._unchecked = copy.copy(self.model)
@@ -36,6 +37,14 @@ class Scorer:
         self._unchecked._model_meta.get_input_schema = lambda: None
 
     def __call__(self, data: Any, params: dict[str, Any] | None) -> Any:
+        try:
+            return self._predict(data, params)
+        except Exception:
+            if rows.count(data) == 0:  # scikit-learn, for one, refuses an empty input
+                return self.no_rows
+            raise
+
+    def _predict(self, data: Any, params: dict[str, Any] | None) -> Any:
         try:
             if isinstance(data, pd.DataFrame) and self._matches_signature(data):
                 return self._unchecked.predict(_as_mlflow_lays_out(data), params=params)

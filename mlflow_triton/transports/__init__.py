@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import importlib
 import itertools
+import os
 import random
+import sys
 import time
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from ..errors import ConnectionLost, NotFound, Unavailable
 from ..settings import Access, Address
-from .protocol import Transport
+from .protocol import Output, Request, Transport
+from .shared_memory import SharedMemory
 
 T = TypeVar("T")
 
@@ -20,6 +23,10 @@ AVOID_FAILED_S = 5.0
 _TRANSPORTS = {
     "http": ("http", "HttpTransport"),
     "https": ("http", "HttpTransport"),
+    "grpc": ("grpc", "GrpcTransport"),
+    "grpcs": ("grpc", "GrpcTransport"),
+    "sagemaker": ("sagemaker", "SageMakerTransport"),
+    "vertex": ("vertex", "VertexTransport"),
 }
 
 
@@ -34,10 +41,31 @@ class Server:
         # A random start spreads many short-lived clients, such as Spark's, over the replicas.
         self._turn = itertools.count(random.SystemRandom().randrange(len(addresses)))
         self._avoid_until: dict[Address, float] = {}
+        allowed = sys.platform == "linux" and os.environ.get("TRITON_SHARED_MEMORY", "").lower() not in (
+            "off",
+            "0",
+            "false",
+        )
+        self._shared = {each: SharedMemory(each) for each in self.replicas if allowed and each.address.port}
+
+    @property
+    def has_replicas(self) -> bool:
+        return len(self.replicas) > 1
+
+    def infer(self, request: Request, deadline: float) -> dict[str, Output]:
+        if "sequence_id" in request.parameters:  # a step that ran twice would corrupt the model's state
+            return self.replicas[0].infer(request)
+
+        def attempt(replica: Transport) -> dict[str, Output]:
+            request.timeout_s = max(round(deadline - time.monotonic(), 2), 1e-3)
+            shared = self._shared.get(replica) if request.binary and not request.compression else None
+            return (shared or replica).infer(request)
+
+        return self.call(attempt, deadline)
 
     def in_turn(self) -> list[Transport]:
         """The replicas in the order to try them now."""
-        if len(self.replicas) == 1:
+        if not self.has_replicas:
             return self.replicas
         start, now = next(self._turn) % len(self.replicas), time.monotonic()
         rotated = self.replicas[start:] + self.replicas[:start]

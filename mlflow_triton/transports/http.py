@@ -26,6 +26,8 @@ def model_path(model: str, version: str = "") -> str:
 
 
 class HttpTransport:
+    max_body_bytes = 64 << 20  # Triton's default limit; a lower one is learnt from a refusal
+
     def __init__(self, address: Address, access: Access) -> None:
         self.address = address
         self._pool = Pool(address, access)
@@ -97,17 +99,17 @@ class HttpTransport:
         except (ValueError, LookupError, TypeError, struct.error) as error:
             raise self._not_triton(reply) from error
 
-    def _object(self, path: str, key: str) -> Json:
-        found = self._json(path)
+    def _object(self, path: str, key: str, timeout_s: float = CONTROL_TIMEOUT_S) -> Json:
+        found = self._json(path, None, timeout_s)
         if not isinstance(found, dict) or key not in found:
             raise self._not_triton(Reply(200, {}, memoryview(json.dumps(found).encode())))
         return found
 
-    def config(self, model: str, version: str = "") -> Json:
-        return self._object(f"{model_path(model, version)}/config", "name")
+    def config(self, model: str, version: str = "", timeout_s: float = CONTROL_TIMEOUT_S) -> Json:
+        return self._object(f"{model_path(model, version)}/config", "name", timeout_s)
 
-    def metadata(self, model: str, version: str = "") -> Json:
-        return self._object(model_path(model, version), "inputs")
+    def metadata(self, model: str, version: str = "", timeout_s: float = CONTROL_TIMEOUT_S) -> Json:
+        return self._object(model_path(model, version), "inputs", timeout_s)
 
     def server_metadata(self) -> Json:
         return self._object("/v2", "version")

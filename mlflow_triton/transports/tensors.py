@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import struct
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from ..runtime import casts
+from . import strings
 
 DTYPES: dict[str, np.dtype] = {
     "BOOL": np.dtype(bool),
@@ -20,7 +20,6 @@ DTYPES: dict[str, np.dtype] = {
     "BYTES": np.dtype(object),
 }
 _DATATYPES = {dtype: name for name, dtype in DTYPES.items()}
-_LENGTH = struct.Struct("<I")
 
 
 def datatype_of(dtype: np.dtype) -> str | None:
@@ -45,40 +44,18 @@ class Tensor:
 def from_array(name: str, datatype: str, array: np.ndarray) -> Tensor:
     """`array` must already have the tensor's type, unless that is BYTES."""
     if datatype == "BYTES":
-        return Tensor(name, datatype, array.shape, [_pack_strings(array, name)])
+        return Tensor(name, datatype, array.shape, [strings.pack(array, name)])
     return Tensor(name, datatype, array.shape, [np.ascontiguousarray(array).reshape(-1).view(np.uint8).data])
 
 
 def from_message(name: str, parts: list[Any]) -> Tensor:
     """One BYTES element of shape [1, 1], without joining its buffers."""
-    return Tensor(name, "BYTES", (1, 1), [_LENGTH.pack(sum(map(len, parts))), *parts])
-
-
-def _pack_strings(array: np.ndarray, name: str) -> bytes:
-    parts = []
-    for position, value in enumerate(array.ravel().tolist()):
-        try:
-            data = value if isinstance(value, (bytes, bytearray)) else str.encode(value)
-        except (TypeError, UnicodeError):
-            casts.refuse_at(array, position, name, "BYTES")
-        parts += [_LENGTH.pack(len(data)), data]
-    return b"".join(parts)
+    return Tensor(name, "BYTES", (1, 1), [strings.LENGTH.pack(sum(map(len, parts))), *parts])
 
 
 def to_array(datatype: str, shape: Sequence[int], data: Any) -> np.ndarray:
     """A writable array, which shares memory with `data` if that is writable."""
     if datatype == "BYTES":
-        return _unpack_strings(memoryview(data)).reshape(shape)
+        return strings.unpack(memoryview(data), math.prod(shape)).reshape(shape)
     array = np.frombuffer(data, DTYPES[datatype]).reshape(shape)
     return array if array.flags.writeable and array.flags.aligned else array.copy()
-
-
-def _unpack_strings(view: memoryview) -> np.ndarray:
-    values, position = [], 0
-    while position < len(view):
-        start = position + 4
-        position = start + _LENGTH.unpack_from(view, position)[0]
-        values.append(bytes(view[start:position]))
-    if position != len(view):
-        raise ValueError("a string runs past the end of its tensor")
-    return np.fromiter(values, object, len(values))

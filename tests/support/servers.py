@@ -76,6 +76,7 @@ def tree(folder):
     return {
         str(path.relative_to(folder)): hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else None
         for path in Path(folder).rglob("*")
+        if "__pycache__" not in path.parts  # Triton writes those
     }
 
 

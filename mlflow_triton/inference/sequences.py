@@ -1,0 +1,83 @@
+"""Sequences: calls to a stateful model that share an id, and stay on one replica."""
+
+from __future__ import annotations
+
+import logging
+import secrets
+from typing import Any
+
+import numpy as np
+from mlflow.exceptions import MlflowException
+
+from ..errors import InvalidInput, InvalidState, translated
+from ..transports import Server
+from . import inputs
+from .predictor import Predictor
+
+log = logging.getLogger(__name__)
+
+
+class Sequence:
+    """Use it in a `with` block. No step is ever sent twice."""
+
+    def __init__(self, predictor: Predictor, sequence_id: int | str | None = None) -> None:
+        replica = predictor.server.call(lambda each: (each.ready(), each)[1]) if predictor.server.has_replicas else None
+        self._predictor = (
+            Predictor(Server([replica.address]), predictor.name, predictor.version) if replica else predictor
+        )
+        self._model = self._predictor.describe()
+        if self._model.config and not self._model.stateful:
+            raise InvalidInput(f"{predictor.name!r} has no sequence_batching in its config. Call predict.")
+        if sequence_id in (0, ""):
+            raise InvalidInput("A sequence id cannot be 0 or empty.")
+        self.id = sequence_id or self._new_id()
+        self._last: Any = None
+        self._ended = False
+
+    def _new_id(self) -> int | str:
+        controls = self._model.config.get("sequence_batching", {}).get("control_input", ())
+        types = {
+            each.get("data_type")
+            for entry in controls
+            for each in entry["control"]
+            if each.get("kind") == "CONTROL_SEQUENCE_CORRID"
+        }
+        if "TYPE_STRING" in types:
+            return secrets.token_hex(16)
+        return 1 + secrets.randbits(30 if types & {"TYPE_INT32", "TYPE_UINT32"} else 62)
+
+    @translated
+    def predict(self, data: Any, params: dict[str, Any] | None = None, *, end: bool = False, **options: Any) -> Any:
+        """Send one step. `end=True` marks the last, and spares the closing step."""
+        if self._ended:
+            raise InvalidState("This sequence has ended. Open a new one.")
+        if self._model.inputs:  # a step that is refused here never reaches the server, and starts nothing
+            data = inputs.to_arrays(inputs.normalise(data), self._model)
+        flags = {"sequence_id": self.id, "sequence_start": self._last is None, "sequence_end": end}
+        try:
+            result = self._predictor.predict(data, params, sequence=flags, **options)
+        except InvalidInput:
+            raise
+        except MlflowException:
+            self._last = data  # it may have arrived
+            raise
+        self._last, self._ended = data, end
+        return result
+
+    def __enter__(self) -> Sequence:
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        """Triton has no empty request, so the closing step holds zeros in the shapes of the last one."""
+        try:
+            if self._last is not None and not self._ended:
+                zeros = {
+                    name: np.full_like(array, b"" if array.dtype == object else 0) for name, array in self._last.items()
+                }
+                self.predict(zeros, end=True, timeout=30)
+        except MlflowException as failure:
+            if error is None:
+                raise
+            log.warning("The sequence could not be ended, and will time out on the server: %s", failure.message)
+        finally:
+            self._ended = True
