@@ -28,7 +28,7 @@ lint: .venv/.ready
 examples: .venv/.ready
 	set -e; for example in examples/[a-z]*.py; do echo "== $$example"; .venv/bin/python $$example; done
 
-bench: .venv/.ready
+bench: .venv/.ready .venv-mlserver/.ready
 	.venv/bin/python -m benchmarks $(ONLY)
 
 test-mlflow2: .venv-mlflow2/.ready
@@ -56,6 +56,9 @@ endef
 
 .venv-demo/.ready: setup.py | $(UV)
 	$(call environment,-e .)
+
+.venv-mlserver/.ready: .venv/.ready
+	$(call environment,'mlserver==1.7.*' 'mlserver-mlflow==1.7.*' $$($(UV) pip freeze -q --python .venv/bin/python | grep -E '^(mlflow|scikit-learn|xgboost-cpu)=='))
 
 .venv-mlflow2/.ready: setup.py | $(UV)
 	$(call environment,-e . 'mlflow==2.22.*' 'sqlalchemy<2.1' 'pandas<3' hypothesis onnxruntime Pillow pytest pytest-timeout pytest-xdist skl2onnx trustme)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from support.servers import Triton
 
-GROUPS = ["models"]
+GROUPS = ["models", "wire", "growth"]
 
 
 def main(groups: list[str]) -> None:

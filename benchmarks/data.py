@@ -5,9 +5,12 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import sklearn
+from sklearn.compose import make_column_transformer
+from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from support.models import save_sklearn
 
 
@@ -28,3 +31,18 @@ def save(folder: Path, model: object, example: pd.DataFrame) -> str:
 def logistic(folder: Path, columns: int = 30) -> str:
     frame = floats(2000, columns)
     return save(folder, make_pipeline(StandardScaler(), LogisticRegression()).fit(frame, labels(frame)), frame[:5])
+
+
+def mixed(rows: int) -> pd.DataFrame:
+    random, frame = np.random.default_rng(1), floats(rows, 6)
+    words = random.choice(["late", "parcel", "broken", "thanks", "refund", "great", "slow", "price"], (rows, 6))
+    frame = frame.mask(random.random(frame.shape) < 0.1)
+    return frame.assign(note=[*map(" ".join, words)], plan=random.choice(np.array(["free", "team", None]), rows))
+
+
+def text_pipeline(folder: Path) -> str:
+    frame = mixed(2000)
+    columns = make_column_transformer(
+        (TfidfVectorizer(), "note"), (OneHotEncoder(), ["plan"]), remainder=SimpleImputer()
+    )
+    return save(folder, make_pipeline(columns, LogisticRegression()).fit(frame, labels(frame)), frame.dropna()[:5])

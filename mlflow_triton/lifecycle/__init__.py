@@ -17,7 +17,7 @@ from ..record import CONFIG, JOURNAL, KEPT_RELEASES, RECORD, Files, Journal, Rec
 from ..repositories.protocol import size_of
 from ..runtime import ROWS_INTERACT
 from ..sources import Source
-from . import checks, control
+from . import checks, control, warmup
 from .switch import exclusive, fingerprint, fingerprint_of, settle, switch
 from .target import Target
 
@@ -231,6 +231,8 @@ def _reload(target: Target, record: Record) -> None:
 
 def _release(target: Target, record: Record, release: Release, job: Job) -> Outcome:
     layout = layouts.lay_out(job, release.flavor)
+    if layout.generated and layout.example is not None:
+        layout.files = warmup.added(layout.files, release.id, layout.example)
     release.generated, release.details = layout.generated, layout.details
     release.fingerprint = fingerprint_of(release.id, layout.files)
     if job.options.dry_run:

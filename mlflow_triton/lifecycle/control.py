@@ -82,20 +82,25 @@ def load(target: Target, replica: Transport, config: model_config.Config, timeou
     if not takes_loads(replica):
         _have_it_polled(target, replica, config, timeout_s)
         return
-    if not wait_for(lambda: versions(replica, name), SEEN_WITHIN_S):
-        raise _unseen(target, replica)
     logged = target.log_file.stat().st_size if target.log_file else 0
     try:
         replica.load(name, model_config.to_json(config), {}, timeout_s + 2)
     except TimedOut as error:
         raise TimedOut(f"{name!r} did not load in {timeout_s:g} s. Raise the option timeout.") from error
     except (InvalidInput, ModelFailed, NotFound) as error:
+        if "failed to poll" in error.message and not versions(replica, name):
+            raise _unseen(target, replica) from error
         raise _load_failure(target, replica, config, error.message, logged) from error
     mark = config.parameters[model_config.LOAD].string_value
     if model_config.parameter(live_config(replica, name), model_config.LOAD) != mark:
         raise LoadFailed(f"Triton at {replica.address} accepted the load of {name!r}, but does not serve it.")
     # The server reports not ready until a replaced version number has finished unloading.
-    wait_for(lambda: all(each.get("state") != "UNLOADING" for each in versions(replica, name)), CONTROL_TIMEOUT_S)
+    wait_for(lambda: _is_calm(replica, name, ("UNLOADING",)), CONTROL_TIMEOUT_S)
+
+
+def _is_calm(replica: Transport, name: str, busy: tuple[str, ...]) -> bool:
+    """Readiness is asked first: on S3, the index costs Triton requests for each entry of the repository."""
+    return replica.ready() or all(each.get("state") not in busy for each in versions(replica, name))
 
 
 def serves(replica: Transport, name: str) -> str | None:
@@ -145,6 +150,8 @@ def _load_failure(
             f"Triton at {replica.address} has no {model_config.backend(config)!r} backend, which {config.name!r} "
             f"needs. Use a server that has it. Triton said: {reason}"
         )
+    if "failed to run warmup sample 'input example'" in reason:
+        return LoadFailed(f"The model fails on its own input example: {reason}")
     if "failed to poll" in reason:  # Triton gives the cause only to its log
         causes = []
         if target.log_file:
@@ -162,7 +169,7 @@ def failed_versions(replica: Transport, name: str) -> list[int]:
     """Versions whose failure keeps /v2/health/ready at 400, until something loads under their number."""
     return [
         int(entry["version"])
-        for entry in versions(replica, name)
+        for entry in ([] if replica.ready() else versions(replica, name))
         if entry.get("state") == "UNAVAILABLE" and entry.get("reason") != "unloaded" and entry.get("version")
     ]
 
@@ -172,8 +179,7 @@ def unload(replica: Transport, name: str, timeout_s: float) -> None:
 
     def unloaded() -> None:
         replica.unload(name, timeout_s)
-        busy = ("READY", "LOADING", "UNLOADING")
-        if not wait_for(lambda: all(each.get("state") not in busy for each in versions(replica, name)), timeout_s):
+        if not wait_for(lambda: _is_calm(replica, name, ("LOADING", "UNLOADING")), timeout_s):
             raise TimedOut(f"{name!r} is still busy at {replica.address} after {timeout_s:g} s. Try again.")
 
     unloaded()

@@ -9,7 +9,7 @@ from typing import Any
 
 from mlflow.exceptions import MlflowException
 
-from ..errors import InvalidState, Unavailable
+from ..errors import Denied, InvalidInput, InvalidState, NotFound, Unavailable
 from ..record import FORMAT_VERSION, JOURNAL, Record
 from ..transports.protocol import Json, Transport
 from . import control
@@ -24,7 +24,7 @@ _SHOWN = {"resolved_uri", "model_version", "model_id", "digest", "options", "dep
 def get(target: Target, name: str) -> Row:
     pending = _repair(target, name)
     record = target.existing(name)
-    return _row(record, _indexes(target), pending)
+    return _row(record, _indexes(target, name), pending)
 
 
 def list_all(target: Target) -> list[Row]:
@@ -73,12 +73,19 @@ def _repair(target: Target, name: str) -> bool:
     return True
 
 
-def _indexes(target: Target) -> Indexes:
+def _entries(replica: Transport, only: str | None) -> list[Json]:
+    if only:  # a model that serves can spare the index, which is slow on S3
+        with contextlib.suppress(NotFound, InvalidInput, Denied):
+            return [{"name": only, "version": each, "state": "READY"} for each in replica.metadata(only)["versions"]]
+    return control.index(replica)
+
+
+def _indexes(target: Target, only: str | None = None) -> Indexes:
     found: Indexes = []
     for replica in target.server.replicas:
         try:
             by_name = collections.defaultdict(list)
-            for entry in control.index(replica):
+            for entry in _entries(replica, only):
                 by_name[entry["name"]].append(entry)
             found.append((replica, by_name))
         except Unavailable as error:

@@ -23,7 +23,7 @@ from .target import Target
 
 log = logging.getLogger(__name__)
 
-_RELEASE_PATH = re.compile(r"1/(r[0-9]+-[0-9a-f]{8})(/|\.py$)")
+_RELEASE_PATH = re.compile(r"(?:1|warmup)/(r[0-9]+-[0-9a-f]{8})(/|\.py$|-[0-9]+$)")
 
 
 @contextlib.contextmanager
@@ -198,13 +198,16 @@ def _undo_loads(target: Target, record: Record, journal: Journal, replicas: list
 
 def _clear_failed_versions(target: Target, replica: Transport, name: str, text: bytes | None, timeout_s: float) -> None:
     """Only a good load under a failed version's number clears it, so lend it the serving version."""
-    serving = [int(each["version"]) for each in control.versions(replica, name) if each.get("state") == "READY"]
     failed = set(control.failed_versions(replica, name))
-    if not (failed and serving):
+    entries = control.versions(replica, name) if failed else []
+    serving = [int(each["version"]) for each in entries if each.get("state") == "READY"]
+    if not serving:
         return
     repository, prefix = target.repository, f"{max(serving)}/"
     with repository.present(name) as present:
-        failed -= {int(path.split("/")[0]) for path in present if path.split("/")[0].isdigit()}
+        stored = {int(path.split("/")[0]) for path in present if path.split("/")[0].isdigit()}
+        # An older folder can stand for itself: requests go to the highest version.
+        older, failed = {version for version in failed & stored if version < max(serving)}, failed - stored
         lent = {
             f"{version}/{path[len(prefix) :]}": source
             for version in failed
@@ -213,7 +216,7 @@ def _clear_failed_versions(target: Target, replica: Transport, name: str, text: 
         }
         repository.put(name, lent)
     config = control.marked(name, "repair", text)
-    config.version_policy.specific.versions[:] = sorted({*serving, *failed})
+    config.version_policy.specific.versions[:] = sorted({*serving, *older, *failed})
     try:
         control.load(target, replica, config, timeout_s)
     finally:

@@ -14,6 +14,7 @@ from . import BadInput
 from .objects import Codec
 
 _TEXT = pd.Index(["text"]).dtype  # object before pandas 3, then "str"
+_BUFFERS_FROM = 256
 _MISSING = {"NA": pd.NA, "NaT": pd.NaT}
 
 
@@ -76,9 +77,10 @@ def _array(column: Any, inner: Codec) -> Any:
     if isinstance(dtype, np.dtype):
         return inner(column.to_numpy())
     if isinstance(dtype, pd.StringDtype):
-        values = array.to_numpy(object, na_value=None).tolist()
-        name = f"string[{dtype.storage}]" if dtype.na_value is pd.NA else "str"
-        return {"$": "strings", "dtype": name, "values": values}
+        node = {"$": "strings", "dtype": f"string[{dtype.storage}]" if dtype.na_value is pd.NA else "str"}
+        if dtype.storage == "pyarrow" and len(array) >= _BUFFERS_FROM and getattr(inner, "binary", False):
+            return {**node, **{key: inner(part) for key, part in _string_buffers(array).items()}}
+        return {**node, "values": array.to_numpy(object, na_value=None).tolist()}
     if isinstance(dtype, pd.CategoricalDtype):
         categories = _index(dtype.categories, inner)
         return {
@@ -102,6 +104,35 @@ def _array(column: Any, inner: Codec) -> Any:
         values = array.to_numpy(dtype.numpy_dtype, na_value=dtype.numpy_dtype.type(0))
         return {"$": "masked", "array": inner(values), "missing": inner(array.isna())}
     raise BadInput(f"A column of type {dtype} cannot be sent.")
+
+
+def _string_buffers(array: Any) -> dict[str, np.ndarray]:
+    import pyarrow as pa
+
+    texts = pa.chunked_array(array.__arrow_array__()).cast(pa.large_string()).combine_chunks()
+    offsets = np.frombuffer(texts.buffers()[1], np.int64)[texts.offset :][: len(texts) + 1]
+    utf8 = np.frombuffer(texts.buffers()[2] or b"", np.uint8)[offsets[0] : offsets[-1]]
+    return {"utf8": utf8, "offsets": offsets - offsets[0], "missing": np.asarray(array.isna())}
+
+
+def _strings(node: dict[str, Any], inner: Codec) -> Any:
+    as_objects = node["dtype"] == "str" and not isinstance(_TEXT, pd.StringDtype)
+    values = node.get("values")
+    if values is None:
+        utf8, offsets, missing = (inner(node[key]) for key in ("utf8", "offsets", "missing"))
+        if not as_objects and pd.api.types.pandas_dtype(node["dtype"]).storage == "pyarrow":
+            import pyarrow as pa
+
+            buffers = [pa.py_buffer(part) for part in (np.packbits(~missing, bitorder="little"), offsets, utf8)]
+            texts = pa.Array.from_buffers(pa.large_string(), len(missing), buffers)
+            texts.validate(full=True)
+            return pd.api.types.pandas_dtype(node["dtype"]).__from_arrow__(texts)
+        data, edges = utf8.tobytes(), offsets.tolist()
+        values = [None if gap else data[start:stop].decode() for start, stop, gap in zip(edges, edges[1:], missing)]
+    values = np.fromiter(values, object, len(values))
+    if as_objects:
+        values[pd.isna(values)] = np.nan
+    return values if as_objects else pd.array(values, dtype=node["dtype"])
 
 
 def _zone(zone: Any) -> str | float:
@@ -147,11 +178,7 @@ def decode(node: dict[str, Any], inner: Codec) -> Any:
 def _extension_array(node: dict[str, Any], inner: Codec) -> Any:
     tag = node["$"]
     if tag == "strings":
-        values = np.fromiter(node["values"], object, len(node["values"]))
-        if node["dtype"] == "str" and not isinstance(_TEXT, pd.StringDtype):
-            values[pd.isna(values)] = np.nan
-            return values
-        return pd.array(values, dtype=node["dtype"])
+        return _strings(node, inner)
     if tag == "category":
         return pd.Categorical.from_codes(inner(node["codes"]), inner(node["categories"]), node["ordered"])
     if tag == "zoned":

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from mlflow.exceptions import MlflowException
 
-from . import BadInput, casts, rows
+from . import BadInput, casts, rows, shortcuts
 from .frames import column_types, is_numeric_block
 from .tensors import Port
 
@@ -29,6 +29,8 @@ class Scorer:
             for position, port in enumerate(self._ports)
             if port["kind"] in _NUMBERS
         }
+        floats = {port["kind"] for port in self._ports} in ({"double"}, {"float"})
+        self._takes_array = floats and shortcuts.takes_array(self.model, list(self._numbers))
         self.no_rows: Any = np.empty(0)
         self._proven: dict[Any, bool] = {}
         # MLflow rebuilds a frame column by column to check it, which costs more than most models do.
@@ -47,6 +49,8 @@ class Scorer:
     def _predict(self, data: Any, params: dict[str, Any] | None) -> Any:
         try:
             if isinstance(data, pd.DataFrame) and self._matches_signature(data):
+                if self._takes_array and not (params or self.param_names):
+                    return self.model._predict_fn(np.asfortranarray(data.to_numpy()))
                 return self._unchecked.predict(_as_mlflow_lays_out(data), params=params)
             return self.model.predict(self._conform(data), params=params)
         except MlflowException as error:

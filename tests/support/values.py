@@ -65,6 +65,8 @@ VALUES = {
     "series": pd.Series([1.5, 2], ["a", "b"], name="score"),
     "every column": EVERY_COLUMN,
     "numbers": pd.DataFrame(np.eye(2), index=[10, 5]),
+    "long text": pd.Series(["skip", "é\0", None, ""] * 200, dtype="string[pyarrow]")[1:],
+    "long default text": pd.DataFrame({"t": ["é", "", "b"] * 200})[2:],
     "no rows": EVERY_COLUMN.iloc[:0],
     "no columns": pd.DataFrame(index=range(2)),
     "repeated names": pd.DataFrame([[1, "a"]], columns=["x", "x"]),
