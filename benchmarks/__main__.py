@@ -10,7 +10,7 @@ from pathlib import Path
 
 from support.servers import Triton
 
-GROUPS = ["models", "wire", "growth"]
+GROUPS = ["models", "wire", "growth", "sync"]
 
 
 def main(groups: list[str]) -> None:

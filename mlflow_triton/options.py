@@ -15,6 +15,8 @@ from .errors import InvalidInput
 
 log = logging.getLogger(__name__)
 
+PATHS = ("config",)
+
 
 class Options(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
@@ -71,10 +73,11 @@ def parse(given: Mapping[str, Any] | None, inherited: Mapping[str, Any] | None =
             raise InvalidInput(
                 f"{unknown('option', key, list(Options.model_fields))} See `mlflow deployments help -t triton`."
             )
-    if "version" in given:
+    if "version" in given and inherited is None:
         log.warning("The option 'version' is ignored. Put the version in the model URI: models:/NAME/VERSION.")
-    if isinstance(given.get("config"), str) and given["config"]:
-        given["config"] = os.path.abspath(os.path.expanduser(given["config"]))
+    for key in PATHS:
+        if isinstance(given.get(key), str) and given[key]:
+            given[key] = os.path.abspath(os.path.expanduser(given[key]))
     merged = {key: item for key, item in {**(inherited or {}), **given}.items() if item not in (None, "")}
     try:
         return Options(**merged)

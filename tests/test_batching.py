@@ -101,7 +101,7 @@ def test_merging_keeps_each_callers_index_and_categories():
     assert_same([job.result for job in jobs], [codes(frame, None) for frame in frames])
 
 
-def test_the_knobs_and_the_warm_up_reach_an_onnx_config(client, name, tmp_path):
+def test_the_knobs_reach_an_onnx_config(client, name, tmp_path):
     options = {"max_batch_size": 32, "max_queue_delay_us": 50, "max_queue_size": 7, "instances": 3, "device": "cpu"}
     path = save_onnx(tmp_path, scale_graph(2), input_example=np.tile(X, (3, 1)), save_as_external_data=False)
     client.create_deployment(name, path, config={**options, "threads": 2, "inter_op_threads": 4})
@@ -112,6 +112,6 @@ def test_the_knobs_and_the_warm_up_reach_an_onnx_config(client, name, tmp_path):
         queue["max_queue_delay_microseconds"],
         queue["default_queue_policy"]["max_queue_size"],
     )
-    assert (*found, group["count"], group["kind"], len(config["model_warmup"])) == (32, 50, 7, 3, "KIND_CPU", 1)
+    assert (*found, group["count"], group["kind"]) == (32, 50, 7, 3, "KIND_CPU")
     keys = ("intra_op_thread_count", "inter_op_thread_count", "execution_mode")
     assert [config["parameters"][key]["string_value"] for key in keys] == ["2", "4", "1"]

@@ -8,7 +8,7 @@ import click
 from mlflow.exceptions import MlflowException
 
 from ..deployments import warn_of_rival_plugins
-from . import predict, publish, releases, server
+from . import predict, publish, releases, server, sync
 
 
 class _Commands(click.Group):
@@ -26,5 +26,14 @@ def main() -> None:
     warn_of_rival_plugins()
 
 
-for command in (server.server, publish.publish, predict.predict, releases.status, releases.history, releases.rollback):
+for command in (
+    server.server,
+    publish.publish,
+    sync.sync,
+    sync.webhook,
+    predict.predict,
+    releases.status,
+    releases.history,
+    releases.rollback,
+):
     main.add_command(command)

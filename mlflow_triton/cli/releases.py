@@ -41,7 +41,7 @@ def _note(row: dict[str, Any], replica: dict[str, Any]) -> str:
     held = row.get("rolled_back_from")
     notes = [
         replica["reason"] or (row["reason"] if row["state"] == "READY" else ""),
-        held and f"Rolled back by hand from {held}.",
+        held and f"Rolled back by hand from {held}; sync leaves it until its model moves on.",
     ]
     return " ".join(filter(None, notes))
 

@@ -17,7 +17,7 @@ from ..record import CONFIG, JOURNAL, KEPT_RELEASES, RECORD, Files, Journal, Rec
 from ..repositories.protocol import size_of
 from ..runtime import ROWS_INTERACT
 from ..sources import Source
-from . import checks, control, warmup
+from . import checks, control
 from .switch import exclusive, fingerprint, fingerprint_of, settle, switch
 from .target import Target
 
@@ -48,7 +48,8 @@ def create(
         if not chosen.dry_run:
             control.check_control(target)
             for replica in target.server.replicas:
-                if control.live_config(replica, name):
+                serving = control.serves(replica, name)
+                if serving is not None and not (serving and managed_by):  # sync refills an emptied repository
                     raise AlreadyExists(
                         f"Triton at {replica.address} already serves {name!r}, but not from "
                         f"{target.repository.location()}. Check TRITON_MODEL_REPO, or choose another name."
@@ -59,12 +60,10 @@ def create(
         return _deploy(target, blank, sources.pin(uri), flavor, chosen)
 
 
-def update(target: Target, name: str, uri: str | sources.Pinned | None, flavor: str | None, config: Config) -> Outcome:
-    with _held(
-        target,
-        name,
-        options.parse({key: (config or {})[key] for key in ("timeout", "dry_run") if key in (config or {})}),
-    ):
+def update(
+    target: Target, name: str, uri: str | None, flavor: str | None, config: Config, managed_by: str | None = None
+) -> Outcome:
+    with _held(target, name, options.parse(config)):
         record = target.existing(name)
         live = record.live
         chosen = options.parse(config, live.options)
@@ -75,8 +74,9 @@ def update(target: Target, name: str, uri: str | sources.Pinned | None, flavor: 
                 sources.pin(live.resolved_uri or live.mlflow_model_uri), typed=live.mlflow_model_uri
             )
         else:
-            pinned = uri if isinstance(uri, sources.Pinned) else sources.pin(uri)
-        return _deploy(target, record, pinned, flavor, chosen, pinned_anew=uri is not None)
+            pinned, record.rolled_back_from = sources.pin(uri), None
+        record.managed_by = managed_by or record.managed_by
+        return _deploy(target, record, pinned, flavor, chosen)
 
 
 def rollback(target: Target, name: str, to: str | None = None) -> Outcome:
@@ -92,16 +92,18 @@ def rollback(target: Target, name: str, to: str | None = None) -> Outcome:
             )
         control.check_control(target)
         release = earlier[to or record.releases[1].id].model_copy(update={"action": "rollback", "deployed_at": now()})
-        last_deployed = record.rolled_back_from or record.live.resolved_uri
-        held = None if last_deployed == release.resolved_uri else last_deployed
+        newest = max(record.releases, key=lambda each: int(each.id[1:].partition("-")[0]))
+        held = None if release.id == newest.id else record.rolled_back_from or record.live.resolved_uri
         with target.repository.archived(name, release.id) as files:
             return _go_live(target, record.model_copy(update={"rolled_back_from": held}), release, files, None)
 
 
-def reload(target: Target, name: str) -> None:
+def reload(target: Target, name: str) -> Record:
     """Have every replica serve the recorded release."""
     with exclusive(target, name, Options().timeout):
-        _reload(target, target.existing(name))
+        record = target.existing(name)
+        _reload(target, record)
+        return record
 
 
 def delete(target: Target, name: str, config: Config = None) -> None:
@@ -133,17 +135,8 @@ def _held(target: Target, name: str, chosen: Options) -> contextlib.AbstractCont
     return contextlib.nullcontext() if chosen.dry_run else exclusive(target, name, chosen.timeout)
 
 
-def _deploy(
-    target: Target,
-    record: Record,
-    pinned: sources.Pinned,
-    flavor: str | None,
-    chosen: Options,
-    pinned_anew: bool = True,
-) -> Outcome:
+def _deploy(target: Target, record: Record, pinned: sources.Pinned, flavor: str | None, chosen: Options) -> Outcome:
     live = record.releases[0] if record.releases else None
-    if pinned_anew:
-        record = record.model_copy(update={"rolled_back_from": None})
     with sources.fetch(pinned) as source:
         if flavor is None and live and live.requested_flavor in source.flavors:
             flavor = live.requested_flavor
@@ -161,7 +154,7 @@ def _deploy(
             deployed_at=now(),
             action="update" if live else "create",
         )
-        if live and _is_same(live, release) and not _changed_by_hand(target, record):
+        if live and _is_same(live, release) and is_intact(target, record):
             return _keep(target, record, release, chosen.dry_run)
         record = record.model_copy(update={"serial": record.serial + 1})
         job = Job(record.name, release.id, source, chosen, _asked_about_backends(target, chosen))
@@ -196,6 +189,11 @@ def _digest(source: Source, chosen: Options) -> str:
     return sources.digest(files)
 
 
+def config_digest(chosen: Options) -> str | None:
+    """Of the file that the option `config` names, so that sync notices an edit."""
+    return sources.digest({CONFIG: Path(chosen.config)}) if chosen.config and Path(chosen.config).is_file() else None
+
+
 def _is_same(live: Release, new: Release) -> bool:
     same_options = Options(**live.options).effective() == Options(**new.options).effective()
     return same_options and (live.digest, live.flavor, live.resolved_uri) == (
@@ -205,9 +203,9 @@ def _is_same(live: Release, new: Release) -> bool:
     )
 
 
-def _changed_by_hand(target: Target, record: Record) -> bool:
+def is_intact(target: Target, record: Record) -> bool:
     repository, name = target.repository, record.name
-    return record.live.fingerprint != fingerprint(record.live.id, repository.files(name), repository.read(name, CONFIG))
+    return record.live.fingerprint == fingerprint(record.live.id, repository.files(name), repository.read(name, CONFIG))
 
 
 def _keep(target: Target, record: Record, release: Release, dry_run: bool) -> Outcome:
@@ -231,8 +229,10 @@ def _reload(target: Target, record: Record) -> None:
 
 def _release(target: Target, record: Record, release: Release, job: Job) -> Outcome:
     layout = layouts.lay_out(job, release.flavor)
-    if layout.generated and layout.example is not None:
-        layout.files = warmup.added(layout.files, release.id, layout.example)
+    if release.flavor == "onnx" and layout.example is not None:
+        checks.rehearse_onnx(job.source, layout.example)
+    if job.options.config:
+        layout.details["config_digest"] = config_digest(job.options)
     release.generated, release.details = layout.generated, layout.details
     release.fingerprint = fingerprint_of(release.id, layout.files)
     if job.options.dry_run:
@@ -245,7 +245,7 @@ def _release(target: Target, record: Record, release: Release, job: Job) -> Outc
 
 def _go_live(target: Target, record: Record, release: Release, files: Files, example: Any) -> Outcome:
     name = record.name
-    if record.releases and _changed_by_hand(target, record):
+    if record.releases and not is_intact(target, record):
         record = _with_found_release(target, record)
     before = record if record.releases else None
     others = [each.model_copy() for each in record.releases if each.id != release.id]

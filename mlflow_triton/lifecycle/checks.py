@@ -6,17 +6,24 @@ import json
 import logging
 from typing import Any
 
+import numpy as np
 from mlflow.exceptions import MlflowException
 
 from ..errors import InvalidInput, LoadFailed, ModelFailed
+from ..inference import inputs
 from ..inference.predictor import Predictor
-from ..inference.spec import ModelSpec
+from ..inference.spec import ModelSpec, TensorSpec
+from ..layouts.base import signature
 from ..record import Release
 from ..runtime import ROWS_INTERACT, rows
+from ..sources import Source
 from ..transports import Server
 from ..transports.protocol import Transport
+from ..transports.tensors import datatype_of
 
 log = logging.getLogger(__name__)
+
+REHEARSE_UP_TO_BYTES = 64 << 20
 
 
 def predictor(replica: Transport, name: str) -> Predictor:
@@ -38,6 +45,40 @@ def loaded_release(replica: Transport, name: str, release: Release, example: Any
             log.warning("env=%s differs from the model's own: %s.", release.options["env"], "; ".join(mismatches))
 
 
+def _fails_example(error: Exception) -> LoadFailed:
+    return LoadFailed(
+        f"The model fails on its own input example: {error}\nIf the example is at fault, set check_example=false."
+    )
+
+
+def rehearse_onnx(source: Source, example: Any) -> None:
+    """Try the example here if that is cheap, so that a broken model never gets traffic.
+
+    Triton's own model_warmup would be the place, but one that fails crashes Triton 2.51.
+    """
+    if sum(path.stat().st_size for path in source.files.values()) > REHEARSE_UP_TO_BYTES:
+        return
+    try:
+        import onnxruntime
+
+        quiet = onnxruntime.SessionOptions()
+        quiet.log_severity_level = 4
+        path = source.files[source.inside(source.flavors["onnx"].get("data", "model.onnx"))]
+        session = onnxruntime.InferenceSession(path, quiet, ["CPUExecutionProvider"])
+        specs = {}
+        for each in session.get_inputs():
+            kind = {"float": "float32", "string": "object"}.get(each.type[7:-1], each.type[7:-1])
+            shape = tuple(dim if isinstance(dim, int) else -1 for dim in each.shape)
+            specs[each.name] = TensorSpec(each.name, datatype_of(np.dtype(kind)) or "", shape)
+        feed = inputs.to_arrays(example, ModelSpec("", specs, {}, signature=signature(source)))
+    except Exception:  # the server has the last word
+        return
+    try:
+        session.run(None, feed)
+    except Exception as error:
+        raise _fails_example(error) from error
+
+
 def _try_example(model: Predictor, example: Any, batched: bool) -> None:
     def answer(data: Any) -> dict[str, Any]:
         return model.predict(data)["outputs"].to_dict()
@@ -45,10 +86,7 @@ def _try_example(model: Predictor, example: Any, batched: bool) -> None:
     try:
         whole = answer(example)
     except (InvalidInput, ModelFailed) as error:
-        raise LoadFailed(
-            f"The model fails on its own input example: {error.message}\n"
-            "If the example is at fault, set check_example=false."
-        ) from error
+        raise _fails_example(error) from error
     size = rows.count(example) or 0
     for row in range(min(size, 16) if batched and size > 1 else 0):
         if not rows.agree(rows.cut(whole, row, row + 1), answer(rows.cut(example, row, row + 1))):

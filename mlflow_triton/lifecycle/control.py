@@ -150,8 +150,6 @@ def _load_failure(
             f"Triton at {replica.address} has no {model_config.backend(config)!r} backend, which {config.name!r} "
             f"needs. Use a server that has it. Triton said: {reason}"
         )
-    if "failed to run warmup sample 'input example'" in reason:
-        return LoadFailed(f"The model fails on its own input example: {reason}")
     if "failed to poll" in reason:  # Triton gives the cause only to its log
         causes = []
         if target.log_file:

@@ -134,5 +134,6 @@ def _row(record: Record, indexes: Indexes, pending: bool) -> Row:
         **live.model_dump(include=_SHOWN),
         "format_version": FORMAT_VERSION,
         "rolled_back_from": record.rolled_back_from,
+        "managed_by": record.managed_by,
         "replicas": replicas,
     }

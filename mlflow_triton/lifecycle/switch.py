@@ -23,7 +23,7 @@ from .target import Target
 
 log = logging.getLogger(__name__)
 
-_RELEASE_PATH = re.compile(r"(?:1|warmup)/(r[0-9]+-[0-9a-f]{8})(/|\.py$|-[0-9]+$)")
+_RELEASE_PATH = re.compile(r"1/(r[0-9]+-[0-9a-f]{8})(/|\.py$)")
 
 
 @contextlib.contextmanager

@@ -1,0 +1,82 @@
+"""The HTTP side of a running sync: MLflow's webhooks, /healthz and /metrics."""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import hmac
+import re
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+
+import prometheus_client
+import uvicorn
+from fastapi import FastAPI, Request, Response
+
+from ..errors import InvalidInput
+from .metrics import Metrics
+
+MAX_BODY_BYTES = 1 << 20
+MAX_AGE_S = 300
+
+
+def is_authentic(secret: str, headers: Mapping[str, str], body: bytes) -> bool:
+    delivery, sent_at, signature = (
+        headers.get(f"x-mlflow-{part}", "") for part in ("delivery-id", "timestamp", "signature")
+    )
+    expected = b"v1," + base64.b64encode(
+        hmac.digest(secret.encode(), f"{delivery}.{sent_at}.".encode() + body, "sha256")
+    )
+    fresh = re.fullmatch(r"[0-9]{1,12}", sent_at) is not None and abs(time.time() - int(sent_at)) <= MAX_AGE_S
+    return hmac.compare_digest(expected, signature.encode()) and fresh and bool(secret)
+
+
+def _application(secret: str, wake: Callable[[], None], metrics: Metrics) -> FastAPI:
+    application = FastAPI(openapi_url=None)
+
+    @application.get("/healthz")
+    def health() -> Response:
+        return Response("ok\n")
+
+    @application.get("/metrics")
+    def measures() -> Response:
+        return Response(prometheus_client.generate_latest(metrics.registry), media_type="text/plain; version=0.0.4")
+
+    def answer(status: int, outcome: str) -> Response:
+        metrics.webhooks.labels(outcome).inc()
+        return Response(f"{outcome}\n", status)
+
+    @application.post("/{anywhere:path}")
+    async def webhook(request: Request) -> Response:
+        body = bytearray()
+        async for chunk in request.stream():
+            body += chunk
+            if len(body) > MAX_BODY_BYTES:
+                return answer(413, "too large")
+        if not is_authentic(secret, request.headers, bytes(body)):
+            return answer(401, "bad signature or timestamp")
+        wake()  # the payload is never read: the next pass asks the registry itself
+        return answer(202, "accepted")
+
+    return application
+
+
+@contextlib.contextmanager
+def serving(address: str, secret: str, wake: Callable[[], None], metrics: Metrics) -> Iterator[None]:
+    host, _, port = address.rpartition(":")
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        sock = socket.create_server((host.strip("[]") or "127.0.0.1", int(port)), family=family)
+    except (OSError, ValueError, OverflowError) as error:
+        raise InvalidInput(f"Cannot listen on {address!r}: {error}. Give a free HOST:PORT.") from error
+    options = {"log_config": None, "access_log": False, "limit_concurrency": 256, "timeout_graceful_shutdown": 2}
+    server = uvicorn.Server(uvicorn.Config(_application(secret, wake, metrics), **options))  # type: ignore[arg-type]
+    thread = threading.Thread(target=server.run, args=[[sock]], daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        server.should_exit = True
+        thread.join()
