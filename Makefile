@@ -11,7 +11,7 @@ export UV_FIND_LINKS ?= $(PIP_FIND_LINKS)
 endif
 export MLFLOW_DISABLE_TELEMETRY := true
 
-.PHONY: demo test lint examples bench test-mlflow2 test-installs clean
+.PHONY: demo test lint examples bench test-mlflow2 test-engines test-installs clean
 
 demo: .venv-demo/.ready
 	.venv-demo/bin/python examples/sklearn_pipeline.py
@@ -33,6 +33,10 @@ bench: .venv/.ready .venv-mlserver/.ready
 
 test-mlflow2: .venv-mlflow2/.ready
 	.venv-mlflow2/bin/python -m pytest -n 2 --dist loadfile -m core
+
+test-engines: .venv/.ready .venv-flink/.ready
+	.venv/bin/python -m pytest tests/engines/spark.py
+	.venv-flink/bin/python -m pytest tests/engines/flink.py
 
 test-installs: .venv/.ready
 	bash .ci/installs
@@ -56,6 +60,9 @@ endef
 
 .venv-demo/.ready: setup.py | $(UV)
 	$(call environment,-e .)
+
+.venv-flink/.ready: setup.py | $(UV)
+	$(call environment,-e '.[flink]' hypothesis pytest pytest-timeout)
 
 .venv-mlserver/.ready: .venv/.ready
 	$(call environment,'mlserver==1.7.*' 'mlserver-mlflow==1.7.*' $$($(UV) pip freeze -q --python .venv/bin/python | grep -E '^(mlflow|scikit-learn|xgboost-cpu)=='))

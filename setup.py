@@ -3,11 +3,14 @@ from pathlib import Path
 from setuptools import find_packages, setup
 
 EXTRAS = {
+    "flink": ["apache-flink>=2.3,<3"],
+    "spark": ["pyspark>=4.1"],
     "images": ["Pillow>=10.1"],
     "vertex": ["google-auth[requests]"],
 }
 EXTRAS["test"] = [
     *EXTRAS["images"],
+    *EXTRAS["spark"],
     *EXTRAS["vertex"],
     "hypothesis",
     "import-linter",

@@ -54,6 +54,4 @@ def run(triton: Triton, folder: Path) -> None:
             timing.latency(f"an idle pass over {IDLE} deployments", calls, seconds=0, rounds=1, check=False)
             results = sync.run_once(file)
         downloads = sum("artifact" in path or "download" in path for path, *_ in front.seen)
-        print(
-            f"  {sum(each.action == 'none' for each in results)} in step, {downloads} downloads, {len(front.seen)} registry calls in two passes"
-        )
+        print(f"  {sum(each.action == 'none' for each in results)} in step, {downloads} downloads")

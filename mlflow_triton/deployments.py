@@ -16,6 +16,7 @@ from .errors import InvalidInput, InvalidState, Unavailable, translated
 from .inference import documents, futures, images
 from .inference.predictor import Predictor
 from .inference.sequences import Sequence
+from .inference.spec import ModelSpec
 from .lifecycle import status
 from .lifecycle.target import Target
 from .repositories import Repository, open_repository
@@ -137,6 +138,20 @@ class TritonPlugin(BaseDeploymentClient):
             found = Predictor(self.server(), *key)
             self._predictors[key] = found
         return found
+
+    def describe(self, name: str) -> ModelSpec:
+        """What the server says now that a model takes and gives."""
+        return self._with_predictor(name, {}, lambda predictor: predictor.describe(refresh=True))
+
+    def portable_target(self) -> str:
+        """This target with its addresses spelt out, for processes that lack our environment."""
+        if self._addresses is None:
+            return f"triton://{self.server().replicas[0].address}"
+        return (
+            self.target_uri
+            if "://" in self.target_uri
+            else f"triton://{os.environ.get('TRITON_URL') or 'localhost:8000'}"
+        )
 
     def _with_predictor(self, name: str, options: Row, action: Callable[[Predictor], T]) -> T:
         key = name, options.pop("model_version", None), options.pop("model_uri", None)

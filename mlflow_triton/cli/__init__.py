@@ -8,7 +8,7 @@ import click
 from mlflow.exceptions import MlflowException
 
 from ..deployments import warn_of_rival_plugins
-from . import predict, publish, releases, server, sync
+from . import predict, publish, releases, server, sync, transform
 
 
 class _Commands(click.Group):
@@ -29,6 +29,7 @@ def main() -> None:
 for command in (
     server.server,
     publish.publish,
+    transform.transform,
     sync.sync,
     sync.webhook,
     predict.predict,

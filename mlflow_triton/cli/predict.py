@@ -8,10 +8,10 @@ from typing import IO, Any
 
 import click
 
-from ..batch import readers
-from ..batch.pieces import Reading
 from ..deployments import TritonPlugin
 from ..errors import InvalidInput, translated
+from ..files import readers
+from ..files.pieces import Reading
 from ..inference import results
 from ..runtime import BadInput
 from .common import json_option, reading_options, target_option

@@ -11,24 +11,16 @@ import io
 import re
 import tarfile
 from collections.abc import Iterable, Iterator
-from pathlib import Path
-from typing import Any
 
-import boto3
-from boto3.s3.transfer import ProgressCallbackInvoker, TransferConfig, create_transfer_manager
-from botocore.config import Config
-from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
+from botocore.exceptions import ClientError
 
-from ..errors import Denied, InvalidInput, InvalidState, NotFound, Unavailable
+from ..errors import Denied, NotFound, Unavailable
 from ..record import JOURNAL, Files
 from ..sources import scratch_folder
 from . import s3_lease
-from .protocol import MAX_READ_BYTES, is_bookkeeping, progress, size_of
+from .protocol import MAX_READ_BYTES, is_bookkeeping, size_of
+from .s3_bucket import Bucket
 
-_ADDRESS = re.compile(
-    r"s3://(?:(?P<scheme>https?://)?(?P<host>[^/:@]+:[0-9]+)/)?(?P<bucket>[\w.-]+)(?:/(?P<prefix>.*))?"
-)
-_TRANSFERS = TransferConfig(max_concurrency=8, preferred_transfer_client="classic")
 _DELETES_PER_CALL = 1000
 
 
@@ -36,34 +28,10 @@ class S3Repository:
     shares_disk = False
 
     def __init__(self, address: str) -> None:
-        found = _ADDRESS.fullmatch(address)
-        if not found:
-            raise InvalidInput(
-                "An S3 repository is s3://bucket/prefix or s3://[http(s)://]host:port/bucket/prefix. "
-                "Credentials go in the usual AWS places."
-            )
-        self._address, self._bucket = address.rstrip("/"), found["bucket"]
-        self._root = "".join(f"{part}/" for part in (found["prefix"] or "").split("/") if part)
-        endpoint = found["host"] and f"{found['scheme'] or 'http://'}{found['host']}"
-        config = Config(max_pool_connections=20, connect_timeout=10, retries={"mode": "standard"})
-        with self._errors():
-            self._s3 = boto3.session.Session().client("s3", endpoint_url=endpoint, config=config)
+        self._place = Bucket(address)
+        self._s3, self._errors, self._list = self._place.client, self._place.errors, self._place.listing
+        self._address, self._bucket, self._root = self._place.address, self._place.name, self._place.root
         self._leases: dict[str, s3_lease.Lease] = {}
-
-    @contextlib.contextmanager
-    def _errors(self) -> Iterator[None]:
-        try:
-            yield
-        except NoCredentialsError as error:
-            raise Denied(
-                f"There are no AWS credentials for {self._address}. Set them up as for the aws command."
-            ) from error
-        except BotoCoreError as error:
-            raise Unavailable(f"Cannot reach {self._address}: {error}") from error
-        except ClientError as error:
-            status = error.response["ResponseMetadata"].get("HTTPStatusCode", 500)
-            kind = Denied if status in (401, 403) else Unavailable if status >= 500 else InvalidState
-            raise kind(f"{self._address}: {error}. Check TRITON_MODEL_REPO and the AWS settings.") from error
 
     def location(self, name: str = "") -> str:
         return f"{self._address}/{name}".rstrip("/")
@@ -73,11 +41,6 @@ class S3Repository:
 
     def _aside(self, name: str, suffix: str = "") -> str:
         return f"{self._root}.mlflow-triton.{name}.{suffix}"
-
-    def _list(self, prefix: str, part: str = "Contents", **options: str) -> list[dict[str, Any]]:
-        with self._errors():
-            pages = self._s3.get_paginator("list_objects_v2").paginate(Bucket=self._bucket, Prefix=prefix, **options)
-            return [item for page in pages for item in page.get(part, ())]
 
     def names(self) -> list[str]:
         folders = self._list(self._root, "CommonPrefixes", Delimiter="/")
@@ -118,30 +81,7 @@ class S3Repository:
 
     def _upload(self, name: str, objects: Files) -> None:
         self._check_lease(name)
-        with (
-            self._errors(),
-            progress(f"Uploading {name}", objects) as bar,
-            create_transfer_manager(self._s3, _TRANSFERS) as manager,
-        ):
-            uploads = [
-                manager.upload(
-                    io.BytesIO(source) if isinstance(source, bytes) else str(source),
-                    self._bucket,
-                    key,
-                    subscribers=[ProgressCallbackInvoker(bar.update)],
-                )
-                for key, source in objects.items()
-            ]
-            for upload in uploads:
-                upload.result()
-
-    def _download(self, keys: Iterable[str], folder: Path) -> list[Path]:
-        """Into numbered files, so that no key can name a path of ours."""
-        targets = {key: folder / str(number) for number, key in enumerate(keys)}
-        with self._errors(), create_transfer_manager(self._s3, _TRANSFERS) as manager:
-            for download in [manager.download(self._bucket, key, str(path)) for key, path in targets.items()]:
-                download.result()
-        return list(targets.values())
+        self._place.upload(name, objects)
 
     def _delete(self, name: str, keys: list[str]) -> None:
         for start in range(0, len(keys), _DELETES_PER_CALL):
@@ -185,7 +125,7 @@ class S3Repository:
         if not self._list(key):
             raise NotFound(f"The files of release {release} are gone from {self._address}. Deploy its model again.")
         with scratch_folder() as folder:
-            (packed,) = self._download([key], folder)
+            (packed,) = self._place.download([key], folder)
             files: Files = {}
             with tarfile.open(packed, "r:") as tar:
                 for number, entry in enumerate(tar):
@@ -201,7 +141,7 @@ class S3Repository:
     def present(self, name: str) -> Iterator[Files]:
         paths = list(self.files(name))
         with scratch_folder() as folder:
-            yield dict(zip(paths, self._download((self._key(name, path) for path in paths), folder)))
+            yield dict(zip(paths, self._place.download((self._key(name, path) for path in paths), folder)))
 
     def prune(self, name: str, keep: Iterable[str]) -> None:
         aside, kept = self._aside(name), {f"{release}.tar" for release in keep}

@@ -72,7 +72,7 @@ class Server:
         return [self._write(job, request) for job, request in zip(jobs, requests)]
 
     def _read(self, request: dict[str, Any]) -> Job:
-        from . import BadInput, codec, merging, tensors
+        from . import BadInput, codec, example, merging, tensors
 
         try:
             if "encoded" not in request:
@@ -80,6 +80,10 @@ class Server:
                 given = json.loads(request["parameters"] or "{}")
                 return merging.Job(data, {key: given[key] for key in self.score.param_names & set(given)} or None)
             body = codec.loads(request["encoded"])
+            if isinstance(body, dict) and "example" in body:
+                data, params = example.load(self.score.model, self.path)
+                answer = None if data is None else self.score(data, body.get("params") or params)
+                return merging.Job(result={"answer": answer})
             if isinstance(body, dict) and "mismatches" in body:
                 return merging.Job(result=_mismatches(self.path))
             if not isinstance(body, dict) or "data" not in body or not isinstance(body.get("params") or {}, dict):

@@ -29,8 +29,8 @@ def pieces(file: BinaryIO, reading: Reading) -> Iterator[Piece]:
             name for name in parquet.schema_arrow.names if wanted.named or name not in index or name in reading.keep
         ]
         features = [name for name in header if name not in reading.keep]
-        if wanted.matrix and len(features) == 1 and pa.types.is_nested(parquet.schema_arrow.field(features[0]).type):
-            wanted = columns.Columns((columns.Column(wanted.key, "json"),))  # each row as one list
+        if len(features) == 1 and pa.types.is_nested(parquet.schema_arrow.field(features[0]).type):
+            wanted = wanted.for_lists()
         places, kept = columns.match(wanted, header, reading.keep)
         used = {header[place]: column for place, column in places.items()}
         keep = {name: header[place] for name, place in kept.items()}
@@ -63,7 +63,9 @@ def to_frame(arrays: list[Any], wanted: list[columns.Column]) -> pd.DataFrame:
         if pa.types.is_timestamp(array.type) and column.kind == "datetime":
             array = array.cast(pa.timestamp(array.type.unit))  # in UTC: MLflow's datetime has no zone
         if pa.types.is_nested(array.type):
-            converted[name] = pd.Series(array.to_pylist(maps_as_pydicts="strict"), dtype=object)
+            cells = array.to_pylist()
+            cells = [cell if cell is None else dict(cell) for cell in cells] if pa.types.is_map(array.type) else cells
+            converted[name] = pd.Series(cells, dtype=object)
         else:
             converted[name] = array.to_pandas(date_as_object=False)
     return pd.DataFrame(converted)

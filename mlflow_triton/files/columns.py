@@ -50,6 +50,10 @@ class Columns:
     def named(self) -> bool:
         return bool(self.each) and self.each[0].name is not None
 
+    def for_lists(self) -> Columns:
+        """For a source that holds each row of the matrix as one list."""
+        return Columns((Column(self.key, "json"),)) if self.matrix else self
+
     def shaped(self, frame: pd.DataFrame) -> Any:
         """A frame of these columns, as the model takes it."""
         if not self.matrix or any(

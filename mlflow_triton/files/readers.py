@@ -14,7 +14,7 @@ import numpy as np
 from ..inference import documents, images
 from ..inference.spec import ModelSpec
 from ..runtime import BadInput, rows
-from . import delimited, json_files, parquet, text
+from . import delimited, json_files, parquet, recordio, text
 from .pieces import Piece, Reading
 
 READERS: dict[str, Callable[[BinaryIO, Reading], Iterator[Piece]]] = {
@@ -23,20 +23,35 @@ READERS: dict[str, Callable[[BinaryIO, Reading], Iterator[Piece]]] = {
     "jsonl": json_files.lines,
     "json": json_files.document,
     "parquet": parquet.pieces,
+    "recordio": recordio.pieces,
+    "image": recordio.image_file,
 }
 _SUFFIXES = {
-    **{f".{kind}": kind for kind in (*READERS, "npy", "npz")},
+    **{f".{kind}": kind for kind in (*READERS.keys() - {"image"}, "npy", "npz")},
     ".txt": "csv",
     ".tab": "tsv",
     ".ndjson": "jsonl",
     ".jsonlines": "jsonl",
     ".pq": "parquet",
+    ".rec": "recordio",
+    ".pbr": "recordio",
     **dict.fromkeys(images.SUFFIXES, "image"),
 }
 
 
 def format_of(name: str) -> str | None:
     return _SUFFIXES.get(PurePath(name.lower().removesuffix(".gz")).suffix)
+
+
+def format_named(content_type: str) -> str:
+    """The format that a media type, or just an extension, stands for."""
+    kind, _, subtype = content_type.partition(";")[0].strip().lower().rpartition("/")
+    word = subtype.removeprefix("x-").removeprefix("vnd.apache.").removesuffix("-protobuf")
+    aliases = {"tab-separated-values": "tsv", "plain": "csv", "image": "image"}
+    found = "image" if kind == "image" else aliases.get(word) or _SUFFIXES.get(f".{word.lstrip('.')}")
+    if found is None or found not in READERS:
+        raise BadInput(f"The content type {content_type!r} is none of {list(READERS)}.")
+    return found
 
 
 def unzipped(file: BinaryIO) -> BinaryIO:
@@ -53,7 +68,9 @@ def pieces(file: BinaryIO, kind: str, reading: Reading) -> Iterator[Piece]:
 
 
 def model_input(data: Any, model: ModelSpec) -> Any:
-    return documents.interpret(list(data), model)[0] if isinstance(data, json_files.Records) else data
+    if not isinstance(data, json_files.Records):
+        return data
+    return documents.interpret(list(data), model)[0]
 
 
 def read_whole(path: Path, reading: Reading) -> tuple[Any, dict[str, Any] | None]:

@@ -1,0 +1,120 @@
+"""A model's answer as an Arrow table with one row for each record."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from ..errors import InvalidState
+from ..inference.predictor import Predictor
+from ..inference.results import jsonable
+from ..runtime import rows
+from ..transports.tensors import DTYPES
+
+PREDICTION = "prediction"
+_COLUMN_TYPES = {
+    "boolean": pa.bool_(),
+    "integer": pa.int32(),
+    "long": pa.int64(),
+    "float": pa.float32(),
+    "double": pa.float64(),
+    "string": pa.string(),
+    "binary": pa.binary(),
+    "datetime": pa.timestamp("us"),
+}
+
+
+def answer_of(result: Any) -> Any:
+    """What `predict` returned, without its wrapping. Triton's strings become text where they are text."""
+    if isinstance(result, dict):
+        return result["predictions"]
+    return decoded(result["outputs"].to_dict())
+
+
+def decoded(outputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    def text(array: np.ndarray) -> np.ndarray:
+        try:
+            return np.array([cell.decode() for cell in array.flat], object).reshape(array.shape)
+        except UnicodeDecodeError:
+            return array
+
+    return {name: text(array) if array.dtype == object else array for name, array in outputs.items()}
+
+
+def from_answer(answer: Any, count: int) -> pa.Table:
+    if rows.count(answer) != count:
+        if count != 1:
+            raise InvalidState(
+                f"The model does not give one result for each of {count} records. Use --strategy single."
+            )
+        answer = [answer]
+    if isinstance(answer, list):
+        answer = [each.model_dump() if hasattr(each, "model_dump") else each for each in answer]
+        if answer and all(isinstance(each, dict) for each in answer):
+            answer = {
+                key: [each.get(key) for each in answer] for key in dict.fromkeys(key for each in answer for key in each)
+            }
+    named = answer.items() if isinstance(answer, (dict, pd.DataFrame)) else [(PREDICTION, answer)]
+    return pa.table({str(name): _column(values) for name, values in named})
+
+
+def _column(values: Any) -> Any:
+    if isinstance(values, np.ndarray) and values.ndim == 2 and values.shape[1] == 1:
+        values = values[:, 0]
+    if isinstance(values, np.ndarray) and values.dtype.names:
+        return pa.array(jsonable(values))
+    if isinstance(values, np.ndarray) and values.ndim > 1:
+        array = _column(values.ravel())
+        for depth in range(values.ndim - 1, 0, -1):
+            array = pa.ListArray.from_arrays(
+                np.arange(np.prod(values.shape[:depth]) + 1, dtype=np.int32) * values.shape[depth], array
+            )
+        return array
+    if isinstance(values, np.ndarray) and values.dtype.name in ("float16", "bfloat16"):
+        values = values.astype(np.float32)
+    try:
+        array = pa.array(values)
+    except (pa.ArrowException, OverflowError):  # of mixed types
+        return pa.array([None if each is None else json.dumps(each) for each in jsonable(values)], pa.string())
+    if pa.types.is_dictionary(array.type):
+        array = array.cast(array.type.value_type)
+    return array.cast(pa.string()) if pa.types.is_large_string(array.type) else array
+
+
+def join(tables: list[pa.Table]) -> pa.Table:
+    try:
+        return pa.concat_tables(tables, promote_options="permissive")
+    except pa.ArrowException as error:
+        raise InvalidState(f"The model's results change their type from record to record: {error}") from error
+
+
+def result_schema(predictor: Predictor, params: dict[str, Any] | None) -> pa.Schema:
+    """The columns of `from_answer`, before any data is seen."""
+    model = predictor.describe()
+    if model.kind == "pyfunc":  # its answer to its own example is surer than its signature
+        answer = predictor.ask_worker({"example": True, "params": params})["predictions"]["answer"]
+        if rows.count(answer):
+            return from_answer(answer, rows.count(answer) or 0).schema
+    if model.kind in (None, "onnx"):
+        outputs = [(each.name, DTYPES[each.datatype], each.shape) for each in model.outputs.values()]
+        return pa.schema([(name, _tensor_type(dtype, shape)) for name, dtype, shape in outputs])
+    fields = []
+    for each in model.signature.get("outputs", ()):
+        tensor = each.get("tensor-spec")
+        kind = _tensor_type(np.dtype(tensor["dtype"]), tensor["shape"]) if tensor else _COLUMN_TYPES.get(each["type"])
+        fields.append((str(each.get("name", PREDICTION)), kind))
+    if not fields or any(kind is None for _, kind in fields):
+        raise InvalidState("The model has no input example and no flat output signature to give its result's type.")
+    return pa.schema(fields)
+
+
+def _tensor_type(dtype: np.dtype, shape: Any) -> pa.DataType:
+    narrow = dtype.name in ("float16", "bfloat16")
+    kind = pa.string() if dtype.kind in "OUS" else pa.float32() if narrow else pa.from_numpy_dtype(dtype)
+    for _ in () if tuple(shape[1:]) == (1,) else shape[1:]:
+        kind = pa.list_(kind)
+    return kind

@@ -1,0 +1,41 @@
+"""`mlflow-triton transform`."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import click
+
+from .. import batch
+from .common import json_option, print_json, reading_options, target_option
+
+
+def _one_of(*words: str) -> click.Choice[str]:
+    return click.Choice(words, case_sensitive=False)
+
+
+@click.command()
+@click.argument("name")
+@click.option("--input", required=True, metavar="SRC", help="A file, a folder or s3://bucket/prefix.")
+@click.option("--output", required=True, metavar="DST", help="A folder or s3://bucket/prefix.")
+@target_option
+@click.option("--split", type=_one_of("line", "recordio", "none"), help="What a record is. Default: by the format.")
+@click.option("--strategy", type=_one_of("multi", "single"), help="Many records in a request, or one.")
+@click.option("--max-payload-mb", type=float, help="Most of a file in one request. Default: 6.")
+@click.option("--content-type", help="The inputs' format, such as text/csv. Default: by the extension.")
+@click.option("--accept", help="The outputs' format. Default: the input's.")
+@click.option("--assemble-with", type=_one_of("line", "none"), help="What follows each reply in the output.")
+@click.option("--concurrency", type=int, help="Requests at once. Default: 3.")
+@click.option("--keep", metavar="COL,...", help="Columns to copy to the output, such as ids.")
+@click.option("--on-error", type=_one_of("stop", "skip"), help="skip puts bad records into FILE.rejects.")
+@click.option("--engine", type=_one_of(*batch.ENGINES), default="local", help="What spreads the files.")
+@reading_options
+@json_option
+def transform(as_json: bool, **options: Any) -> None:
+    """Score every file under SRC into DST/<its relative path>.out. A rerun skips finished files."""
+    summary = batch.transform(**options)
+    if as_json:
+        print_json({"rows": summary.rows, "rejected": summary.rejected, **dataclasses.asdict(summary)})
+    else:
+        click.echo(summary)

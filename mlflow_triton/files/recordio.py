@@ -1,0 +1,144 @@
+"""Binary records: image files, and RecordIO files of images, JSON, CSV rows or SageMaker's protobuf."""
+
+from __future__ import annotations
+
+import base64
+import functools
+import itertools
+import json
+import struct
+from collections.abc import Iterator
+from typing import Any, BinaryIO
+
+import numpy as np
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from google.protobuf.message import DecodeError
+
+from ..inference import images
+from ..runtime import BadInput
+from . import json_files
+from .pieces import Piece, Reading, Rows, too_large
+
+MAGIC = struct.pack("<I", 0xCED7230A)
+MAX_FEATURES = 1 << 24
+_IMAGE_STARTS = (b"\xff\xd8\xff", b"\x89PNG", b"GIF8", b"RIFF")
+_IMAGE_HEADER = struct.Struct("<IfQQ")  # MXNet's im2rec: the number of further labels, a label, two ids
+
+
+class Images(list[Any]):
+    """Decoded images, which are stacked when sent."""
+
+
+def records(file: BinaryIO, max_bytes: int) -> Iterator[bytes]:
+    """A payload that holds the magic number is stored in parts, split there."""
+    parts, number = [], 1
+    while head := file.read(8):
+        if len(head) < 8 or head[:4] != MAGIC:
+            raise BadInput(f"At record {number}, it is not RecordIO, or it is damaged.")
+        flag, size = divmod(int.from_bytes(head[4:], "little"), 1 << 29)
+        if size + sum(len(part) + 4 for part in parts) > max_bytes:
+            raise too_large(f"record {number}", max_bytes)
+        parts.append(file.read(size + -size % 4)[:size])
+        if len(parts[-1]) < size:
+            break
+        if flag in (0, 3):
+            yield MAGIC.join(parts)
+            parts, number = [], number + 1
+    if parts:
+        raise BadInput(f"It ends in the middle of record {number}.")
+
+
+def pieces(file: BinaryIO, reading: Reading) -> Iterator[Piece]:
+    source = records(file, reading.max_bytes)
+    first = next(source, None)
+    if first is None:
+        return
+    is_image = _image(first) is not None
+    group: list[tuple[str, bytes]] = []
+    size, most = 0, images.format_of(reading.model, reading.scaling).batch if is_image else None
+    parse = _images if is_image else _values
+    for number, payload in enumerate(itertools.chain([first], source), 1):
+        if group and (size + len(payload) > reading.max_bytes or len(group) == most):
+            yield functools.partial(parse, group, reading)
+            group, size = [], 0
+        group.append((f"record {number}", payload))
+        size += len(payload)
+    yield functools.partial(parse, group, reading)
+
+
+def image_file(file: BinaryIO, reading: Reading) -> Iterator[Piece]:
+    content = file.read(reading.max_bytes + 1)
+    if len(content) > reading.max_bytes:
+        raise too_large("record 1", reading.max_bytes)
+    yield functools.partial(_images, [("record 1", content)], reading)
+
+
+def _image(payload: bytes) -> bytes | None:
+    labels = _IMAGE_HEADER.unpack_from(payload)[0] if len(payload) > _IMAGE_HEADER.size else 0
+    return next(
+        (each for each in (payload, payload[_IMAGE_HEADER.size + 4 * labels :]) if each.startswith(_IMAGE_STARTS)), None
+    )
+
+
+def _images(group: list[tuple[str, bytes]], reading: Reading) -> Rows:
+    form, good, bad = images.format_of(reading.model, reading.scaling), Images(), {}
+    for row, (_, payload) in enumerate(group):
+        try:
+            good.append(form.read(_image(payload) or payload))
+        except BadInput as error:
+            bad[row] = str(error)
+    return Rows(len(group), good, lambda row: (group[row][0], ""), bad)
+
+
+def _values(group: list[tuple[str, bytes]], reading: Reading) -> Rows:
+    found = json_files.from_records([(place, _as_json(payload)) for place, payload in group], reading)
+    found.bad = dict.fromkeys(
+        found.bad, "It is not SageMaker's protobuf, JSON or a row of numbers that fits the model."
+    )
+    found.locate = lambda row: (group[row][0], base64.b64encode(group[row][1]).decode())
+    return found
+
+
+def _as_json(payload: bytes) -> str:
+    if payload.lstrip()[:1] in (b"[", b"{") and payload[:1] != b"\n":
+        return payload.decode(errors="replace")
+    try:
+        (feature,) = (each.value for each in record_class().FromString(payload).features if each.key == "values")
+        ((_, tensor),) = feature.ListFields()
+    except (DecodeError, ValueError):
+        return f"[{payload.decode(errors='replace')}]"  # a CSV row of numbers reads as JSON
+    if not tensor.shape or not (tensor.keys or not tensor.values):
+        return json.dumps(list(tensor.values))
+    if (
+        tensor.shape[0] > MAX_FEATURES
+        or len(tensor.keys) != len(tensor.values)
+        or max(tensor.keys, default=0) >= tensor.shape[0]
+    ):
+        return ""
+    dense = np.zeros(tensor.shape[0])
+    dense[list(tensor.keys)] = list(tensor.values)
+    return json.dumps(dense.tolist())
+
+
+@functools.cache
+def record_class() -> Any:
+    """The part of SageMaker's Record message that holds features."""
+    kind = descriptor_pb2.FieldDescriptorProto
+    one, many = kind.LABEL_OPTIONAL, kind.LABEL_REPEATED
+
+    def field(name: str, number: int, of: Any, label: Any) -> dict[str, Any]:
+        typed = {"type": kind.TYPE_MESSAGE, "type_name": f".{of}"} if isinstance(of, str) else {"type": of}
+        return {"name": name, "number": number, "label": label, **typed}
+
+    tensors = {"Float32": (2, kind.TYPE_FLOAT), "Float64": (3, kind.TYPE_DOUBLE), "Int32": (7, kind.TYPE_INT32)}
+    sparse = [field("keys", 2, kind.TYPE_UINT64, many), field("shape", 3, kind.TYPE_UINT64, many)]
+    messages = {
+        **{name: [field("values", 1, of, many), *sparse] for name, (_, of) in tensors.items()},
+        "Value": [field(name.lower(), number, name, one) for name, (number, _) in tensors.items()],
+        "Entry": [field("key", 1, kind.TYPE_STRING, one), field("value", 2, "Value", one)],
+        "Record": [field("features", 1, "Entry", many)],
+    }
+    described: Any = [{"name": name, "field": fields} for name, fields in messages.items()]
+    pool = descriptor_pool.DescriptorPool()
+    pool.Add(descriptor_pb2.FileDescriptorProto(name="record.proto", syntax="proto3", message_type=described))
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Record"))
