@@ -11,13 +11,13 @@ export UV_FIND_LINKS ?= $(PIP_FIND_LINKS)
 endif
 export MLFLOW_DISABLE_TELEMETRY := true
 
-.PHONY: demo test lint examples bench test-mlflow2 test-engines test-installs clean
+.PHONY: demo test lint examples bench test-mlflow2 test-engines test-server test-installs clean
 
 demo: .venv-demo/.ready
 	.venv-demo/bin/python examples/sklearn_pipeline.py
 
 test: .venv/.ready
-	.venv/bin/python -m pytest -n 2 --dist loadfile $(TESTS)
+	.venv/bin/python -m pytest -n 4 --dist loadgroup --no-loadscope-reorder $(TESTS)
 
 lint: .venv/.ready
 	.venv/bin/ruff check .
@@ -32,7 +32,12 @@ bench: .venv/.ready .venv-mlserver/.ready
 	.venv/bin/python -m benchmarks $(ONLY)
 
 test-mlflow2: .venv-mlflow2/.ready
-	.venv-mlflow2/bin/python -m pytest -n 2 --dist loadfile -m core
+	.venv-mlflow2/bin/python -m pytest -n 3 --dist loadgroup -m core $$(grep -l mark.core tests/test_*.py)
+
+# Against the server at TRITON_URL, whose empty repository is the folder TRITON_MODEL_REPO.
+test-server: .venv/.ready
+	.venv/bin/python -m pytest --server -k 'not embedded and not too_new' \
+		$(patsubst %,tests/test_%.py,onnx bundles compile native_backends drop_in)
 
 test-engines: .venv/.ready .venv-flink/.ready
 	.venv/bin/python -m pytest tests/engines/spark.py

@@ -3,7 +3,8 @@ from pathlib import Path
 from setuptools import find_packages, setup
 
 EXTRAS = {
-    "flink": ["apache-flink>=2.3,<3"],
+    # Flink pins an older gRPC than later tritonclients import with.
+    "flink": ["apache-flink>=2.3,<3", "tritonclient<2.54"],
     "spark": ["pyspark>=4.1"],
     "images": ["Pillow>=10.1"],
     "vertex": ["google-auth[requests]"],
@@ -19,12 +20,14 @@ EXTRAS["test"] = [
     "mypy",
     "onnxmltools",
     "onnxruntime",
+    "onnxscript",
     "pytest",
     "pytest-timeout",
     "pytest-xdist",
     "ruff",
     "scikit-learn",
     "skl2onnx",
+    "tensorflow-cpu",
     "tokenizers",
     "torch==2.13.0",
     "transformers",

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from support.servers import Triton
 
-GROUPS = ["models", "wire", "growth", "sync"]
+GROUPS = ["models", "wire", "growth", "sync", "batch", "compiled"]
 
 
 def main(groups: list[str]) -> None:

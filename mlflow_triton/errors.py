@@ -53,6 +53,10 @@ class NoModelControl(InvalidState):
     """The server takes no load and unload calls."""
 
 
+class NoBackend(InvalidState):
+    """The server lacks the backend that a config names."""
+
+
 class NoMetadata(InvalidState):
     """The address has only a route for inference."""
 

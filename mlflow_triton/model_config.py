@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from .errors import InvalidInput
@@ -15,6 +16,7 @@ RELEASE = "mlflow_triton_release"
 LOAD = "mlflow_triton_load"
 KIND = "mlflow_triton_kind"
 SIGNATURE = "mlflow_signature"
+RECIPE = "mlflow_triton_recipe"
 MAX_CONFIG_BYTES = 16 << 20
 
 _PLATFORM_BACKENDS = {
@@ -32,6 +34,13 @@ _THREAD_PARAMETERS = {
 }
 
 
+@dataclass(frozen=True)
+class Port:
+    name: str
+    datatype: str
+    shape: list[int]
+
+
 def new(**fields: Any) -> Config:
     from tritonclient.grpc import model_config_pb2
 
@@ -42,6 +51,33 @@ def generated(name: str, release: str, kind: str, **fields: Any) -> Config:
     """The start of a config that selects one release under version 1."""
     config = new(name=name, version_policy={"specific": {"versions": [1]}}, **fields)
     set_parameters(config, {RELEASE: release, KIND: kind})
+    return config
+
+
+def for_tensors(
+    name: str,
+    release: str,
+    kind: str,
+    backend: str,
+    filename: str,
+    inputs: list[Port],
+    outputs: list[Port],
+    options: Options,
+) -> Config:
+    """The config of one file on a native backend."""
+    batched = bool(options.max_batch_size)
+    config = generated(name, release, kind, backend=backend, default_model_filename=f"{release}/{filename}")
+    if backend == "tensorflow":
+        config.platform = "tensorflow_savedmodel"
+    for tensors, ports in ((config.input, inputs), (config.output, outputs)):
+        for port in ports:
+            if batched and port.shape[:1] != [-1]:
+                raise InvalidInput(f"max_batch_size needs a free first dimension, and {port.name!r} is {port.shape}.")
+            add_tensor(tensors, port.name, port.datatype, port.shape, batched)
+    if batched:
+        config.max_batch_size = options.max_batch_size
+        config.dynamic_batching.SetInParent()
+    apply_options(config, options)
     return config
 
 

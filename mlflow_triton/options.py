@@ -15,7 +15,9 @@ from .errors import InvalidInput
 
 log = logging.getLogger(__name__)
 
-PATHS = ("config",)
+PATHS = ("config", "compile_data")
+MODEL_DEFAULTS = "triton_options"
+"""The key in a model's metadata under which it can bring options of its own."""
 
 
 class Options(BaseModel):
@@ -43,6 +45,15 @@ class Options(BaseModel):
     device: Literal["auto", "cpu", "gpu"] = Field(default="auto", description="Where they run: auto, cpu or gpu.")
     threads: int | None = Field(default=None, ge=1, le=4096, description="Threads inside one operation.")
     inter_op_threads: int | None = Field(default=None, ge=1, le=4096, description="Operations that run side by side.")
+    compile: Literal["onnx"] | None = Field(
+        default=None,
+        description="onnx converts a scikit-learn, XGBoost, LightGBM or PyTorch model, proves that its answers "
+        "agree, and serves it with no worker.",
+    )
+    compile_data: str | None = Field(default=None, description="A file to compare on, instead of the input example.")
+    tolerance: float = Field(
+        default=1e-4, ge=0, description="How far a compiled model's numbers may differ: absolute, or relative above 1."
+    )
     config: str | None = Field(default=None, description="Path of a config.pbtxt to use instead of the generated one.")
     timeout: float = Field(
         default=1800, gt=0, le=1e6, description="Seconds to wait for the load, building its environment included."

@@ -1,5 +1,6 @@
 import os
 
+OUTER = dict(os.environ)
 for variable in list(os.environ):
     if variable.startswith(("TRITON_", "AWS_", "MLFLOW_TRACKING", "MLFLOW_REGISTRY")):
         del os.environ[variable]
@@ -16,13 +17,33 @@ import uuid
 import hypothesis
 import mlflow
 import pytest
-from support.models import write_files
-from support.servers import BIN, Service, Triton, free_port
+from support.models import THIS_PYTHON, write_files
+from support.servers import BIN, Elsewhere, Service, Triton, free_port
 from support.stores import Bucket, Disk
 from support.zoo import ZOO
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 hypothesis.settings.load_profile("seeded")
+
+
+SLOWEST = ("test_releases", "test_interruptions", "test_sync", "test_native_backends", "test_compile")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--server", action="store_true", help="Share the server at TRITON_URL and TRITON_MODEL_REPO.")
+
+
+def pytest_configure(config):
+    if config.getoption("--server"):
+        THIS_PYTHON.clear()  # that server builds its own environments
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share a module's servers stay on one worker, and the longest groups start first."""
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(item.path.stem + "_s3" * ("[s3" in item.name)))
+    items.sort(key=lambda item: (*SLOWEST, item.path.stem).index(item.path.stem))
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -35,8 +56,12 @@ def registry(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def triton(tmp_path_factory):
+def triton(request, tmp_path_factory):
     """The server that most tests share."""
+    if request.config.getoption("--server"):
+        with Elsewhere(OUTER["TRITON_URL"], OUTER["TRITON_MODEL_REPO"]) as server:
+            yield server
+        return
     with Triton(tmp_path_factory.mktemp("repository")) as server:
         yield server
 

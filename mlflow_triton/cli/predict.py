@@ -56,10 +56,10 @@ def predict(
         raise InvalidInput("Give either images or other files, not both.")
     lines = []
     if pictures:
-        for path, answer in client.predict_images(name, pictures, scaling, params=params, **options).items():
+        for file, answer in client.predict_images(name, pictures, scaling, params=params, **options).items():
             lines.append(
                 json.dumps(
-                    {"file": path, "outputs" if isinstance(answer, dict) else "predictions": results.jsonable(answer)}
+                    {"file": file, "outputs" if isinstance(answer, dict) else "predictions": results.jsonable(answer)}
                 )
             )
     for path in () if pictures else files:

@@ -72,6 +72,7 @@ def of(model: ModelSpec) -> Columns:
                 for each in signature
             )
         )
+    tensors: list[tuple[Any, ...]]
     if model.kind in (None, "onnx"):
         tensors = [
             (each.name, DTYPES[each.datatype].name, each.shape, not each.optional) for each in model.inputs.values()

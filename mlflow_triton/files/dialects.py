@@ -128,7 +128,7 @@ def _first_row(rows: list[Record], wanted: Columns, reading: Reading) -> tuple[i
         return position, False
     if row == [str(number) for number in range(len(row))] and any("." in cell for each in below for cell in each):
         return position, True  # pandas' header for unnamed columns
-    kinds = {each.kind for each in wanted.each} or {wanted.kind}
+    kinds = {each.kind for each in wanted.each} or {wanted.kind or ""}
     if kinds <= {"text", "binary", "json"} and not any(columns.find(name, row) is not None for name in reading.keep):
         if row[0].lstrip().startswith(("[", "{")):
             return position, False

@@ -11,10 +11,10 @@ from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 import numpy as np
-from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from google.protobuf.message import DecodeError
 
 from ..inference import images
+from ..protobufs import message_class
 from ..runtime import BadInput
 from . import json_files
 from .pieces import Piece, Reading, Rows, too_large
@@ -31,7 +31,8 @@ class Images(list[Any]):
 
 def records(file: BinaryIO, max_bytes: int) -> Iterator[bytes]:
     """A payload that holds the magic number is stored in parts, split there."""
-    parts, number = [], 1
+    parts: list[bytes] = []
+    number = 1
     while head := file.read(8):
         if len(head) < 8 or head[:4] != MAGIC:
             raise BadInput(f"At record {number}, it is not RecordIO, or it is damaged.")
@@ -123,22 +124,13 @@ def _as_json(payload: bytes) -> str:
 @functools.cache
 def record_class() -> Any:
     """The part of SageMaker's Record message that holds features."""
-    kind = descriptor_pb2.FieldDescriptorProto
-    one, many = kind.LABEL_OPTIONAL, kind.LABEL_REPEATED
-
-    def field(name: str, number: int, of: Any, label: Any) -> dict[str, Any]:
-        typed = {"type": kind.TYPE_MESSAGE, "type_name": f".{of}"} if isinstance(of, str) else {"type": of}
-        return {"name": name, "number": number, "label": label, **typed}
-
-    tensors = {"Float32": (2, kind.TYPE_FLOAT), "Float64": (3, kind.TYPE_DOUBLE), "Int32": (7, kind.TYPE_INT32)}
-    sparse = [field("keys", 2, kind.TYPE_UINT64, many), field("shape", 3, kind.TYPE_UINT64, many)]
-    messages = {
-        **{name: [field("values", 1, of, many), *sparse] for name, (_, of) in tensors.items()},
-        "Value": [field(name.lower(), number, name, one) for name, (number, _) in tensors.items()],
-        "Entry": [field("key", 1, kind.TYPE_STRING, one), field("value", 2, "Value", one)],
-        "Record": [field("features", 1, "Entry", many)],
-    }
-    described: Any = [{"name": name, "field": fields} for name, fields in messages.items()]
-    pool = descriptor_pool.DescriptorPool()
-    pool.Add(descriptor_pb2.FileDescriptorProto(name="record.proto", syntax="proto3", message_type=described))
-    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Record"))
+    tensors = {"Float32": (2, "float"), "Float64": (3, "double"), "Int32": (7, "int32")}
+    sparse = {"keys": (2, "uint64[]"), "shape": (3, "uint64[]")}
+    return message_class(
+        {
+            "Record": {"features": (1, "Entry[]")},
+            "Entry": {"key": (1, "string"), "value": (2, "Value")},
+            "Value": {name.lower(): (number, name) for name, (number, _) in tensors.items()},
+            **{name: {"values": (1, f"{kind}[]"), **sparse} for name, (_, kind) in tensors.items()},
+        }
+    )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import time
 from collections.abc import Callable, Mapping
@@ -12,7 +13,7 @@ import numpy as np
 
 from .. import settings
 from ..errors import InvalidInput, ModelFailed, NoMetadata, NotFound, TooLarge, translated
-from ..runtime import REQUEST, RESPONSE, BadInput, codec, rows
+from ..runtime import REQUEST, RESPONSE, BadInput, codec, native, rows
 from ..transports import Server, tensors
 from ..transports.protocol import Json, Request
 from ..transports.tensors import Tensor
@@ -69,10 +70,15 @@ class Predictor:
         return self._predict(self.describe(), data, call)
 
     def _predict(self, model: ModelSpec, data: Any, call: Call) -> Any:
-        if model.kind != "pyfunc":
+        if model.kind in (None, "onnx"):
             return results.outputs(self._tensors(model, data, call))
         if call.outputs or call.top_k:
             raise InvalidInput("outputs and top_k are for models with tensor outputs, and this is a pyfunc model.")
+        if model.recipe:  # pyfunc, too, ignores params that the signature lacks
+            arrays = self._tensors(
+                model, native.feed(data, model.recipe), dataclasses.replace(call, params=None) if call.params else call
+            )
+            return results.Predictions(predictions=native.result(arrays, data, model.recipe))
 
         def encode(piece: Any) -> list[Tensor]:
             return [tensors.from_message(REQUEST, codec.encode({"data": piece, "params": call.params}, call.binary))]
@@ -125,7 +131,7 @@ class Predictor:
         """A model may leave outputs out, but one that we do not know means that it was replaced."""
         if answers.keys() <= model.outputs.keys():
             return model
-        if self.describe(refresh=True).kind != model.kind:
+        if self.describe(refresh=True).kind != model.kind or model.recipe:
             raise _Changed(f"{self.name!r} was replaced during the call.")
         return self.describe()
 

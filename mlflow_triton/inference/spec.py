@@ -43,6 +43,8 @@ class ModelSpec:
     """Which of our layouts wrote its config, if one did."""
     release: str | None = None
     signature: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
+    recipe: Json | None = None
+    """For a pyfunc model on a native backend: see runtime/native.py."""
     config: Json = field(default_factory=dict, compare=False)
 
     @property
@@ -109,5 +111,6 @@ def from_config(config: Json) -> ModelSpec:
         kind,
         model_config.parameter(config, model_config.RELEASE),
         json.loads(model_config.parameter(config, model_config.SIGNATURE) or "{}"),
+        json.loads(model_config.parameter(config, model_config.RECIPE) or "null"),
         config,
     )

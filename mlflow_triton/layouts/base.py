@@ -7,12 +7,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from mlflow.models import Model
+
 from .. import model_config
-from ..errors import InvalidInput
+from ..errors import Denied, InvalidInput, Unavailable
 from ..options import Options
 from ..record import CONFIG, Files
 from ..sources import Source
 from ..transports.protocol import Transport
+
+EMBEDDED = "mlflow-triton"
+"""The name by which the embedded server calls itself."""
 
 
 @dataclass(frozen=True)
@@ -22,7 +27,17 @@ class Job:
     source: Source
     options: Options
     server: Transport | None
-    """None in a dry run that cannot reach one."""
+    sample: Any = None
+    """The rows of the option compile_data."""
+    lacks: str | None = None
+    """A backend that the server has turned out not to have."""
+
+    def about_server(self) -> dict[str, Any]:
+        """Its name and version, if it can be asked: a dry run needs no server."""
+        try:
+            return self.server.server_metadata() if self.server else {}
+        except (Denied, Unavailable):
+            return {}
 
 
 @dataclass
@@ -41,6 +56,12 @@ class Layout:
 def signature(source: Source) -> dict[str, list[dict[str, Any]]]:
     stored = source.mlmodel.get("signature") or {}
     return {part: json.loads(stored.get(part) or "[]") or [] for part in ("inputs", "outputs", "params")}
+
+
+def input_example(job: Job) -> Any:
+    if not (job.options.check_example and job.source.mlmodel.get("saved_input_example_info")):
+        return None
+    return Model.load(str(job.source.path)).load_input_example(str(job.source.path))
 
 
 def own_config(job: Job, logged: Path | None) -> bytes | None:

@@ -9,13 +9,12 @@ from pathlib import Path
 from typing import Any
 
 import onnx
-from mlflow.models import Model
 
 from .. import model_config, sources
-from ..errors import Denied, InvalidInput
+from ..errors import InvalidInput
 from ..record import CONFIG, Files
 from . import onnx_graph
-from .base import Job, Layout, own_config, signature
+from .base import EMBEDDED, Job, Layout, input_example, own_config, signature
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +36,7 @@ def lay_out(job: Job) -> Layout:
         raise InvalidInput(f"The model's MLmodel names the file {relative!r}, which is missing.")
     path = source.files[relative]
     model = onnx_graph.read(path)
-    _warn_if_too_new(job, model)
+    warn_if_too_new(job, model)
     graph: Files = {"model.onnx": path}
     for location in onnx_graph.external_files(model):
         stored = posixpath.join(posixpath.dirname(relative), source.inside(location))
@@ -60,9 +59,11 @@ def lay_out(job: Job) -> Layout:
     }
     if job.options.config or CONFIG in beside:
         files = _with_own_config(own_config(job, beside.get(CONFIG)) or b"", graph)
-        return Layout({**labels, **files}, False, notes, _example(job))
+        return Layout({**labels, **files}, False, notes, input_example(job))
     inputs, outputs = onnx_graph.interface(model, path.parent)
-    config = graph_config(job, "onnx", inputs, outputs, job.options.max_batch_size or 0)
+    config = model_config.for_tensors(
+        job.name, job.release, "onnx", "onnxruntime", "model.onnx", inputs, outputs, job.options
+    )
     model_config.set_parameters(config, {model_config.SIGNATURE: json.dumps(signature(source))})
     graph.update(labels)
     for number, (output, port) in enumerate(zip(config.output, outputs)):
@@ -73,31 +74,7 @@ def lay_out(job: Job) -> Layout:
         if filename:
             output.label_filename = f"1/{job.release}/{filename}"
     files = {f"1/{job.release}/{name}": file for name, file in graph.items()}
-    return Layout({**files, CONFIG: model_config.dumps(config)}, True, notes, _example(job))
-
-
-def graph_config(
-    job: Job, kind: str, inputs: list[onnx_graph.Port], outputs: list[onnx_graph.Port], max_batch_size: int
-) -> model_config.Config:
-    config = model_config.generated(
-        job.name,
-        job.release,
-        kind,
-        backend="onnxruntime",
-        default_model_filename=f"{job.release}/model.onnx",
-        max_batch_size=max_batch_size,
-    )
-    for tensors, ports in ((config.input, inputs), (config.output, outputs)):
-        for port in ports:
-            if max_batch_size and port.shape[:1] != [-1]:
-                raise InvalidInput(
-                    f"max_batch_size needs a free first dimension, and {port.name!r} has the shape {port.shape}."
-                )
-            model_config.add_tensor(tensors, port.name, port.datatype, port.shape, max_batch_size > 0)
-    if max_batch_size:
-        config.dynamic_batching.SetInParent()
-    model_config.apply_options(config, job.options)
-    return config
+    return Layout({**files, CONFIG: model_config.dumps(config)}, True, notes, input_example(job))
 
 
 def _with_own_config(text: bytes, graph: Files) -> Files:
@@ -112,7 +89,7 @@ def _with_own_config(text: bytes, graph: Files) -> Files:
     }
 
 
-def _label_file(output: onnx_graph.Port, outputs: int, labels: dict[str, Path]) -> str | None:
+def _label_file(output: model_config.Port, outputs: int, labels: dict[str, Path]) -> str | None:
     """The file named after this output, or else the only one, if it has a line for each class."""
     for name in (f"{output.name}_labels.txt", f"{output.name}.txt"):
         if name in labels:
@@ -123,20 +100,14 @@ def _label_file(output: onnx_graph.Port, outputs: int, labels: dict[str, Path]) 
     return name if outputs == 1 or output.shape[-1:] == [len(file.read_bytes().splitlines())] else None
 
 
-def _example(job: Job) -> Any:
-    if not (job.options.check_example and job.source.mlmodel.get("saved_input_example_info")):
-        return None
-    return Model.load(str(job.source.path)).load_input_example(str(job.source.path))
-
-
-def _warn_if_too_new(job: Job, model: Any) -> None:
-    try:
-        about = job.server.server_metadata() if job.server else {"name": "mlflow-triton"}
-    except Denied:
-        return
+def warn_if_too_new(job: Job, model: Any) -> None:
+    about = job.about_server()
     # The embedded server has a newer runtime than its Triton version tells: judge by the last container.
-    embedded = about["name"] == "mlflow-triton"
-    version = (99, 0) if embedded else tuple(int(part) for part in about["version"].split(".")[:2])
+    version = (
+        (99, 0)
+        if about.get("name", EMBEDDED) == EMBEDDED
+        else tuple(int(part) for part in about["version"].split(".")[:2])
+    )
     _, container, max_ir, max_opset = next(row for row in _READABLE if version >= row[0])
     opset = max((each.version for each in model.opset_import if each.domain in ("", "ai.onnx")), default=0)
     if model.ir_version > max_ir or opset > max_opset:

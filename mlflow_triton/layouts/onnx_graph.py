@@ -5,7 +5,6 @@ from __future__ import annotations
 import io
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -13,17 +12,11 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from ..errors import InvalidInput
+from ..model_config import Port
 from ..transports.tensors import datatype_of
 
 _GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9
 _LARGE = 1 << 16
-
-
-@dataclass(frozen=True)
-class Port:
-    name: str
-    datatype: str
-    shape: list[int]
 
 
 def _varint(file: BinaryIO) -> int:

@@ -61,7 +61,7 @@ def lay_out(job: Job) -> Layout:
 
 def runtime_files() -> Files:
     code = sorted(Path(runtime.__file__).parent.glob("*.py"))
-    return {f"{runtime.PACKAGE}/{file.name}": file for file in code if file.name != "model.py"}
+    return {f"{runtime.PACKAGE}/{file.name}": file for file in code if file.stem not in ("model", "convert", "native")}
 
 
 def python_minor(source: Source) -> str:

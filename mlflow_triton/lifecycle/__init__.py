@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import layouts, options, sources
-from ..errors import AlreadyExists, InvalidState, LoadFailed, NotFound, Unavailable
+from ..errors import AlreadyExists, InvalidState, LoadFailed, NoBackend, NotFound
 from ..layouts.base import Job, Layout
 from ..options import Options
 from ..record import CONFIG, JOURNAL, KEPT_RELEASES, RECORD, Files, Journal, Record, Release, content, now
@@ -157,29 +157,25 @@ def _deploy(target: Target, record: Record, pinned: sources.Pinned, flavor: str 
         if live and _is_same(live, release) and is_intact(target, record):
             return _keep(target, record, release, chosen.dry_run)
         record = record.model_copy(update={"serial": record.serial + 1})
-        job = Job(record.name, release.id, source, chosen, _asked_about_backends(target, chosen))
-        try:
-            return _release(target, record, release, job)
-        except LoadFailed as error:
-            if ROWS_INTERACT not in error.message or chosen.max_batch_size is not None:
-                raise
-        log.warning("The rows of %r are not independent, so dynamic batching is off.", record.name)
-        return _release(
-            target,
-            record,
-            release,
-            dataclasses.replace(job, options=chosen.model_copy(update={"max_batch_size": 0})),
+        defaults = (source.mlmodel.get("metadata") or {}).get(options.MODEL_DEFAULTS) or {}
+        if chosen.max_batch_size == 0:
+            defaults = {key: value for key, value in defaults.items() if not key.startswith("max_")}
+        laid_out_with = options.parse({**defaults, **chosen.stored(), "dry_run": chosen.dry_run})
+        job = Job(
+            record.name, release.id, source, laid_out_with, target.server.replicas[0], checks.sample(source, chosen)
         )
-
-
-def _asked_about_backends(target: Target, chosen: Options) -> Any:
-    replica = target.server.replicas[0]
-    if chosen.dry_run:
-        try:
-            replica.ready()
-        except Unavailable:
-            return None
-    return replica
+        while True:  # only a load can show these two, and each is put right once
+            try:
+                return _release(target, record, release, job)
+            except NoBackend:
+                if not release.details.get("backend") or job.lacks:
+                    raise
+                job = dataclasses.replace(job, lacks=release.details["backend"])
+            except LoadFailed as error:
+                if ROWS_INTERACT not in error.message or job.options.max_batch_size is not None:
+                    raise
+                log.warning("The rows of %r are not independent, so dynamic batching is off.", record.name)
+                job = dataclasses.replace(job, options=job.options.model_copy(update={"max_batch_size": 0}))
 
 
 def _digest(source: Source, chosen: Options) -> str:

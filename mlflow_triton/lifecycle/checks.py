@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import json
 import logging
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from mlflow.exceptions import MlflowException
 
 from ..errors import InvalidInput, LoadFailed, ModelFailed
+from ..files import readers
+from ..files.pieces import Reading
 from ..inference import inputs
 from ..inference.predictor import Predictor
 from ..inference.spec import ModelSpec, TensorSpec
 from ..layouts.base import signature
+from ..options import Options
 from ..record import Release
-from ..runtime import ROWS_INTERACT, rows
+from ..runtime import ROWS_INTERACT, BadInput, rows
 from ..sources import Source
 from ..transports import Server
 from ..transports.protocol import Transport
@@ -43,6 +47,17 @@ def loaded_release(replica: Transport, name: str, release: Release, example: Any
             mismatches.append(f"it is {python}, not {release.details['python']}")
         if mismatches:
             log.warning("env=%s differs from the model's own: %s.", release.options["env"], "; ".join(mismatches))
+
+
+def sample(source: Source, chosen: Options) -> Any:
+    """The rows of the option compile_data, typed by the model's signature."""
+    if not (chosen.compile and chosen.compile_data):
+        return None
+    model = ModelSpec("", {}, {}, kind="pyfunc", signature=signature(source))
+    try:
+        return readers.read_whole(Path(chosen.compile_data), Reading(model))[0]
+    except (BadInput, OSError) as error:
+        raise InvalidInput(f"compile_data={chosen.compile_data}: {error}") from error
 
 
 def _fails_example(error: Exception) -> LoadFailed:
@@ -80,8 +95,9 @@ def rehearse_onnx(source: Source, example: Any) -> None:
 
 
 def _try_example(model: Predictor, example: Any, batched: bool) -> None:
-    def answer(data: Any) -> dict[str, Any]:
-        return model.predict(data)["outputs"].to_dict()
+    def answer(data: Any) -> Any:
+        result = model.predict(data)
+        return result["predictions"] if isinstance(result, dict) else result["outputs"].to_dict()
 
     try:
         whole = answer(example)

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from .. import model_config
-from ..errors import InvalidInput, InvalidState, LoadFailed, ModelFailed, NoModelControl, NotFound, TimedOut
+from ..errors import InvalidInput, InvalidState, LoadFailed, ModelFailed, NoBackend, NoModelControl, NotFound, TimedOut
 from ..record import CONFIG
 from ..transports.protocol import CONTROL_TIMEOUT_S, Json, Transport
 from . import polling
@@ -125,7 +125,7 @@ def _have_it_polled(target: Target, replica: Transport, config: model_config.Con
     def is_live() -> bool:
         for entry in versions(replica, name):
             if entry not in before and entry.get("reason", "unloaded") != "unloaded" and entry["state"] != "LOADING":
-                raise LoadFailed(f"Triton at {replica.address} could not load {name!r}: {entry['reason']}")
+                raise _load_failure(target, replica, config, entry["reason"], 0)
         return serves(replica, name) == release
 
     if not wait_for(is_live, timeout_s):
@@ -146,7 +146,7 @@ def _load_failure(
     target: Target, replica: Transport, config: model_config.Config, reason: str, logged: int
 ) -> Exception:
     if "unable to find backend library" in reason or "unable to find 'libtriton" in reason:
-        return InvalidState(
+        return NoBackend(
             f"Triton at {replica.address} has no {model_config.backend(config)!r} backend, which {config.name!r} "
             f"needs. Use a server that has it. Triton said: {reason}"
         )

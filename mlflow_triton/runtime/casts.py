@@ -10,6 +10,8 @@ import numpy as np
 
 from . import BadInput
 
+_NUMBERS: Any = (numbers.Real, np.bool_, decimal.Decimal)
+
 
 def to_numbers(array: np.ndarray, dtype: np.dtype, name: Any, type_name: str | None = None) -> np.ndarray:
     """Cast to a bool, integer or float type. Floats may round; nothing may overflow or be cut."""
@@ -56,7 +58,7 @@ def _unbox(array: np.ndarray, dtype: np.dtype, name: Any, wanted: str) -> np.nda
         try:
             if not whole and (value is None or type(value).__name__ == "NAType"):
                 value = np.nan
-            if not isinstance(value, (numbers.Real, np.bool_, decimal.Decimal)):
+            if not isinstance(value, _NUMBERS):
                 raise TypeError
             if whole and int(value) != value:
                 raise ValueError

@@ -118,7 +118,9 @@ class Decoder:
             return bytes(self._raw(node))
         if tag == "records":
             fields = self(node["fields"])
-            return np.asarray(np.rec.fromarrays(list(fields.values()), names=list(fields)))
+            return np.asarray(
+                np.rec.fromarrays([*fields.values()], [(name, each.dtype) for name, each in fields.items()])
+            )
         if tag in objects.TAGS:
             return objects.decode(node, self)
         from . import frames

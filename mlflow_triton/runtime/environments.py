@@ -129,7 +129,8 @@ def once(folder: Path, make: Callable[[Path, int], None], proof: str) -> Path:
 
 def _uv(wheels: Path | None) -> str:
     """uv, installed with pip if the server has none, as NVIDIA's container does not."""
-    found = shutil.which(os.environ.get("MLFLOW_TRITON_UV") or "uv")
+    beside = os.path.join(os.path.dirname(sys.executable), "uv")  # when the client builds one, to compile
+    found = shutil.which(os.environ.get("MLFLOW_TRITON_UV") or "uv") or shutil.which(beside)
     if found:
         return found
 

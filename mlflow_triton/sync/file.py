@@ -20,6 +20,7 @@ MAX_BYTES = 1 << 20
 MAX_MERGE_DEPTH = 8
 _TOP = ["version", "target", "interval_s", "prune", "owner", "deployments"]
 _ENTRY = ["model", "flavor", "config"]
+Pairs = dict[str, tuple[yaml.Node, yaml.Node]]
 _NULLS = ("", "~", "null", "Null", "NULL")
 
 
@@ -84,13 +85,14 @@ def _is_null(node: yaml.Node) -> bool:
     return isinstance(node, yaml.ScalarNode) and node.value in _NULLS and not node.style
 
 
-def _mapping(node: yaml.Node, known: list[str] | None = None, depth: int = 0) -> dict[str, tuple[yaml.Node, yaml.Node]]:
+def _mapping(node: yaml.Node, known: list[str] | None = None, depth: int = 0) -> Pairs:
     """Each key's own node and its value's."""
     if _is_null(node):
         return {}
     if not isinstance(node, yaml.MappingNode) or depth > MAX_MERGE_DEPTH:
         raise _Problem(node, "Expected lines of 'key: value' here.")
-    merged, found = {}, {}
+    merged: Pairs = {}
+    found: Pairs = {}
     for key, value in node.value:
         text = _text(key)
         if text in found:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from prometheus_client import CollectorRegistry, Counter, Gauge
 
 from .reconcile import Result
@@ -10,7 +12,7 @@ from .reconcile import Result
 class Metrics:
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
-        own = {"namespace": "mlflow_triton_sync", "registry": self.registry}
+        own: dict[str, Any] = {"namespace": "mlflow_triton_sync", "registry": self.registry}
         self.passes = Counter("passes", "Passes over the file", ["outcome"], **own)
         self.changes = Counter("changes", "Changes made", ["action"], **own)
         self.webhooks = Counter("webhooks", "Webhooks received", ["outcome"], **own)

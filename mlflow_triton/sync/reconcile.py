@@ -57,7 +57,7 @@ class Reconciler:
     def __init__(self, target: str, dry_run: bool = False, stop: threading.Event | None = None) -> None:
         self.target_uri, self._client = target, TritonPlugin(target)
         self._dry_run, self._stop = dry_run, stop or threading.Event()
-        self._tagger = Tagger(",".join(map(str, settings.addresses(target) or [settings.LOCAL_TARGET])))
+        self._tagger = Tagger(",".join(map(str, settings.addresses(target) or ())) or settings.LOCAL_TARGET)
         self._failures: dict[str, _Failure] = {}
         self._said: dict[str, str] = {}
         self._outage: MlflowException | None = None

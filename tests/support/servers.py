@@ -133,3 +133,18 @@ class Triton(Service):
 
     def ready(self):
         return status_of(f"http://{self.address}/v2/health/ready") == 200
+
+
+class Elsewhere(Triton):
+    """A server that someone else has started, whose repository is a folder here."""
+
+    def __init__(self, address, repository):
+        self.address, self.repository = address.removeprefix("http://"), Path(repository)
+        self.env = {"TRITON_URL": address, "TRITON_MODEL_REPO": repository}
+
+    def __enter__(self):
+        assert not any(self.repository.iterdir()), "the tests need an empty repository, which they leave full"
+        return self
+
+    def __exit__(self, *error):
+        pass

@@ -1,0 +1,89 @@
+"""`compile=onnx`: a model converted in its own environment, proven, and served with no worker."""
+
+from __future__ import annotations
+
+import json
+import logging
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from .. import model_config, runtime
+from ..errors import InvalidInput, LoadFailed
+from ..record import CONFIG, Files
+from ..runtime import codec, environments, interpreters
+from . import onnx_graph, ports, pyfunc
+from .base import Job, Layout, input_example, signature
+from .onnx import warn_if_too_new
+
+log = logging.getLogger(__name__)
+
+_TREES = ("onnxmltools", "skl2onnx")
+_CONVERTERS = {"sklearn": _TREES, "xgboost": _TREES, "lightgbm": _TREES, "pytorch": ("onnxscript",)}
+_BOOT = (
+    "import importlib, importlib.util, sys; del sys.path[0];"
+    "spec = importlib.util.spec_from_file_location(*sys.argv[1:3]);"
+    "spec.loader.exec_module(sys.modules.setdefault(spec.name, importlib.util.module_from_spec(spec)));"
+    "importlib.import_module(spec.name + '.convert').main(sys.argv[3])"
+)
+
+
+def lay_out(job: Job) -> Layout:
+    source, options, schema = job.source, job.options, signature(job.source)
+    flavor = source.flavors.get("python_function", {}).get("loader_module", "").removeprefix("mlflow.")
+    if flavor not in _CONVERTERS:
+        raise _refusal(f"It converts {list(_CONVERTERS)} models, and this one has the flavors {list(source.flavors)}.")
+    if schema["params"] or options.config:
+        raise _refusal("A compiled model takes no params, and its config is generated.")
+    if job.sample is None and not source.mlmodel.get("saved_input_example_info"):
+        raise _refusal("It has no input example to compare the answers on. Name a file with compile_data=PATH.")
+    folder = Path(tempfile.mkdtemp(dir=source.scratch))
+    report = _convert(job, flavor, folder, ports.from_schema(schema["inputs"], "input"))
+    graph = onnx_graph.read(folder / "model.onnx")
+    warn_if_too_new(job, graph)
+    inputs, outputs = onnx_graph.interface(graph, folder)
+    if options.max_batch_size is None and pyfunc.is_row_wise(source):
+        options = options.model_copy(update={"max_batch_size": pyfunc.DEFAULT_MAX_BATCH_SIZE})
+    config = model_config.for_tensors(
+        job.name, job.release, "native", "onnxruntime", "model.onnx", inputs, outputs, options
+    )
+    recipe = report.pop("recipe")
+    model_config.set_parameters(
+        config, {model_config.SIGNATURE: json.dumps(schema), model_config.RECIPE: json.dumps(recipe)}
+    )
+    note = (
+        f"Compiled to ONNX. On {report['rows_compared']:,} rows, the largest difference from the original is "
+        f"{report['max_difference']:.3g}. Dynamic batching is {'on' if config.max_batch_size else 'off'}."
+    )
+    files: Files = {f"1/{job.release}/model.onnx": folder / "model.onnx", CONFIG: model_config.dumps(config)}
+    return Layout(files, True, [note], input_example(job), {**report, "tolerance": options.tolerance})
+
+
+def _refusal(reason: str) -> InvalidInput:
+    return InvalidInput(f"compile=onnx cannot take this model. {reason} Without compile, it runs in a worker.")
+
+
+def _convert(job: Job, flavor: str, folder: Path, inputs: list[dict[str, Any]]) -> dict[str, Any]:
+    source, options = job.source, job.options
+    task = {
+        "model": str(source.path),
+        "flavor": flavor,
+        "predict_fn": source.flavors["python_function"].get("predict_fn", "predict"),
+        "inputs": inputs,
+        "data": job.sample,
+        "tolerance": options.tolerance,
+    }
+    (folder / "job").write_bytes(codec.dumps(task))
+    log.info("Converting %r to ONNX.", job.name)
+    try:
+        python = options.env
+        if python in ("build", "packed"):
+            extra = ("onnx", "onnxruntime", *_CONVERTERS[flavor])
+            python = environments.build(source.path, pyfunc.python_minor(source), extra=extra)
+        interpreters.run([python, "-c", _BOOT, runtime.PACKAGE, runtime.__file__, str(folder)], "run the converter")
+    except RuntimeError as error:
+        raise LoadFailed(str(error)) from error
+    report = json.loads((folder / "report.json").read_text())
+    if "error" in report:
+        raise _refusal(report["error"][:2000])
+    return report

@@ -1,0 +1,101 @@
+"""TorchScript and SavedModel files on Triton's `pytorch` and `tensorflow` backends."""
+
+from __future__ import annotations
+
+import json
+import zipfile
+from typing import Any
+
+import numpy as np
+
+from .. import model_config, saved_models
+from ..errors import InvalidInput
+from ..model_config import Port
+from ..record import CONFIG, Files
+from ..transports.tensors import DTYPES, datatype_of
+from .base import Job, Layout, input_example, signature
+
+
+class Unfit(Exception):
+    """Why the model has to run in a worker."""
+
+
+def torchscript(job: Job) -> Layout:
+    file = job.source.under(job.source.flavors["pytorch"].get("model_data", "data")).get("model.pth")
+    names = []
+    if file and zipfile.is_zipfile(file):
+        with zipfile.ZipFile(file) as archive:
+            names = archive.namelist()
+    if not file or not any(name.endswith("/constants.pkl") for name in names):
+        raise Unfit("the pytorch backend takes only a ScriptModule that was logged with serialization_format='pickle'")
+    inputs, outputs = _one_tensor(job, "inputs", "INPUT__0"), _one_tensor(job, "outputs", "OUTPUT__0")
+    if {inputs.datatype, outputs.datatype} & {"BYTES", "UINT16", "UINT32", "UINT64"}:
+        raise Unfit("the pytorch backend lacks a type of its signature")
+    recipe = {"inputs": [_entry(inputs)], "result": _array_result(outputs)}
+    return _layout(job, "pytorch", "model.pt", {"model.pt": file}, [inputs], [outputs], recipe, {})
+
+
+def saved_model(job: Job) -> Layout:
+    flavor = job.source.flavors["tensorflow"]
+    files = job.source.under(flavor["saved_model_dir"]) if "saved_model_dir" in flavor else {}
+    if "saved_model.pb" not in files:
+        raise Unfit("the tensorflow backend takes only a SavedModel, and this is a Keras file")
+    tags, key = flavor.get("meta_graph_tags") or ["serve"], flavor.get("signature_def_key", "serving_default")
+    try:
+        _, inputs, outputs = saved_models.signature(files["saved_model.pb"], tags, key)
+    except InvalidInput as error:
+        raise Unfit(error.message) from error
+    if "signature_def_key" in flavor:
+        by_column = [each["type"] != "tensor" for each in signature(job.source)["inputs"]] or [True]
+        recipe = {
+            "inputs": [{**_entry(port), "key": port.name} for port in inputs],
+            "result": {"style": "saved_model", "frames": by_column[0]},
+        }
+    elif len(inputs) == len(outputs) == 1 and _one_tensor(job, "outputs", outputs[0].name) == outputs[0]:
+        recipe = {"inputs": [_entry(inputs[0])], "result": _array_result(outputs[0])}
+    else:
+        raise Unfit("its serving signature is not the one tensor in and out that MLflow calls it with")
+    placed: Files = {f"model.savedmodel/{path}": file for path, file in files.items()}
+    parameters = {"TF_GRAPH_TAG": tags[0], "TF_SIGNATURE_DEF": key}
+    return _layout(job, "tensorflow", "model.savedmodel", placed, inputs, outputs, recipe, parameters)
+
+
+def _one_tensor(job: Job, side: str, name: str) -> Port:
+    specs = signature(job.source)[side]
+    if len(specs) != 1 or specs[0]["type"] != "tensor" or "name" in specs[0]:
+        raise Unfit(f"a native backend needs a signature whose {side} are one unnamed tensor")
+    spec = specs[0]["tensor-spec"]
+    return Port(name, datatype_of(np.dtype(spec["dtype"])) or "BYTES", spec["shape"])
+
+
+def _entry(port: Port) -> dict[str, Any]:
+    return {"tensor": port.name, "dtype": DTYPES[port.datatype].name}
+
+
+def _array_result(port: Port) -> dict[str, Any]:
+    return {"style": "array", "output": port.name, "dtype": DTYPES[port.datatype].name}
+
+
+def _layout(
+    job: Job,
+    backend: str,
+    filename: str,
+    files: Files,
+    inputs: list[Port],
+    outputs: list[Port],
+    recipe: dict[str, Any],
+    parameters: dict[str, str],
+) -> Layout:
+    schema = signature(job.source)
+    if schema["params"] or job.options.config:
+        raise Unfit("params and a config of your own are not supported on a native backend")
+    if any(not port.shape for port in inputs + outputs):
+        raise Unfit("it has a tensor that is a scalar or of unknown rank")
+    config = model_config.for_tensors(job.name, job.release, "native", backend, filename, inputs, outputs, job.options)
+    stored = {model_config.SIGNATURE: json.dumps(schema), model_config.RECIPE: json.dumps(recipe)}
+    model_config.set_parameters(config, {**parameters, **stored})
+    placed = {f"1/{job.release}/{path}": file for path, file in files.items()}
+    note = f"Runs on Triton's {backend} backend, since its file is in that backend's format."
+    return Layout(
+        {**placed, CONFIG: model_config.dumps(config)}, True, [note], input_example(job), {"backend": backend}
+    )
