@@ -3,8 +3,7 @@ from pathlib import Path
 from setuptools import find_packages, setup
 
 EXTRAS = {
-    # Flink pins an older gRPC than later tritonclients import with.
-    "flink": ["apache-flink>=2.3,<3", "tritonclient<2.54"],
+    "flink": ["apache-flink>=2.3,<3"],
     "spark": ["pyspark>=4.1"],
     "images": ["Pillow>=10.1"],
     "vertex": ["google-auth[requests]"],

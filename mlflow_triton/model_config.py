@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+import os
+import runpy
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +13,7 @@ from .errors import InvalidInput
 from .options import Options
 
 Config = Any
-"""A tritonclient ModelConfig. Its module imports gRPC, so it loads on first use."""
+"""A tritonclient ModelConfig."""
 
 RELEASE = "mlflow_triton_release"
 LOAD = "mlflow_triton_load"
@@ -41,10 +44,16 @@ class Port:
     shape: list[int]
 
 
-def new(**fields: Any) -> Config:
-    from tritonclient.grpc import model_config_pb2
+@functools.cache
+def _messages() -> dict[str, Any]:
+    """Read past its package, which imports gRPC and refuses the older one that Flink pins."""
+    import tritonclient
 
-    return model_config_pb2.ModelConfig(**fields)
+    return runpy.run_path(os.path.join(tritonclient.__path__[0], "grpc", "model_config_pb2.py"))
+
+
+def new(**fields: Any) -> Config:
+    return _messages()["ModelConfig"](**fields)
 
 
 def generated(name: str, release: str, kind: str, **fields: Any) -> Config:

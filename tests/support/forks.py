@@ -15,7 +15,6 @@ PROCESSES.set_forkserver_preload(
         "mlflow_triton.cli",
         "mlflow_triton.layouts.onnx",
         "boto3",
-        "tritonclient.grpc",
     ]
 )
 _PROGRAMS = {"mlflow": ("mlflow.cli", "cli"), "mlflow-triton": ("mlflow_triton.cli", "main")}
