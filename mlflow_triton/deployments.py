@@ -65,6 +65,9 @@ class TritonPlugin(BaseDeploymentClient):
 
     def _result(self, outcome: lifecycle.Outcome) -> Row:
         live = outcome.record.live
+        for predictor in list(self._predictors.values()):
+            if predictor.name == outcome.record.name:
+                predictor.forget()
         return {
             "name": outcome.record.name,
             "flavor": live.flavor,

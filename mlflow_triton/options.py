@@ -97,6 +97,17 @@ def parse(given: Mapping[str, Any] | None, inherited: Mapping[str, Any] | None =
         raise InvalidInput(f"Bad option {'; '.join(problems)}.") from error
 
 
+def over_model_defaults(chosen: Options, metadata: Mapping[str, Any]) -> Options:
+    """A model can tune how it is served, but not make this machine read a file or run its code."""
+    defaults = dict(metadata.get(MODEL_DEFAULTS) or {})
+    forbidden = sorted(defaults.keys() & {*PATHS, "compile", "dry_run"})
+    if forbidden or (chosen.compile and "env" in defaults and "env" not in chosen.stored()):
+        raise InvalidInput(f"The model's metadata sets {forbidden or ['env']}, which only you can. Log it without.")
+    if chosen.max_batch_size == 0:
+        defaults = {key: value for key, value in defaults.items() if not key.startswith("max_")}
+    return parse({**defaults, **chosen.stored(), "dry_run": chosen.dry_run})
+
+
 def unknown(what: str, key: object, known: list[str]) -> str:
     return f"Unknown {what} {key!r}. The nearest is {difflib.get_close_matches(str(key), known, 1, 0)[0]!r}."
 

@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
+import shutil
 import tempfile
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,6 +27,7 @@ from . import settings
 from .errors import Denied, InvalidInput, NotFound, TritonError, Unavailable
 from .runtime.interpreters import redact
 
+ABANDONED_AFTER_S = 7 * 86400
 MAX_FILES = 200_000
 MAX_DEPTH = 64
 MAX_MLMODEL_BYTES = 16 << 20
@@ -155,6 +158,10 @@ def scratch_folder() -> Iterator[Path]:
     # Not the system's temporary folder, which is often in memory.
     downloads = settings.cache() / "downloads"
     downloads.mkdir(parents=True, exist_ok=True)
+    for old in downloads.iterdir():
+        with contextlib.suppress(OSError):
+            if time.time() - old.stat().st_mtime > ABANDONED_AFTER_S:  # its process was killed
+                shutil.rmtree(old)
     with tempfile.TemporaryDirectory(dir=downloads) as folder:
         yield Path(folder)
 

@@ -37,7 +37,7 @@ def check(client, name, path, data, config=COMPILE):
     return client.get_deployment(name)["details"]
 
 
-def test_a_pipeline_with_string_labels_in_its_own_environment_on_a_users_file(client, name, tmp_path):
+def test_a_pipeline_with_string_labels_in_its_own_environment_on_a_users_file(client, triton, name, tmp_path):
     model = make_pipeline(StandardScaler(), LogisticRegression()).fit(IRIS, NAMES)
     requirements = [f"mlflow-skinny=={mlflow.__version__}", f"scikit-learn=={sklearn.__version__}"]
     path = save_sklearn(tmp_path, model, signature=mlflow.models.infer_signature(IRIS), pip_requirements=requirements)
@@ -49,6 +49,11 @@ def test_a_pipeline_with_string_labels_in_its_own_environment_on_a_users_file(cl
     )
     assert details == {"max_difference": 0, "rows_compared": 150, "tolerance": 1e-4}
     assert_same(client.predict(name, IRIS[:0])["predictions"], NAMES[:0])
+    flipped = IRIS[IRIS.columns[::-1]]
+    other = save_sklearn(tmp_path, model.fit(flipped, np.char.add(NAMES, " iris")), input_example=flipped)
+    client.predict(name, IRIS)
+    triton.client().update_deployment(name, other, config=COMPILE)  # by someone else, with other columns and labels
+    assert_same(client.predict(name, IRIS)["predictions"], model.predict(flipped))
     with pytest.raises(InvalidInput, match="missing inputs"):
         client.predict(name, IRIS.iloc[:, 1:])
 

@@ -77,6 +77,11 @@ def test_a_missing_backend(client, triton, name, tmp_path):
     assert triton.ready()
 
 
+def test_a_model_cannot_name_a_file_of_ours(client, name, tmp_path):
+    path = save_onnx(tmp_path, scale_graph(1), metadata={"triton_options": {"config": __file__}})
+    fails("INVALID_PARAMETER_VALUE", "metadata sets \\['config'\\]", client.create_deployment, name, path)
+
+
 def test_a_second_create(client, name, model):
     client.create_deployment(name, model)
     fails("RESOURCE_ALREADY_EXISTS", "Update it", client.create_deployment, name, model)

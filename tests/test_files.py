@@ -52,6 +52,7 @@ def read(tmp_path, content, kinds=KINDS, name="f.csv", **options):
         "Customers, March\n\n" + CLEAN.replace("31\n", "31\n\n,,,,\n") + "\n \n",
         CLEAN.replace("zip code,amount", " ZIP_Code , Amount"),
         EXPECTED.assign(extra="a,b").iloc[:, ::-1].to_csv(),
+        EXPECTED.iloc[:, ::-1].to_csv(index=False).replace(",", ", "),
         CLEAN.partition("\n")[2],
         CLEAN.replace(",,", ", N/A ,").replace("true", "Yes").replace("false", "N").replace(",3,", ", 3.0 ,"),
         CLEAN.replace("1234.5", '"1,234.50"')

@@ -31,7 +31,7 @@ def pieces(file: BinaryIO, reading: Reading, delimiter: str = ",") -> Iterator[P
     if dialect is None:
         return
     rest = b"".join(start.split(b"\n", dialect.skipped_lines)[dialect.skipped_lines :])
-    last_end = functools.partial(_last_record_end, delimiter=dialect.delimiter)
+    last_end = functools.partial(_last_record_end, delimiter=dialect.delimiter + " " * dialect.spaced)
     found = text.blocks(itertools.chain([rest], source), reading.max_bytes, last_end, dialect.skipped_lines + 1)
     for line, block in itertools.chain([next(found, (1, b""))], found):
         yield functools.partial(_parse, block, line, dialect, wanted)
@@ -55,14 +55,14 @@ def _last_record_end(block: bytes, delimiter: str) -> int:
 
 def _parse(block: bytes, line: int, dialect: Dialect, wanted: columns.Columns) -> Rows:
     block = text.as_utf8(block, line)
-    opened = _open_quote(block, len(block), dialect.delimiter)
+    opened = _open_quote(block, len(block), dialect.delimiter + " " * dialect.spaced)
     if opened is not None:
         line += block.count(b"\n", 0, opened)
         raise BadInput(f"The quote that opens at line {line} never closes.")
 
     @functools.cache
     def slowly() -> tuple[list[dialects.Record], list[str]]:
-        return dialects.records(block.decode(), dialect.delimiter), block.decode().split("\n")
+        return dialects.records(block.decode(), dialect.delimiter, dialect.spaced), block.decode().split("\n")
 
     def locate(row: int) -> tuple[str, str]:
         (first, last, _), lines = slowly()[0][row], slowly()[1]
@@ -84,6 +84,8 @@ def _with_arrow(block: bytes, dialect: Dialect) -> Parsed | None:
         or {"json", "binary"} & set(kinds.values())
         or ("datetime" in kinds.values() and dialect.style.date_format)
     ):
+        return None
+    if dialect.spaced and (dialect.kept or "text" in kinds.values()):  # pyarrow trims only numbers
         return None
     special = {"text": pa.string(), "datetime": pa.timestamp("ns")}
     types = {str(place): special.get(kind) or pa.from_numpy_dtype(np.dtype(kind)) for place, kind in kinds.items()}

@@ -33,12 +33,15 @@ class Dialect:
     places: dict[int, Column]
     kept: dict[str, int]
     style: cells.Style
+    spaced: bool
+    """Whether a space follows each delimiter."""
 
 
-def records(text: str, delimiter: str) -> list[Record]:
+def records(text: str, delimiter: str, spaced: bool = False) -> list[Record]:
     """Those that are not empty."""
     csv.field_size_limit(max(csv.field_size_limit(), len(text) + 1))
-    reader, found, last = csv.reader(io.StringIO(text, newline="\n"), delimiter=delimiter), [], 0
+    reader = csv.reader(io.StringIO(text, newline="\n"), delimiter=delimiter, skipinitialspace=spaced)
+    found, last = [], 0
     try:
         for row in reader:
             if any(map(str.strip, row)) or (row == [""]):  # pandas writes a lone missing value as ""
@@ -85,6 +88,8 @@ def detect(sample: str, wanted: Columns, reading: Reading, preferred: str) -> Di
     delimiter = max(readings, key=merit)
     rows = readings[delimiter]
     position, has_header = _first_row(rows, wanted, reading)
+    spaced = len(rows[position][2]) > 1 and all(cell.startswith(" ") for cell in rows[position][2][1:])
+    rows = records(sample, delimiter, spaced)[:SAMPLE_ROWS] if spaced else rows
     first, last, row = rows[position]
     body = [each for *_, each in rows[position + has_header :]]
     if has_header:
@@ -104,7 +109,7 @@ def detect(sample: str, wanted: Columns, reading: Reading, preferred: str) -> Di
         log.warning("The model has no signature, so the columns' types are guessed from the first rows.")
         for place, column in places.items():
             places[place] = Column(column.name, cells.guess([each[place] for each in body if place < len(each)], style))
-    return Dialect(delimiter, last if has_header else first - 1, has_header, len(row), places, kept, style)
+    return Dialect(delimiter, last if has_header else first - 1, has_header, len(row), places, kept, style, spaced)
 
 
 def _first_row(rows: list[Record], wanted: Columns, reading: Reading) -> tuple[int, bool]:

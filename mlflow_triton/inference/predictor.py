@@ -21,7 +21,7 @@ from . import classes, inputs, results, spec
 from .call import DEFAULT_TIMEOUT_S, Call
 from .spec import ModelSpec
 
-SPEC_LIFETIME_S = 30.0  # a backstop: most changes show at once, as a refusal or as other outputs
+SPEC_LIFETIME_S = 5.0  # a backstop: most changes show at once, as a refusal or as other outputs
 CONCURRENT_PIECES = 4
 Arrays = dict[str, np.ndarray]
 
@@ -56,6 +56,9 @@ class Predictor:
                 )
                 self._expires = math.inf
         return self._spec
+
+    def forget(self) -> None:
+        self._expires = min(self._expires, 0)
 
     @translated
     def predict(self, data: Any, params: Mapping[str, Any] | None = None, **options: Any) -> Any:

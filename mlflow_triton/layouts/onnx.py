@@ -65,6 +65,8 @@ def lay_out(job: Job) -> Layout:
         job.name, job.release, "onnx", "onnxruntime", "model.onnx", inputs, outputs, job.options
     )
     model_config.set_parameters(config, {model_config.SIGNATURE: json.dumps(signature(source))})
+    batching = f"on, up to {config.max_batch_size:,} rows" if config.max_batch_size else "off"
+    notes.append(f"Runs on the onnxruntime backend: device={job.options.device}, dynamic batching {batching}.")
     graph.update(labels)
     for number, (output, port) in enumerate(zip(config.output, outputs)):
         filename = _label_file(port, len(outputs), labels)

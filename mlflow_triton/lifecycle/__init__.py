@@ -157,10 +157,7 @@ def _deploy(target: Target, record: Record, pinned: sources.Pinned, flavor: str 
         if live and _is_same(live, release) and is_intact(target, record):
             return _keep(target, record, release, chosen.dry_run)
         record = record.model_copy(update={"serial": record.serial + 1})
-        defaults = (source.mlmodel.get("metadata") or {}).get(options.MODEL_DEFAULTS) or {}
-        if chosen.max_batch_size == 0:
-            defaults = {key: value for key, value in defaults.items() if not key.startswith("max_")}
-        laid_out_with = options.parse({**defaults, **chosen.stored(), "dry_run": chosen.dry_run})
+        laid_out_with = options.over_model_defaults(chosen, source.mlmodel.get("metadata") or {})
         job = Job(
             record.name, release.id, source, laid_out_with, target.server.replicas[0], checks.sample(source, chosen)
         )

@@ -109,7 +109,7 @@ def _on_replica(record: Record, replica: Transport, index: dict[str, list[Json]]
         return {**row, "reason": entry.get("reason") or "not loaded"}
     # A user's own config carries no mark once the server has read it from the repository.
     release = control.serves(replica, record.name) or record.live.id
-    differs = release != record.live.id and record.live.action != "found"
+    differs = release != record.live.id and not record.live.id.endswith("-found")
     return {
         **row,
         "release": release,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import hashlib
 import json
 import traceback
 from pathlib import Path
@@ -53,6 +54,7 @@ def _compile(job: dict[str, Any], target: Path) -> dict[str, Any]:
             for entry, port in zip(inputs, graph.graph.input):  # converters change names that they dislike
                 entry["tensor"] = port.name
             recipe = {"inputs": inputs, "result": _keep_one_output(graph, gives_labels, expected)}
+            _name_input_after(recipe, graph)
             difference = _compare(graph, recipe, data, expected, job["tolerance"], gives_labels)
         except Exception as error:
             failures.append(error)
@@ -195,6 +197,16 @@ def _keep_one_output(graph: Any, gives_labels: bool, expected: Any) -> dict[str,
         "flat": array.ndim == 1,
         "part": 1 if has_both and not gives_labels and array.ndim == 1 else None,  # a binary Booster's P(1)
     }
+
+
+def _name_input_after(recipe: native.Recipe, graph: Any) -> None:
+    """Triton then refuses a client that still packs columns by an older recipe, and it fetches the new one."""
+    port, entry = graph.graph.input[0], recipe["inputs"][0]
+    entry["tensor"] = f"{port.name}_{hashlib.sha256(json.dumps(recipe).encode()).hexdigest()[:6]}"
+    graph.graph.node.insert(0, onnx.helper.make_node("Identity", [entry["tensor"]], [port.name]))
+    port.name = entry["tensor"]
+    if not any(opset.domain == "" for opset in graph.opset_import):
+        graph.opset_import.add(domain="", version=OPSET)
 
 
 def _compare(graph: Any, recipe: native.Recipe, data: Any, expected: Any, tolerance: float, labels: bool) -> float:
