@@ -43,7 +43,7 @@ def read(tmp_path, content, kinds=KINDS, name="f.csv", **options):
     [
         CLEAN,
         *(CLEAN.encode(encoding) for encoding in ("utf-8-sig", "utf-16", "utf-16-be", "cp1252")),
-        gzip.compress(CLEAN.encode()),
+        gzip.compress(CLEAN.encode(), mtime=0),
         CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "\r"),
         "sep=;\n" + CLEAN.replace(",", ";").replace("1234.5", "1.234,5"),

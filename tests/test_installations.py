@@ -76,13 +76,19 @@ def test_tls_with_client_certificates_auth_extra_headers_and_a_prefix(tmp_path):
         return request.reply(*request.forward(request.path.removeprefix("/ml/triton")))
 
     restricted = "--http-restricted-api=model-repository,model-config:admin-key=s3cret"
-    with Triton(tmp_path / "repository", restricted) as triton, proxy(triton.address, gate, context) as front:
+    server = authority.issue_cert("127.0.0.1")
+    server.private_key_and_cert_chain_pem.write_to_path(str(tmp_path / "server"))
+    grpcs = ["--grpc-use-ssl-mutual=true", f"--grpc-root-cert={good['TRITON_CA_CERT']}"]
+    grpcs += [f"--grpc-server-{part}={tmp_path / 'server'}" for part in ("cert", "key")]
+    with Triton(tmp_path / "repository", restricted, *grpcs) as triton, proxy(triton.address, gate, context) as front:
 
         def with_settings(action, **changes):
             with environment(**{**good, **changes}):
                 return action(triton.client(f"https://{front.address}/ml/triton"))
 
         with_settings(lambda client: client.create_deployment("m", scaler(tmp_path, "onnx", 2)[0]))
+        with environment(**good):
+            assert factor_of(triton.client(triton.grpc_address.replace("grpc", "grpcs")), "m") == 2
         basic = {"TRITON_TOKEN": "", "TRITON_USERNAME": "me", "TRITON_PASSWORD": "p@ss", "TRITON_HEADERS": ""}
         assert with_settings(lambda client: factor_of(client, "m"), **basic) == 2
         for variable, wrong in {

@@ -215,7 +215,9 @@ def _keep(target: Target, record: Record, release: Release, dry_run: bool) -> Ou
 def _reload(target: Target, record: Record) -> None:
     name, live = record.name, record.live
     for replica in target.server.replicas:
-        if control.serves(replica, name) not in ("", live.id) and control.takes_loads(replica):
+        if control.serves(replica, name) not in ("", live.id):
+            if not control.takes_loads(replica):
+                raise InvalidState(f"Triton at {replica.address} polls, but has not loaded {name!r}. Its log says why.")
             text = target.repository.read(name, CONFIG)
             control.load(target, replica, control.marked(name, live.id, text), Options(**live.options).timeout)
 
