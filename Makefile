@@ -10,14 +10,19 @@ ifdef PIP_FIND_LINKS
 export UV_FIND_LINKS ?= $(PIP_FIND_LINKS)
 endif
 export MLFLOW_DISABLE_TELEMETRY := true
+# Without bytecode, each of the many imports of MLflow takes three times as long.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint examples bench test-mlflow2 test-engines test-server test-installs clean
+.PHONY: demo test test-long lint examples bench test-mlflow2 test-engines test-server test-installs clean
 
 demo: .venv-demo/.ready
 	.venv-demo/bin/python examples/sklearn_pipeline.py
 
 test: .venv/.ready
-	.venv/bin/python -m pytest -n 4 --dist loadgroup --no-loadscope-reorder $(TESTS)
+	.venv/bin/python -m pytest -n 3 --dist loadgroup --no-loadscope-reorder -m 'not long' $(TESTS)
+
+test-long: .venv/.ready
+	.venv/bin/python -m pytest -n 3 --dist loadgroup -m long tests/test_releases.py tests/test_interruptions.py
 
 lint: .venv/.ready
 	.venv/bin/ruff check .
