@@ -75,6 +75,6 @@ with sandbox() as folder:
     )
 
     answers = get_deploy_client("triton:/local").predict_images("resnet", photos, scaling="imagenet", top_k=3)
-    flower = " ".join(answers[str(photos / "flower.jpg")]["classes"]["label"])
-    assert re.search("daisy|bee|pot", flower), flower
+    building = " ".join(answers[str(photos / "china.jpg")]["classes"]["label"])
+    assert re.search("palace|monastery|stupa|bell cote", building), building
     run("mlflow", "deployments", "delete", "-t", "triton:/local", "--name", "resnet")

@@ -23,8 +23,7 @@ from .repositories import Repository, open_repository
 from .transports import Server
 
 log = logging.getLogger(__name__)
-T = TypeVar("T")
-Row = dict[str, Any]
+T = TypeVar("T")  # no aliases such as dict[str, Any] here: on Python 3.10, MLflow trips over them
 
 
 class TritonPlugin(BaseDeploymentClient):
@@ -63,7 +62,7 @@ class TritonPlugin(BaseDeploymentClient):
             self._opened = os.getpid(), open_repository(self._repository)
         return Target(self.server(), self._opened[1])
 
-    def _result(self, outcome: lifecycle.Outcome) -> Row:
+    def _result(self, outcome: lifecycle.Outcome) -> dict[str, Any]:
         live = outcome.record.live
         for predictor in list(self._predictors.values()):
             if predictor.name == outcome.record.name:
@@ -83,9 +82,9 @@ class TritonPlugin(BaseDeploymentClient):
         name: str,
         model_uri: str,
         flavor: str | None = None,
-        config: Row | None = None,
+        config: dict[str, Any] | None = None,
         endpoint: str | None = None,
-    ) -> Row:
+    ) -> dict[str, Any]:
         """Deploy a model, and return once it is live. `target_help` lists the options of `config`."""
         name = _checked(name, endpoint, new=True)
         return self._result(lifecycle.create(self.target(), name, model_uri, flavor, config))
@@ -96,37 +95,37 @@ class TritonPlugin(BaseDeploymentClient):
         name: str,
         model_uri: str | None = None,
         flavor: str | None = None,
-        config: Row | None = None,
+        config: dict[str, Any] | None = None,
         endpoint: str | None = None,
-    ) -> Row:
+    ) -> dict[str, Any]:
         """Replace the model or change options. If that fails, the old release goes on serving."""
         name = _checked(name, endpoint)
         return self._result(lifecycle.update(self.target(), name, model_uri, flavor, config))
 
     @translated
-    def rollback_deployment(self, name: str, to: str | None = None) -> Row:
+    def rollback_deployment(self, name: str, to: str | None = None) -> dict[str, Any]:
         """Return to the release that was live before this one, or to the release `to`."""
         name = _checked(name)
         return self._result(lifecycle.rollback(self.target(), name, to))
 
     @translated
-    def delete_deployment(self, name: str, config: Row | None = None, endpoint: str | None = None) -> None:
+    def delete_deployment(self, name: str, config: dict[str, Any] | None = None, endpoint: str | None = None) -> None:
         """Unload the model and remove its files and history. A missing deployment is no error."""
         name = _checked(name, endpoint)
         lifecycle.delete(self.target(), name, config)
 
     @translated
-    def get_deployment(self, name: str, endpoint: str | None = None) -> Row:
+    def get_deployment(self, name: str, endpoint: str | None = None) -> dict[str, Any]:
         name = _checked(name, endpoint)
         return status.get(self.target(), name)
 
     @translated
-    def list_deployments(self, endpoint: str | None = None) -> list[Row]:
+    def list_deployments(self, endpoint: str | None = None) -> list[dict[str, Any]]:
         _refuse_endpoint(endpoint)
         return status.list_all(self.target())
 
     @translated
-    def deployment_history(self, name: str) -> list[Row]:
+    def deployment_history(self, name: str) -> list[dict[str, Any]]:
         """The kept releases, the live one first."""
         name = _checked(name)
         return status.history(self.target(), name)
@@ -156,7 +155,7 @@ class TritonPlugin(BaseDeploymentClient):
             else f"triton://{os.environ.get('TRITON_URL') or 'localhost:8000'}"
         )
 
-    def _with_predictor(self, name: str, options: Row, action: Callable[[Predictor], T]) -> T:
+    def _with_predictor(self, name: str, options: dict[str, Any], action: Callable[[Predictor], T]) -> T:
         key = name, options.pop("model_version", None), options.pop("model_uri", None)
         predictor = self.predictor(*key)
         try:
@@ -174,7 +173,7 @@ class TritonPlugin(BaseDeploymentClient):
         endpoint: str | None = None,
         *,
         df: Any = None,
-        params: Row | None = None,
+        params: dict[str, Any] | None = None,
         **options: Any,
     ) -> Any:
         """Run a model on `inputs`, which NVIDIA's plugin calls `df`.
@@ -201,7 +200,7 @@ class TritonPlugin(BaseDeploymentClient):
         return futures.submit(lambda: self.predict(*arguments, **options))
 
     @translated
-    def predict_images(self, name: str, sources: Any, scaling: str = "none", **options: Any) -> Row:
+    def predict_images(self, name: str, sources: Any, scaling: str = "none", **options: Any) -> dict[str, Any]:
         """Run a model on image files, or folders of them. Returns each file's row of the answer, by path."""
         paths = images.find([sources] if isinstance(sources, (str, os.PathLike)) else sources)
         return self._with_predictor(
@@ -242,7 +241,9 @@ def warn_of_rival_plugins() -> None:
 
 
 @translated
-def run_local(name: str, model_uri: str, flavor: str | None = None, config: Row | None = None) -> Row:
+def run_local(
+    name: str, model_uri: str, flavor: str | None = None, config: dict[str, Any] | None = None
+) -> dict[str, Any]:
     """Deploy to the embedded server, which goes on running in the background."""
     client = TritonPlugin(settings.LOCAL_TARGET)
     name = _checked(name, new=True)
