@@ -90,9 +90,8 @@ def s3_endpoint():
         yield f"http://127.0.0.1:{port}"
 
 
-@pytest.fixture(scope="module", params=["disk", "s3"])
-def site(request, tmp_path_factory):
-    """A server of this module's own, with its repository as `store`."""
+def _site(request, tmp_path_factory):
+    """A server of its own, with its repository as `store`."""
     if request.param == "disk":
         store = Disk(tmp_path_factory.mktemp("site"))
     else:
@@ -100,6 +99,10 @@ def site(request, tmp_path_factory):
     with Triton(store.address) as server:
         server.store = store
         yield server
+
+
+site = pytest.fixture(_site, scope="module", params=["disk", "s3"], name="site")
+new_site = pytest.fixture(_site, params=["disk", "s3"], name="new_site")  # Triton lists a full bucket slowly
 
 
 @pytest.fixture(scope="session")

@@ -11,6 +11,8 @@ from support.stores import Disk
 
 from mlflow_triton.errors import NotFound
 
+pytestmark = pytest.mark.timeout(1500)
+
 
 def kill_at_each_step(site, name, prepare, verb, *arguments):
     names = []
@@ -26,7 +28,8 @@ def kill_at_each_step(site, name, prepare, verb, *arguments):
 
 
 @pytest.mark.parametrize("kind", ["onnx", "bundle"])
-def test_a_killed_update(site, name, tmp_path, kind):
+def test_a_killed_update(new_site, name, tmp_path, kind):
+    site = new_site
     client, (old, _), (new, _) = site.client(), scaler(tmp_path, kind, 1, 2), scaler(tmp_path, kind, 2, 1)
     names = kill_at_each_step(site, name, lambda each: client.create_deployment(each, old), "update_deployment", new)
     if kind == "onnx":  # with a generated config, a fresh server starts before any repair
@@ -41,9 +44,13 @@ def test_a_killed_update(site, name, tmp_path, kind):
         assert not any("pending" in path or (factors[-1] == 1 and "r2-" in path) for path in left)
     assert (factors[0], factors[-1], factors) == (1, 2, sorted(factors))
     assert site.ready()
+    if kind == "bundle":
+        site.restart()
+        assert [factor_of(client, each) for each in names] == factors
 
 
-def test_a_killed_create_or_delete(site, name, tmp_path):
+def test_a_killed_create_or_delete(new_site, name, tmp_path):
+    site = new_site
     client, (model, _) = site.client(), scaler(tmp_path, "bundle", 3)
     created = kill_at_each_step(site, f"{name}c", lambda each: None, "create_deployment", model)
     deleted = kill_at_each_step(
