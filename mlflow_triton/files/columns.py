@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -102,10 +103,24 @@ def _plain(name: object) -> str:
     return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", str(name)).casefold())
 
 
+def _folded(name: object) -> str:
+    return str(name).strip().casefold()
+
+
+@functools.lru_cache(maxsize=64)
+def _places(same: Callable[[object], str], header: tuple[object, ...]) -> dict[str, list[int]]:
+    """Cached, since each of the model's columns is looked for in each row that could be the header."""
+    places: dict[str, list[int]] = {}
+    for place, cell in enumerate(header):
+        places.setdefault(same(cell), []).append(place)
+    places.pop("", None)
+    return places
+
+
 def find(name: object, header: Sequence[object]) -> int | None:
     """Where a column is: by its exact name, or else whatever its case, spacing and punctuation."""
-    for same in (str, lambda text: str(text).strip().casefold(), _plain):
-        places = [place for place, cell in enumerate(header) if same(cell) == same(name) != ""]
+    for same in (str, _folded, _plain):
+        places = _places(same, tuple(header)).get(same(name), [])
         if len(places) > 1:
             raise BadInput(f"The column {name!r} is there twice: {[header[place] for place in places]}.")
         if places:
