@@ -47,11 +47,13 @@ setup(
     py_modules=["triton_flavor"],
     install_requires=[
         "boto3>=1.36",
+        "chardet>=7,<8",
         "click>=8.1",
         "fastapi",
         "filelock>=3.25",
         "ml-dtypes",
         "grpcio",
+        "ijson>=3.3",
         "mlflow>=2.22,<4",
         "numpy>=1.24",
         "onnx>=1.16",

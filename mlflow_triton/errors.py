@@ -10,7 +10,7 @@ from mlflow.exceptions import MlflowException
 from mlflow.protos.databricks_pb2 import ErrorCode
 
 from .runtime import BadInput
-from .runtime.interpreters import redact
+from .runtime.redaction import redact
 
 P = ParamSpec("P")
 T = TypeVar("T")

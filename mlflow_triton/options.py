@@ -62,16 +62,20 @@ class Options(BaseModel):
         default=120, gt=0, le=1e6, description="Seconds after which a pyfunc model counts as hung, and is restarted."
     )
     check_example: bool = Field(default=True, description="Refuse a model that fails on its own input example.")
+    overwrite: bool = Field(
+        default=False,
+        description="Let create take over a folder that has no record, keeping it as a release. Not inherited.",
+    )
     dry_run: bool = Field(default=False, description="Print the files and the config; change nothing.")
     version: Any = Field(default=None, description="Accepted for NVIDIA's plugin's sake, and ignored.")
 
     def stored(self) -> dict[str, Any]:
         """What a later update inherits."""
-        return self.model_dump(exclude_unset=True, exclude={"dry_run", "version"})
+        return self.model_dump(exclude_unset=True, exclude={"dry_run", "overwrite", "version"})
 
     def effective(self) -> dict[str, Any]:
         """What shapes a release."""
-        return self.model_dump(exclude={"dry_run", "version", "timeout"})
+        return self.model_dump(exclude={"dry_run", "overwrite", "version", "timeout"})
 
 
 def parse(given: Mapping[str, Any] | None, inherited: Mapping[str, Any] | None = None) -> Options:
@@ -100,7 +104,7 @@ def parse(given: Mapping[str, Any] | None, inherited: Mapping[str, Any] | None =
 def over_model_defaults(chosen: Options, metadata: Mapping[str, Any]) -> Options:
     """A model can tune how it is served, but not make this machine read a file or run its code."""
     defaults = dict(metadata.get(MODEL_DEFAULTS) or {})
-    forbidden = sorted(defaults.keys() & {*PATHS, "compile", "dry_run"})
+    forbidden = sorted(defaults.keys() & {*PATHS, "compile", "dry_run", "overwrite"})
     if forbidden or (chosen.compile and "env" in defaults and "env" not in chosen.stored()):
         raise InvalidInput(f"The model's metadata sets {forbidden or ['env']}, which only you can. Log it without.")
     if chosen.max_batch_size == 0:

@@ -25,7 +25,7 @@ from mlflow.utils.uri import get_databricks_profile_uri_from_artifact_uri
 
 from . import settings
 from .errors import Denied, InvalidInput, NotFound, TritonError, Unavailable
-from .runtime.interpreters import redact
+from .runtime.redaction import redact
 
 ABANDONED_AFTER_S = 7 * 86400
 MAX_FILES = 200_000

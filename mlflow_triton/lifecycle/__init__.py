@@ -10,27 +10,20 @@ from pathlib import Path
 from typing import Any
 
 from .. import layouts, options, sources
-from ..errors import AlreadyExists, InvalidState, LoadFailed, NoBackend, NotFound
-from ..layouts.base import Job, Layout
+from ..errors import AlreadyExists, InvalidState, NotFound
+from ..layouts.base import Job
 from ..options import Options
-from ..record import CONFIG, JOURNAL, KEPT_RELEASES, RECORD, Files, Journal, Record, Release, content, now
-from ..repositories.protocol import size_of
-from ..runtime import ROWS_INTERACT
+from ..record import CONFIG, JOURNAL, RECORD, Journal, Record, Release, now
 from ..sources import Source
-from . import checks, control
-from .switch import exclusive, fingerprint, fingerprint_of, settle, switch
+from . import attempts, checks, control
+from .attempts import config_digest
+from .commit import Outcome, go_live, is_intact
+from .switch import exclusive, settle
 from .target import Target
 
+__all__ = ["Outcome", "config_digest", "create", "delete", "is_intact", "reload", "rollback", "update"]
 log = logging.getLogger(__name__)
 Config = Mapping[str, Any] | None
-
-
-@dataclasses.dataclass
-class Outcome:
-    record: Record
-    changed: bool = True
-    dry_run: bool = False
-    interface_changes: list[str] = dataclasses.field(default_factory=list)
 
 
 def create(
@@ -95,7 +88,7 @@ def rollback(target: Target, name: str, to: str | None = None) -> Outcome:
         newest = max(record.releases, key=lambda each: int(each.id[1:].partition("-")[0]))
         held = None if release.id == newest.id else record.rolled_back_from or record.live.resolved_uri
         with target.repository.archived(name, release.id) as files:
-            return _go_live(target, record.model_copy(update={"rolled_back_from": held}), release, files, None)
+            return go_live(target, record.model_copy(update={"rolled_back_from": held}), release, files, None)
 
 
 def reload(target: Target, name: str) -> Record:
@@ -161,18 +154,7 @@ def _deploy(target: Target, record: Record, pinned: sources.Pinned, flavor: str 
         job = Job(
             record.name, release.id, source, laid_out_with, target.server.replicas[0], checks.sample(source, chosen)
         )
-        while True:  # only a load can show these two, and each is put right once
-            try:
-                return _release(target, record, release, job)
-            except NoBackend:
-                if not release.details.get("backend") or job.lacks:
-                    raise
-                job = dataclasses.replace(job, lacks=release.details["backend"])
-            except LoadFailed as error:
-                if ROWS_INTERACT not in error.message or job.options.max_batch_size is not None:
-                    raise
-                log.warning("The rows of %r are not independent, so dynamic batching is off.", record.name)
-                job = dataclasses.replace(job, options=job.options.model_copy(update={"max_batch_size": 0}))
+        return attempts.until_live(target, record, release, job)
 
 
 def _digest(source: Source, chosen: Options) -> str:
@@ -182,11 +164,6 @@ def _digest(source: Source, chosen: Options) -> str:
     return sources.digest(files)
 
 
-def config_digest(chosen: Options) -> str | None:
-    """Of the file that the option `config` names, so that sync notices an edit."""
-    return sources.digest({CONFIG: Path(chosen.config)}) if chosen.config and Path(chosen.config).is_file() else None
-
-
 def _is_same(live: Release, new: Release) -> bool:
     same_options = Options(**live.options).effective() == Options(**new.options).effective()
     return same_options and (live.digest, live.flavor, live.resolved_uri) == (
@@ -194,11 +171,6 @@ def _is_same(live: Release, new: Release) -> bool:
         new.flavor,
         new.resolved_uri,
     )
-
-
-def is_intact(target: Target, record: Record) -> bool:
-    repository, name = target.repository, record.name
-    return record.live.fingerprint == fingerprint(record.live.id, repository.files(name), repository.read(name, CONFIG))
 
 
 def _keep(target: Target, record: Record, release: Release, dry_run: bool) -> Outcome:
@@ -220,71 +192,3 @@ def _reload(target: Target, record: Record) -> None:
                 raise InvalidState(f"Triton at {replica.address} polls, but has not loaded {name!r}. Its log says why.")
             text = target.repository.read(name, CONFIG)
             control.load(target, replica, control.marked(name, live.id, text), Options(**live.options).timeout)
-
-
-def _release(target: Target, record: Record, release: Release, job: Job) -> Outcome:
-    layout = layouts.lay_out(job, release.flavor)
-    if release.flavor == "onnx" and layout.example is not None:
-        checks.rehearse_onnx(job.source, layout.example)
-    if job.options.config:
-        layout.details["config_digest"] = config_digest(job.options)
-    release.generated, release.details = layout.generated, layout.details
-    release.fingerprint = fingerprint_of(release.id, layout.files)
-    if job.options.dry_run:
-        print(_plan(record, release, layout))
-        return Outcome(record.model_copy(update={"releases": [release, *record.releases]}), dry_run=True)
-    for note in layout.notes:
-        log.info("%s: %s", record.name, note)
-    return _go_live(target, record, release, layout.files, layout.example)
-
-
-def _go_live(target: Target, record: Record, release: Release, files: Files, example: Any) -> Outcome:
-    name = record.name
-    if record.releases and not is_intact(target, record):
-        record = _with_found_release(target, record)
-    before = record if record.releases else None
-    others = [each.model_copy() for each in record.releases if each.id != release.id]
-    after = record.model_copy(update={"releases": [release, *others][:KEPT_RELEASES]})
-    was = (before.live.interface or checks.live_interface(target.server.replicas[0], name)) if before else {}
-    timeout_s = Options(**release.options).timeout
-    switch(
-        target,
-        before,
-        after,
-        files,
-        lambda replica: checks.loaded_release(replica, name, release, example),
-        timeout_s,
-    )
-    changes = checks.changes(was, release.interface)
-    if changes:
-        log.warning("The interface of %r has changed: %s.", name, "; ".join(changes))
-    log.info("%r is live: release %s of %s.", name, release.id, release.resolved_uri or release.mlflow_model_uri)
-    return Outcome(after, interface_changes=changes)
-
-
-def _with_found_release(target: Target, record: Record) -> Record:
-    """Treat what NVIDIA's plugin wrote, or someone has edited, as a release of its own, to return to."""
-    if record.live.fingerprint is None:
-        return record
-    log.warning("%r was changed by hand. What is there now is kept as a release of its own.", record.name)
-    found: dict[str, Any] = {
-        "id": f"r{record.serial}-found",
-        "action": "found",
-        "fingerprint": None,
-        "digest": None,
-        "interface": {},
-    }
-    edited = record.live.model_copy(update={**found, "generated": False})
-    return record.model_copy(update={"releases": [edited, *record.releases], "serial": record.serial + 1})
-
-
-def _plan(record: Record, release: Release, layout: Layout) -> str:
-    lines = [
-        f"Would {release.action} {record.name!r} from {release.resolved_uri} as {release.flavor}.",
-        *layout.notes,
-    ]
-    lines += [f"Files in {record.triton_model_path}:"]
-    lines += [f"  {path} ({size_of(path, source):,} bytes)" for path, source in sorted(layout.files.items())]
-    config = content(layout.files, CONFIG)
-    lines += [f"{CONFIG}:", config.decode(errors="replace") if config else "(none: Triton completes it)"]
-    return "\n".join([*lines, "This was a dry run. Nothing was changed."])

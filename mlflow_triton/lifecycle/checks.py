@@ -16,7 +16,7 @@ from ..files.pieces import Reading
 from ..inference import inputs
 from ..inference.predictor import Predictor
 from ..inference.spec import ModelSpec, TensorSpec
-from ..layouts.base import signature
+from ..layouts.base import Layout, signature
 from ..options import Options
 from ..record import Release
 from ..runtime import ROWS_INTERACT, BadInput, rows
@@ -34,8 +34,9 @@ def predictor(replica: Transport, name: str) -> Predictor:
     return Predictor(Server([replica.address]), name)
 
 
-def loaded_release(replica: Transport, name: str, release: Release, example: Any) -> None:
-    """A worker has tried its own example while loading; `example` is for the other backends."""
+def loaded_release(replica: Transport, name: str, release: Release, layout: Layout | None) -> None:
+    """A worker has tried its own example while loading; the layout's is for the other backends."""
+    example = layout.example if layout else None
     model = predictor(replica, name)
     spec = model.describe()
     release.interface = interface(spec)

@@ -5,11 +5,12 @@ from __future__ import annotations
 import configparser
 import glob
 import os
-import re
 import shutil
 import subprocess
 from collections.abc import Iterator
 from pathlib import Path
+
+from .redaction import redact
 
 _PIP_TO_UV = {
     "index-url": "UV_INDEX_URL",
@@ -18,11 +19,6 @@ _PIP_TO_UV = {
     "trusted-host": "UV_INSECURE_HOST",
     "cert": "SSL_CERT_FILE",
 }
-_CREDENTIALS = re.compile(r"(?<=://)[^/\s]*@")
-
-
-def redact(text: str) -> str:
-    return _CREDENTIALS.sub("***@", text)
 
 
 def child_environment() -> dict[str, str]:

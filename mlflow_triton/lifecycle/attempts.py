@@ -1,0 +1,69 @@
+"""Laying a model out, and again in another way if its load shows that the first does not fit."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+from pathlib import Path
+
+from .. import layouts, sources
+from ..errors import LoadFailed, NoBackend
+from ..layouts.base import Job, Layout
+from ..options import Options
+from ..record import CONFIG, Record, Release, content
+from ..repositories.protocol import size_of
+from ..runtime import ROWS_INTERACT
+from . import checks
+from .commit import Outcome, go_live
+from .switch import fingerprint_of
+from .target import Target
+
+log = logging.getLogger(__name__)
+
+
+def until_live(target: Target, record: Record, release: Release, job: Job) -> Outcome:
+    while True:  # only a load can show these two, and each is put right once
+        try:
+            return _release(target, record, release, job)
+        except NoBackend:
+            if not release.details.get("backend") or job.lacks:
+                raise
+            job = dataclasses.replace(job, lacks=release.details["backend"])
+        except LoadFailed as error:
+            if ROWS_INTERACT not in error.message or job.options.max_batch_size is not None:
+                raise
+            log.warning("The rows of %r are not independent, so dynamic batching is off.", record.name)
+            job = dataclasses.replace(job, options=job.options.model_copy(update={"max_batch_size": 0}))
+
+
+def config_digest(chosen: Options) -> str | None:
+    """Of the file that the option `config` names, so that sync notices an edit."""
+    return sources.digest({CONFIG: Path(chosen.config)}) if chosen.config and Path(chosen.config).is_file() else None
+
+
+def _release(target: Target, record: Record, release: Release, job: Job) -> Outcome:
+    layout = layouts.lay_out(job, release.flavor)
+    if release.flavor == "onnx" and layout.example is not None:
+        checks.rehearse_onnx(job.source, layout.example)
+    if job.options.config:
+        layout.details["config_digest"] = config_digest(job.options)
+    release.generated, release.details = layout.generated, layout.details
+    release.fingerprint = fingerprint_of(release.id, layout.files)
+    if job.options.dry_run:
+        print(_plan(record, release, layout))
+        return Outcome(record.model_copy(update={"releases": [release, *record.releases]}), dry_run=True)
+    for note in layout.notes:
+        log.info("%s: %s", record.name, note)
+    return go_live(target, record, release, layout.files, layout)
+
+
+def _plan(record: Record, release: Release, layout: Layout) -> str:
+    lines = [
+        f"Would {release.action} {record.name!r} from {release.resolved_uri} as {release.flavor}.",
+        *layout.notes,
+    ]
+    lines += [f"Files in {record.triton_model_path}:"]
+    lines += [f"  {path} ({size_of(path, source):,} bytes)" for path, source in sorted(layout.files.items())]
+    config = content(layout.files, CONFIG)
+    lines += [f"{CONFIG}:", config.decode(errors="replace") if config else "(none: Triton completes it)"]
+    return "\n".join([*lines, "This was a dry run. Nothing was changed."])
