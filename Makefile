@@ -22,7 +22,7 @@ test: .venv/.ready
 	.venv/bin/python -m pytest -n 3 --dist loadgroup --no-loadscope-reorder -m 'not long' $(TESTS)
 
 test-long: .venv/.ready
-	.venv/bin/python -m pytest -n 3 --dist loadgroup -m long tests/test_releases.py tests/test_interruptions.py
+	.venv/bin/python -m pytest -n 3 --dist loadgroup -m long
 
 lint: .venv/.ready
 	.venv/bin/ruff check .

@@ -67,6 +67,7 @@ setup(
         "pyarrow>=14",
         "pydantic>=2.7,<3",
         "PyYAML",
+        "requests",
         "tqdm",
         "tritonclient[http,grpc]>=2.51",
         "uv>=0.8",

@@ -3,6 +3,8 @@
 import logging
 import sys
 
+from .runtime.redaction import printable
+
 
 class _StderrUnlessConfigured(logging.Handler):
     """`mlflow deployments` sets up no logging for plugins, yet its users must see what we chose."""
@@ -10,7 +12,7 @@ class _StderrUnlessConfigured(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if not logging.getLogger().handlers:
             level = "" if record.levelno < logging.WARNING else f"{record.levelname}: "
-            print(f"mlflow-triton: {level}{self.format(record)}", file=sys.stderr, flush=True)
+            print(f"mlflow-triton: {level}{printable(self.format(record))}", file=sys.stderr, flush=True)
 
 
 logging.getLogger(__name__).addHandler(_StderrUnlessConfigured())

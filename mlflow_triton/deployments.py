@@ -32,6 +32,7 @@ class TritonPlugin(BaseDeploymentClient):
     def __init__(self, uri: str = "triton") -> None:
         super().__init__(uri)
         self._addresses = settings.addresses(uri)
+        self._spelt_out = f"triton://{settings.address_text(uri)}"
         self._repository = os.environ.get("TRITON_MODEL_REPO", "").strip()
         self._home = settings.home()
         self._server: Server | None = None
@@ -44,7 +45,10 @@ class TritonPlugin(BaseDeploymentClient):
     def server(self) -> Server:
         """The target's replicas. For `triton:/local`, this starts the server if it is not running."""
         warn_of_rival_plugins()
-        addresses = self._addresses or [embedded.ensure_running(self._home).address]
+        if self._addresses:
+            addresses = embedded.with_key(self._home, self._addresses)
+        else:
+            addresses = embedded.with_key(self._home, [embedded.ensure_running(self._home).address])
         if self._server is None or self._server.replicas[0].address != addresses[0]:
             self._server, self._predictors = Server(addresses), {}
         return self._server
@@ -149,11 +153,7 @@ class TritonPlugin(BaseDeploymentClient):
         """This target with its addresses spelt out, for processes that lack our environment."""
         if self._addresses is None:
             return f"triton://{self.server().replicas[0].address}"
-        return (
-            self.target_uri
-            if "://" in self.target_uri
-            else f"triton://{os.environ.get('TRITON_URL') or 'localhost:8000'}"
-        )
+        return self._spelt_out
 
     def _with_predictor(self, name: str, options: dict[str, Any], action: Callable[[Predictor], T]) -> T:
         key = name, options.pop("model_version", None), options.pop("model_uri", None)
@@ -212,7 +212,7 @@ class TritonPlugin(BaseDeploymentClient):
     @translated
     def sequence(self, name: str, sequence_id: int | str | None = None, **options: Any) -> Sequence:
         """A context manager for the steps of a stateful model."""
-        return self._with_predictor(name, options, lambda predictor: Sequence(predictor, sequence_id))
+        return self._with_predictor(name, options, lambda predictor: Sequence(predictor, sequence_id, **options))
 
     def explain(self, deployment_name: str | None = None, df: Any = None, endpoint: str | None = None) -> Any:
         raise InvalidInput("Triton gives no explanations. Deploy the explainer as a model, and call predict.")
@@ -265,6 +265,7 @@ Targets (-t):
 
 An address is [http://|https://]host[:port][/prefix], grpc://host:port, grpcs://host:port,
 sagemaker://ENDPOINT or vertex://projects/P/locations/L/endpoints/E. Commas separate replicas.
+Loads go over gRPC, so as not to hold up HTTP callers. If its port is not the next one, add ?grpc=PORT.
 TRITON_MODEL_REPO is a path, s3://bucket/prefix or s3://[http(s)://]host:port/bucket/prefix.
 Predicting needs no repository.
 

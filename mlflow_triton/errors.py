@@ -10,7 +10,7 @@ from mlflow.exceptions import MlflowException
 from mlflow.protos.databricks_pb2 import ErrorCode
 
 from .runtime import BadInput
-from .runtime.redaction import redact
+from .runtime.redaction import printable, redact
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -20,7 +20,7 @@ class TritonError(MlflowException):
     code = "INTERNAL_ERROR"
 
     def __init__(self, message: str) -> None:
-        super().__init__(redact(message), ErrorCode.Value(self.code))
+        super().__init__(printable(redact(message)), ErrorCode.Value(self.code))
 
 
 class InvalidInput(TritonError):
@@ -85,6 +85,10 @@ class ModelFailed(TritonError):
 
 class LoadFailed(TritonError):
     """A release did not load, or failed its checks."""
+
+
+class CannotBatch(LoadFailed):
+    """A row's answer depends on the rows beside it."""
 
 
 def translated(function: Callable[P, T]) -> Callable[P, T]:

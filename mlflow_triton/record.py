@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import datetime as dt
 import json
+import re
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -21,6 +22,7 @@ KEPT_RELEASES = 5
 Files = dict[str, Path | bytes]
 """A model folder: the source or the content of each path. A path that ends in "/" is an empty folder."""
 
+_RELEASE_PATH = re.compile(r"1/(r[0-9]+-[0-9a-f]{8})(/|\.py$)")
 M = TypeVar("M", bound=BaseModel)
 
 
@@ -40,6 +42,8 @@ class Release(BaseModel):
     """Whether its files have a folder of their own, which its config selects."""
     fingerprint: str | None = None
     """Of the model's folder as we left it, to notice changes made by hand."""
+    files_digest: str | None = None
+    """Of the files that are kept for a rollback. Records of the first released version lack it."""
     interface: dict[str, str] = {}
     details: dict[str, Any] = {}
 
@@ -96,6 +100,12 @@ class Journal(BaseModel):
     @classmethod
     def loads(cls, data: bytes, where: str) -> Journal:
         return _validate(cls, _parse(data, where), where)
+
+
+def release_of(path: str) -> str | None:
+    """The release whose own folder holds this path of a model's folder, if there is one."""
+    found = _RELEASE_PATH.match(path)
+    return found[1] if found else None
 
 
 def content(files: Files, path: str) -> bytes | None:

@@ -7,7 +7,7 @@ import json
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
@@ -17,6 +17,9 @@ from .errors import InvalidInput
 
 LOCAL_TARGET = "triton:/local"
 MAX_NAME_CHARS = 128
+OUR_FILES = ".mlflow-triton."
+"""How the names of our locks and archives start, at the root of a repository."""
+KEY_HEADER = "mlflow-triton-key"
 _PORTS = {"http": 80, "https": 443, "grpc": 8001, "grpcs": 443}
 _HEADER_NAME = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
 _HEADER_VALUE = re.compile(r"[\t\x20-\x7e]*")
@@ -44,6 +47,8 @@ def check_name(name: object, ours: bool = True) -> str:
         raise InvalidInput(
             f"{name!r} cannot name a model. Use up to {MAX_NAME_CHARS} letters, digits, '_', '.' and '-'."
         )
+    if ours and name.lower().startswith(OUR_FILES):
+        raise InvalidInput(f"{name!r} cannot name a model: our own files start with {OUR_FILES!r}. Choose another.")
     return name
 
 
@@ -54,6 +59,10 @@ class Address:
     port: int = 0
     prefix: str = ""
     login: str | None = field(default=None, repr=False)
+    grpc: Address | None = None
+    """The same server's gRPC address, if it is known."""
+    key: str | None = field(default=None, repr=False)
+    """The embedded server's key to its restricted calls."""
 
     @property
     def authority(self) -> str:
@@ -63,14 +72,19 @@ class Address:
         return f"{self.scheme}://{self.authority if self.port else self.host}{self.prefix}"
 
 
+def _not_an_address(text: str) -> InvalidInput:
+    login = " In a user name or password, write , / ? # @ as %2C %2F %3F %23 %40." if "@" in text else ""
+    return InvalidInput(
+        f"{text.rpartition('@')[2].partition('?')[0]!r} is not a server address. Write "
+        "[http://|https://]host[:port][/prefix], grpc://host:port, grpcs://host:port, sagemaker://ENDPOINT or "
+        f"vertex://projects/P/locations/L/endpoints/E.{login}"
+    )
+
+
 def parse_address(text: str) -> Address:
     text = text.strip()
-    shown = text.rpartition("@")[2]
-    problem = InvalidInput(
-        f"{shown!r} is not a server address. Write [http://|https://]host[:port][/prefix], grpc://host:port, "
-        "grpcs://host:port, sagemaker://ENDPOINT or vertex://projects/P/locations/L/endpoints/E."
-    )
-    scheme, _, rest = text.partition("://") if "://" in text else ("http", "", text)
+    problem = _not_an_address(text)
+    scheme, _, rest = text.partition("://") if "://" in text.partition("?")[0] else ("http", "", text)
     scheme = scheme.lower()
     if scheme == "sagemaker" and re.fullmatch(r"[A-Za-z0-9-]+/?", rest):
         return Address(scheme, rest.rstrip("/"))
@@ -81,23 +95,49 @@ def parse_address(text: str) -> Address:
         port = url.port
     except ValueError:
         raise problem from None  # the cause could hold a password
-    if scheme not in _PORTS or not url.hostname or url.query or not re.fullmatch(r"[\x21-\x7e]+", rest):
+    if scheme not in _PORTS or not url.hostname or not re.fullmatch(r"[\x21-\x7e]+", rest):
+        raise problem
+    if rest.count("@") > url.netloc.count("@"):  # the start of a password would be taken for the port
         raise problem
     login = f"{unquote(url.username)}:{unquote(url.password or '')}" if url.username else None
-    return Address(scheme, url.hostname, port or _PORTS[scheme], url.path.rstrip("/"), login)
+    address = Address(scheme, url.hostname, port or _PORTS[scheme], url.path.rstrip("/"), login)
+    if not url.query:
+        return address
+    named = re.fullmatch(r"grpc=(?:([0-9]{1,5})|(grpcs?://[^?]+))", url.query)
+    if not named or not scheme.startswith("http"):
+        raise InvalidInput(
+            f"Only ?grpc=PORT or ?grpc=grpc[s]://host:port may follow an HTTP address, such as {address}."
+        )
+    host = address.authority.rpartition(":")[0]
+    grpc = parse_address(named[2] or f"{scheme.replace('http', 'grpc')}://{host}:{named[1]}")
+    return replace(address, grpc=replace(grpc, login=login))
+
+
+def address_text(target_uri: str) -> str:
+    """The addresses of a target, as they were typed."""
+    if target_uri.rstrip(":/") == "triton":
+        return os.environ.get("TRITON_URL", "").strip() or "localhost:8000"
+    if not target_uri.startswith("triton:/"):
+        shown = target_uri.rpartition("@")[2]
+        raise InvalidInput(f"{shown!r} is not a target. Use triton, triton://ADDRESS or {LOCAL_TARGET}.")
+    return target_uri.removeprefix("triton:/").removeprefix("/")
 
 
 def addresses(target_uri: str) -> list[Address] | None:
     """The replicas that a target names, or None for the embedded server."""
     if target_uri.rstrip("/") == LOCAL_TARGET:
         return None
-    if target_uri.rstrip(":/") == "triton":
-        text = os.environ.get("TRITON_URL", "").strip() or "localhost:8000"
-    elif target_uri.startswith("triton:/"):
-        text = target_uri.removeprefix("triton:/").removeprefix("/")
-    else:
-        raise InvalidInput(f"{target_uri!r} is not a target. Use triton, triton://ADDRESS or {LOCAL_TARGET}.")
-    return [parse_address(part) for part in text.strip(", ").split(",")]
+    text = address_text(target_uri)
+    parts = text.strip(", ").split(",")
+    # After a comma, "word@host" is the end of a password.
+    if any("@" in part and ":" not in part.rpartition("@")[0] for part in parts[1:]):
+        raise _not_an_address(text)
+    try:
+        return [parse_address(part) for part in parts]
+    except InvalidInput:
+        if len(parts) > 1 and "@" in text:  # the part at fault may be a piece of a password
+            raise _not_an_address(text) from None
+        raise
 
 
 @dataclass(frozen=True)
@@ -118,6 +158,8 @@ class Access:
             headers["Authorization"] = f"Bearer {get('TRITON_TOKEN', '').strip()}"
         elif login:
             headers["Authorization"] = f"Basic {base64.b64encode(login.encode()).decode()}"
+        if address.key:
+            headers[f"triton-grpc-protocol-{KEY_HEADER}" if address.scheme == "grpc" else KEY_HEADER] = address.key
         files = [_file(name) for name in ("TRITON_CA_CERT", "TRITON_CLIENT_CERT", "TRITON_CLIENT_KEY")]
         return cls(check_headers(headers), *files)
 

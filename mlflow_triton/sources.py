@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import io
 import os
 import shutil
+import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,11 +18,12 @@ from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
 import mlflow
+import requests
 import yaml
 from mlflow.exceptions import MlflowException
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 from mlflow.store.artifact.runs_artifact_repo import RunsArtifactRepository
-from mlflow.store.artifact.utils.models import get_model_name_and_version
+from mlflow.store.artifact.utils.models import _parse_model_uri, get_model_name_and_version
 from mlflow.utils.uri import get_databricks_profile_uri_from_artifact_uri
 
 from . import settings
@@ -31,6 +34,14 @@ ABANDONED_AFTER_S = 7 * 86400
 MAX_FILES = 200_000
 MAX_DEPTH = 64
 MAX_MLMODEL_BYTES = 16 << 20
+_BUSY = ("TEMPORARILY_UNAVAILABLE", "REQUEST_LIMIT_EXCEEDED", "DEADLINE_EXCEEDED")
+_UNREACHABLE = (
+    ConnectionError,
+    TimeoutError,
+    requests.ConnectionError,
+    requests.Timeout,
+    requests.exceptions.RetryError,
+)
 
 
 @dataclass(frozen=True)
@@ -77,28 +88,42 @@ def public(uri: str) -> str:
 
 
 @contextlib.contextmanager
-def _reading(uri: str) -> Iterator[None]:
+def _reading(uri: str, otherwise: Callable[[], type[TritonError]] = lambda: InvalidInput) -> Iterator[None]:
+    """`otherwise` gives the class of an error whose type and code say nothing. Its text can be a user's."""
+    callers = sys.exc_info()[1]
     try:
         yield
     except TritonError:
         raise
     except Exception as error:
-        code, text = getattr(error, "error_code", ""), str(error).replace(uri, public(uri))
-        kind: type[TritonError] = InvalidInput
-        if code in ("PERMISSION_DENIED", "UNAUTHENTICATED"):
-            kind = Denied
-        elif any(words in text for words in ("Max retries exceeded", "timeout exception", "Connection")):
-            kind = Unavailable
-        elif code == "RESOURCE_DOES_NOT_EXIST" or any(
-            words in text.lower() for words in ("not found", "no such", "no versions", "failed to download")
-        ):
-            kind = NotFound
-        elif isinstance(error, OSError):
-            kind = TritonError
+        kind, text = _kind_of(error, callers) or otherwise(), str(error).replace(uri, public(uri))
         raise kind(f"Could not read the model {public(uri)}: {text} Check the URI and MLFLOW_TRACKING_URI.") from error
 
 
-def _registry(uri: str) -> Any:
+def _kind_of(error: BaseException | None, callers: BaseException | None) -> type[TritonError] | None:
+    """By the first error in the chain that says anything: MLflow wraps those of its HTTP library.
+
+    The chain goes on into the error that our caller was handling, if there is one.
+    """
+    while error is not None and error is not callers:
+        code = getattr(error, "error_code", None)
+        response = getattr(error, "response", None)
+        status = getattr(response, "status_code", 0)
+        if isinstance(response, dict):  # boto3's
+            status = response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+        if code in ("PERMISSION_DENIED", "UNAUTHENTICATED") or status in (401, 403):
+            return Denied
+        if code == "RESOURCE_DOES_NOT_EXIST" or status == 404 or isinstance(error, FileNotFoundError):
+            return NotFound
+        if code in _BUSY or status == 429 or status >= 500 or isinstance(error, _UNREACHABLE):
+            return Unavailable
+        if isinstance(error, OSError):
+            return Denied if isinstance(error, PermissionError) else TritonError
+        error = error.__cause__ or error.__context__
+    return None
+
+
+def registry_of(uri: str) -> Any:
     return mlflow.MlflowClient(registry_uri=get_databricks_profile_uri_from_artifact_uri(uri))
 
 
@@ -110,7 +135,10 @@ def pin(uri: object) -> Pinned:
         local = _local_path(typed)
         return Pinned(typed, os.path.abspath(local) if local else typed)
     with _reading(typed):
-        found = get_model_name_and_version(_registry(typed), typed)
+        _parse_model_uri(typed)
+        registry = registry_of(typed)
+    with _reading(typed, lambda: NotFound):  # MLflow has no error code for a missing alias or an empty stage
+        found = get_model_name_and_version(registry, typed)
     if len(found) == 1:
         return Pinned(typed, typed)
     profile = urlsplit(typed).netloc
@@ -124,13 +152,18 @@ def _local_path(uri: str) -> str | None:
     return os.path.expanduser(uri) if len(scheme) < 2 or os.path.isdir(uri) else None
 
 
-def _stored_locally(pinned: Pinned) -> str | None:
+def stored_locally(pinned: Pinned) -> str | None:
     """The model's folder, if it is on this disk. Reading it there saves a copy and shows its symlinks."""
+    with _reading(pinned.typed):
+        return _stored_locally(pinned)
+
+
+def _stored_locally(pinned: Pinned) -> str | None:
     uri = pinned.uri
     if uri.startswith("models:") and mlflow.get_registry_uri().startswith(("databricks", "uc:")):
         return None
     if pinned.version:
-        uri = _registry(uri).get_model_version_download_uri(pinned.registered_name, pinned.version)
+        uri = registry_of(uri).get_model_version_download_uri(pinned.registered_name, pinned.version)
     if uri.startswith("models:") and hasattr(mlflow, "get_logged_model") and uri.count("/") == 1:
         uri = mlflow.get_logged_model(uri.removeprefix("models:/")).artifact_location
     elif uri.startswith("runs:"):
@@ -142,15 +175,25 @@ def _stored_locally(pinned: Pinned) -> str | None:
 @contextlib.contextmanager
 def fetch(pinned: Pinned) -> Iterator[Source]:
     with scratch_folder() as scratch:
-        with _reading(pinned.typed):
-            (scratch / "download").mkdir()
-            folder = _stored_locally(pinned) or mlflow.artifacts.download_artifacts(
-                pinned.uri, dst_path=str(scratch / "download")
-            )
+        folder = stored_locally(pinned) or _download(pinned, scratch / "download")
         path = Path(folder).resolve()
         if not path.exists():
             raise NotFound(f"There is no model at {public(pinned.typed)}.")
         yield Source(pinned, path, _read_mlmodel(path, public(pinned.typed)), walk(path), scratch)
+
+
+def _download(pinned: Pinned, folder: Path) -> str:
+    def by_listing() -> type[TritonError]:
+        """MLflow reports the files that failed to download only as text."""
+        failed = sys.exc_info()[1]
+        try:
+            return Unavailable if mlflow.artifacts.list_artifacts(pinned.uri) else NotFound
+        except Exception as error:
+            return _kind_of(error, failed) or InvalidInput
+
+    with _reading(pinned.typed, by_listing):
+        folder.mkdir()
+        return mlflow.artifacts.download_artifacts(pinned.uri, dst_path=str(folder))
 
 
 @contextlib.contextmanager
@@ -211,13 +254,14 @@ def walk(root: Path) -> dict[str, Path]:
     return found
 
 
-def digest(files: dict[str, Path]) -> str:
+def digest(files: Mapping[str, Path | bytes]) -> str:
     total = hashlib.sha256()
     for name, path in sorted(files.items()):
         if name.endswith("/") or name == "registered_model_meta":  # MLflow adds that one as it downloads
             continue
-        total.update(os.fsencode(f"{name}\0{path.stat().st_size}\0"))
-        with path.open("rb") as file:
+        size = len(path) if isinstance(path, bytes) else path.stat().st_size
+        total.update(os.fsencode(f"{name}\0{size}\0"))
+        with io.BytesIO(path) if isinstance(path, bytes) else path.open("rb") as file:
             while block := file.read(1 << 20):
                 total.update(block)
     return f"sha256:{total.hexdigest()}"

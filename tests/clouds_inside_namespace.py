@@ -17,7 +17,7 @@ from support.proxy import proxy
 from support.servers import Triton, environment, free_port
 from support.zoo import ZOO
 
-from mlflow_triton.errors import InvalidInput, InvalidState
+from mlflow_triton.errors import ConnectionLost, InvalidInput, InvalidState, TimedOut
 
 ENDPOINT = "projects/p/locations/europe-west4/endpoints/12"
 TABLE = {"in_n": np.array([[2**53 + 1]]), "in_x": np.array([[0.3]]), "in_s": np.array([[b"\xff\0"]], object)}
@@ -79,6 +79,22 @@ def test_sagemaker(server, tmp_path):
         assert_same(client.predict("table", frame, model_uri=model)["predictions"], frame)
 
 
+def test_sagemakers_own_failures(server):
+    def gateway(request):
+        body = {"OriginalStatusCode": 0, "Message": f'Received server error (0) from primary with message "{said}"'}
+        request.reply(424, json.dumps(body).encode(), {"x-amzn-ErrorType": "ModelError"})
+
+    with proxy(server.fronts["sagemaker"], gateway) as front, environment(AWS_ENDPOINT_URL=f"http://{front.address}"):
+        client = server.client("sagemaker://my-endpoint")
+        said = "Your invocation timed out while waiting for a response from container primary."
+        with pytest.raises(TimedOut, match="timed out while waiting"):
+            client.predict("inference", TABLE)
+        assert len(front.seen) == 1
+        said = "Amazon SageMaker could not get a response from the my-endpoint endpoint."
+        with pytest.raises(ConnectionLost, match="could not get a response"):
+            client.predict("inference", TABLE)
+
+
 def test_vertex_ai(server, tmp_path):
     def gateway(request):
         if request.path == "/token":
@@ -104,4 +120,6 @@ def test_vertex_ai(server, tmp_path):
             client, data = server.client(f"vertex://{ENDPOINT}"), np.arange(10**6, dtype=np.float32).reshape(1000, -1)
             assert_same(client.predict("wide", data.astype(float))["outputs"]["out"], data)
             assert client.predict("wide", [[1, 3]], top_k=1, binary=False)["outputs"]["out"]["index"].tolist() == [[1]]
+            with pytest.raises(InvalidInput, match="does not decompress"):
+                client.predict("wide", [[1, 3]], compression="gzip")
     assert [path for path, *_ in front.seen].count("/token") == 1

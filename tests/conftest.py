@@ -26,6 +26,7 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 
+LONG_ON_S3 = ("test_releases", "test_released_version")
 SLOWEST = ("test_releases", "test_interruptions", "test_sync", "test_native_backends", "test_compile")
 
 
@@ -43,7 +44,7 @@ def pytest_collection_modifyitems(items):
     """Tests that share a module's servers stay on one worker, and the longest groups start first."""
     for item in items:
         item.add_marker(pytest.mark.xdist_group(item.path.stem + "_s3" * ("[s3" in item.name)))
-        if item.path.stem == "test_interruptions" or (item.path.stem == "test_releases" and "[s3" in item.name):
+        if item.path.stem == "test_interruptions" or (item.path.stem in LONG_ON_S3 and "[s3" in item.name):
             item.add_marker(pytest.mark.long)
     items.sort(key=lambda item: (*SLOWEST, item.path.stem).index(item.path.stem))
 

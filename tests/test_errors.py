@@ -8,6 +8,10 @@ from mlflow.exceptions import MlflowException
 from support.models import X, register, save_bundle, save_onnx, scale_config, scale_graph
 from support.servers import environment, free_port
 
+from mlflow_triton import sources
+from mlflow_triton.deployments import TritonPlugin
+from mlflow_triton.errors import LoadFailed, TritonError
+
 pytestmark = pytest.mark.core
 
 
@@ -111,3 +115,65 @@ def test_bad_addresses(address):
     fails(
         "INVALID_PARAMETER_VALUE", "^(?!.*hunter2).*is not a server address", get_deploy_client, f"triton://{address}"
     )
+
+
+@pytest.mark.parametrize(
+    "target",
+    [
+        "triton://me:hun,ter@host",
+        "triton://me:4711,ter@host:8000",
+        "triton://me:hun@x,ter@host",
+        "triton://me:hun,ter:x@host",
+        "triton://me:4711/ter@host",
+        "triton://me:4711?ter@host",
+        "triton://me:hun#ter@host",
+        "triton:me:hunter@host",
+    ],
+)
+def test_no_part_of_a_password_reaches_an_error(target):
+    fails("INVALID_PARAMETER_VALUE", "^'host(:8000)?' is not a", TritonPlugin, target)
+
+
+@pytest.mark.parametrize(
+    "uri",
+    [
+        "abfss://models@account.dfs.core.windows.net/m",
+        "wasbs://models@account.blob.core.windows.net/m",
+        "models://scope:key@databricks/m/3",
+        "runs://profile@databricks/1234/model",
+        "sftp://me@host/m",
+        "http://host:5000/models/m@champion",
+    ],
+)
+def test_a_uri_without_a_secret_is_stored_whole(uri):
+    assert sources.public(uri) == uri
+
+
+@pytest.mark.parametrize(
+    ("text", "shown"),
+    [
+        ("sftp://me:hunter2@host/m", "sftp://***@host/m"),
+        ("at https://hunter2@host/m.", "at https://***@host/m."),
+        ("ftp://me:hun/ter2@host/m", "ftp://***@host/m"),
+        ("https://host/m?sv=1&sig=hunter2&X-Amz-Signature=hunter2", "https://host/m?sv=1&sig=***&X-Amz-Signature=***"),
+        ("a\x1b]0;title\x07\x9b2J\rb\r\n\tc", "a\\x1b]0;title\\x07\\x9b2J\\rb\n\tc"),
+    ],
+)
+def test_an_error_holds_no_secret_and_no_terminal_escape(text, shown):
+    assert TritonError(text).message == shown
+
+
+@pytest.mark.parametrize(
+    "text", ["unable to find backend library", "failed to poll", "The model cannot be batched: its rows"]
+)
+def test_a_models_words_do_not_decide_why_its_load_failed(client, name, tmp_path, text):
+    files = {"config.pbtxt": scale_config(backend="python"), "1/model.py": f"raise ValueError({text!r})"}
+    with pytest.raises(LoadFailed, match=text) as caught:
+        client.create_deployment(name, save_bundle(tmp_path, files))
+    assert caught.type is LoadFailed
+    assert "refused its config" not in caught.value.message
+
+
+@pytest.mark.parametrize("target", ["triton:/prod:8000", "triton://prod:8000"])
+def test_the_target_that_other_processes_get_names_the_same_server(target):
+    assert TritonPlugin(target).portable_target() == "triton://prod:8000"

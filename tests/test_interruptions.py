@@ -5,7 +5,7 @@ import itertools
 import pytest
 from mlflow.exceptions import MlflowException
 from support.killing import in_process
-from support.models import factor_of, save_onnx, scale_graph, scaler
+from support.models import factor_of, save_onnx, scale_config, scale_graph, scaler
 from support.servers import Triton
 from support.stores import Disk
 
@@ -47,6 +47,51 @@ def test_a_killed_update(new_site, name, tmp_path, kind):
     if kind == "bundle":
         site.restart()
         assert [factor_of(client, each) for each in names] == factors
+
+
+def test_a_killed_update_of_a_pyfunc_model(new_site, name, tmp_path):
+    """All on one name, since each worker takes seconds to load."""
+    client, (old, config), (new, _) = new_site.client(), scaler(tmp_path, "pyfunc", 1), scaler(tmp_path, "pyfunc", 2)
+    client.create_deployment(name, old, config=config)
+    before = new_site.store.snapshot(name)
+    for step in itertools.count(1):
+        assert in_process(new_site, "update_deployment", name, new, kill_after=step) is None
+        row = client.get_deployment(name)
+        assert (row["state"], row["reason"]) == ("READY", "")
+        if row["mlflow_model_uri"] == new:
+            break
+        assert factor_of(client, name) == 1
+        assert new_site.store.snapshot(name) == before
+    assert step > 5
+    assert factor_of(client, name) == 2
+    new_site.restart()
+    assert factor_of(client, name) == 2
+
+
+def test_a_killed_create_of_a_pyfunc_model(site, name, tmp_path):
+    client, (model, config) = site.client(), scaler(tmp_path, "pyfunc", 3)
+    for step in itertools.count(1):
+        assert in_process(site, "create_deployment", name, model, None, config, kill_after=step) is None
+        if client.list_deployments():
+            break
+        assert site.store.snapshot(name) == {}
+        assert site.ready()
+    assert step > 5
+    assert factor_of(client, name) == 3
+
+
+def test_a_killed_takeover_keeps_the_model_that_was_there(new_site, name, tmp_path):
+    client, (model, _) = new_site.client(), scaler(tmp_path, "configured", 2)
+    left = {"config.pbtxt": scale_config(), "1/model.onnx": scale_graph(7).SerializeToString()}
+
+    def place(each):
+        new_site.store.write({f"{each}/{path}": content for path, content in left.items()})
+
+    for each in kill_at_each_step(new_site, name, place, "create_deployment", model, None, {"overwrite": True}):
+        if client.get_deployment(each)["release"] == "r0-found":
+            client.create_deployment(each, model, config={"overwrite": True})
+        client.rollback_deployment(each)
+        assert factor_of(client, each) == 7
 
 
 def test_a_killed_create_or_delete(new_site, name, tmp_path):

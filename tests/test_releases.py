@@ -141,7 +141,7 @@ def test_we_touch_only_what_we_own(site, name, tmp_path):
     for each in (f"{name}_v2", f"{name}.r1-x"):
         deploy(client.create_deployment, each, tmp_path, "bundle", 1)
     others = site.store.snapshot(name)
-    with pytest.raises(AlreadyExists, match="no record of ours"):
+    with pytest.raises(AlreadyExists, match="no record of ours.*overwrite=true"):
         deploy(client.create_deployment, foreign, tmp_path, "onnx", 1)
     client.delete_deployment(foreign)
     deploy(client.create_deployment, name, tmp_path, "bundle", 1)

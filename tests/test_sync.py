@@ -4,21 +4,23 @@ import base64
 import hmac
 import json
 import shutil
+import socket
 import time
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support.forks import cli
-from support.models import factor_of, scaler
+from support.forks import cli, spawn
+from support.killing import in_process
+from support.models import factor_of, gated, save_bundle, scale_config, scaler
 from support.proxy import proxy
 from support.registry import SECRET, Sync, add_version, mlflow_server
-from support.servers import eventually, free_port
-from support.stores import traffic
+from support.servers import environment, eventually, free_port
+from support.stores import Disk, traffic
 
 from mlflow_triton import sync
-from mlflow_triton.errors import InvalidInput
+from mlflow_triton.errors import Denied, InvalidInput, NotFound, Unavailable
 from mlflow_triton.sync import file as sync_file
 
 PORT = free_port()
@@ -147,6 +149,106 @@ def test_two_copies_at_once_from_python(triton, client, name, tmp_path, monkeypa
     with ThreadPoolExecutor() as pool:
         passes = list(pool.map(lambda _: sync.run_once(tmp_path / "sync.yaml", f"triton://{triton.address}"), range(2)))
     assert ([result.in_step for (result,) in passes], len(client.deployment_history(name))) == ([True, True], 1)
+
+
+def test_a_silent_registry_holds_up_neither_healing_nor_sigterm(triton, client, name, tmp_path):
+    def unloaded():
+        client.server().replicas[0].unload(name, 30)
+        return lambda: client.get_deployment(name)["state"] == "READY"
+
+    client.create_deployment(name, scaler(tmp_path, "onnx", 2)[0])
+    file = tmp_path / "sync.yaml"
+    file.write_text(f"interval_s: 0.1\ndeployments:\n  {name}_first: models:/a/1\n  {name}: models:/b@champion\n")
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        healed = unloaded()
+        with Sync(file, triton, f"http://127.0.0.1:{silent.getsockname()[1]}", free_port()) as running:
+            eventually(healed)
+            assert running.metric("passes_total") == 0
+            eventually(unloaded())
+            assert running.metric("passes_total") == 1
+            assert running.metric("in_step") == 0
+            assert "The model registry did not answer in 15 s" in running.log.read_text()
+            running.process.terminate()
+            running.wait(10)
+            assert running.process.exitcode == 0
+
+
+def test_a_dry_run_repairs_nothing(triton, name, tmp_path):
+    gate, file, log = tmp_path / "gate", tmp_path / "sync.yaml", tmp_path / "log"
+    file.write_text(f"deployments: {{{name}: {gated(tmp_path, gate, 2)}}}")
+    log.touch()
+    killed = spawn(["mlflow-triton", "sync", file, "--once"], triton.env, log, log)
+    eventually(gate.with_suffix(".reached").exists)
+    killed.kill()
+    killed.join()
+    gate.touch()
+    eventually(triton.ready)
+    before = Disk(triton.repository).snapshot(name)
+    assert f"{name}: create" in cli("mlflow-triton", "sync", file, "--dry-run", env=triton.env).stdout
+    assert not triton.client().create_deployment(name, scaler(tmp_path, "onnx", 1)[0], config={"dry_run": True})[
+        "changed"
+    ]
+    assert Disk(triton.repository).snapshot(name) == before
+    assert factor_of(triton.client(), name) == 2
+    cli("mlflow-triton", "sync", file, "--once", env=triton.env)
+
+
+def test_a_second_owner_is_refused_until_it_takes_over(triton, client, name, tmp_path, monkeypatch):
+    def run(file, **options):
+        return sync.run_once(tmp_path / file, f"triton://{triton.address}", **options)[0]
+
+    monkeypatch.setenv("TRITON_MODEL_REPO", str(triton.repository))
+    for file, factor in (("first", 1), ("second", 2)):
+        (tmp_path / file).write_text(f"deployments: {{{name}: {scaler(tmp_path, 'onnx', factor)[0]}}}")
+    run("first")
+    assert f"belongs to the sync file of {tmp_path / 'first'}" in run("second").error
+    assert factor_of(client, name) == 1
+
+    (tmp_path / "first").write_text(f"owner: fraud\n{(tmp_path / 'first').read_text()}")
+    assert run("first").in_step
+    assert client.get_deployment(name)["managed_by"] == "fraud"
+
+    assert run("second", take_over=True).in_step
+    assert "belongs to" in run("first").error
+    assert factor_of(client, name) == 2
+
+
+def test_a_failures_tag_is_short_plain_text(server, triton, name, tmp_path):
+    code = "raise ValueError('\\x1b[2J' + 'é' * 3000)"
+    broken = save_bundle(tmp_path, {"config.pbtxt": scale_config(backend="python"), "1/model.py": code})
+    add_version(server.client, name, broken)
+    (tmp_path / "sync.yaml").write_text(f"deployments: {{{name}: 'models:/{name}/1'}}")
+    variables = {**triton.env, "MLFLOW_TRACKING_URI": server.url}
+    done = cli("mlflow-triton", "sync", tmp_path / "sync.yaml", "--once", env=variables, check=False)
+    (tag,) = server.client.get_model_version(name, "1").tags.values()
+    assert "ValueError: \\x1b[2Jéé" in tag
+    assert len(tag.encode()) <= 1000
+    assert "\x1b" not in tag + done.stdout + done.stderr
+
+
+@pytest.mark.parametrize(
+    ("uri", "status", "kind"),
+    [
+        ("models:/Connection@champion", None, NotFound),
+        ("models:/{name}@Connection", None, NotFound),
+        ("runs:/{run}/Connection", None, NotFound),
+        ("models:/not found@champion", 503, Unavailable),
+        ("models:/{name}/1", 503, Unavailable),
+        ("models:/no such@champion", 403, Denied),
+    ],
+)
+def test_the_words_in_a_uri_do_not_decide_its_error(server, triton, name, tmp_path, uri, status, kind):
+    def handle(request):
+        refused = status and ("alias" in request.path or request.path.endswith("/MLmodel"))
+        request.reply(*((status, b"") if refused else request.forward()))
+
+    add_version(server.client, name, scaler(tmp_path, "onnx", 1)[0])
+    uri = uri.format(name=name, run=server.client.get_model_version(name, "1").run_id)
+    with (
+        proxy(server.url.removeprefix("http://"), handle) as front,
+        environment(MLFLOW_TRACKING_URI=f"http://{front.address}", MLFLOW_HTTP_REQUEST_MAX_RETRIES="0"),
+    ):
+        assert type(in_process(triton, "create_deployment", name, uri)) is kind
 
 
 def test_only_signed_fresh_small_webhooks_count_and_bursts_are_coalesced(triton, tmp_path):

@@ -8,6 +8,7 @@ import click
 from mlflow.exceptions import MlflowException
 
 from ..deployments import warn_of_rival_plugins
+from ..runtime.redaction import printable
 from . import predict, publish, releases, server, sync, transform
 
 
@@ -16,7 +17,7 @@ class _Commands(click.Group):
         try:
             return super().invoke(context)
         except MlflowException as error:
-            raise click.ClickException(error.message) from error
+            raise click.ClickException(printable(error.message)) from error
 
 
 @click.group(cls=_Commands)

@@ -11,6 +11,7 @@ import click
 
 from .. import embedded, settings
 from ..errors import translated
+from ..runtime.redaction import printable
 from .common import json_option, print_json
 
 
@@ -55,6 +56,7 @@ def status(as_json: bool) -> None:
         facts["pid"], facts["url"] = state.pid, str(state.address)
         facts["grpc_url"] = f"grpc://127.0.0.1:{state.grpc_port}"
         facts["metrics_url"] = f"http://127.0.0.1:{state.metrics_port}/metrics"
+        facts["key_file"] = str(embedded.key_file(home)) if embedded.key_file(home).exists() else None
     facts["repository"], facts["log"] = str(home / "repository"), str(embedded.log_file(home))
     if as_json:
         print_json(facts)
@@ -79,9 +81,9 @@ def logs(lines: int, follow: bool) -> None:
     if not path.exists():
         raise click.ClickException("There is no log yet: nothing has used the target triton:/local.")
     with path.open(errors="replace") as file:
-        click.echo("".join(collections.deque(file, lines)), nl=False)
+        click.echo(printable("".join(collections.deque(file, lines))), nl=False)
         while follow:
-            click.echo(file.read(), nl=False)
+            click.echo(printable(file.read()), nl=False)
             time.sleep(0.2)
 
 

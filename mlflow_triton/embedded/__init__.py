@@ -8,7 +8,9 @@ import dataclasses
 import json
 import logging
 import os
+import secrets
 import signal
+import tempfile
 import time
 import warnings
 from collections.abc import Sequence
@@ -24,6 +26,9 @@ log = logging.getLogger(__name__)
 
 START_TIMEOUT_S = 1800  # it loads every model first, and may have to build their environments
 MAX_LOG_BYTES = 50 << 20
+RESTRICTED = "model-repository,shared-memory,logging,trace"
+"""The calls with which another user of this machine could have the server run code, or read or write files."""
+_LOOPBACK = ("127.0.0.1", "localhost")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,10 +56,39 @@ def log_file(home: Path) -> Path:
     return home / "server.log"
 
 
+def key_file(home: Path) -> Path:
+    return home / "server.key"
+
+
+def _new_key(home: Path) -> str:
+    key = secrets.token_hex(24)
+    with tempfile.NamedTemporaryFile("w", dir=home, delete=False) as file:  # only its owner can read it
+        file.write(key)
+    os.replace(file.name, key_file(home))
+    return key
+
+
+def with_key(home: Path, addresses: list[settings.Address]) -> list[settings.Address]:
+    """The addresses, with the key and the gRPC port added to any that is our own running server's."""
+    state = running(home) if any(each.host in _LOOPBACK for each in addresses) else None
+    if state is None:
+        return addresses
+    try:
+        key = key_file(home).read_text()
+    except OSError:  # it is someone else's, or an older version of this package started it
+        key = None
+    grpc = settings.Address("grpc", "127.0.0.1", state.grpc_port, key=key)
+    ours = {
+        ("http", state.http_port): dataclasses.replace(state.address, key=key, grpc=grpc),
+        ("grpc", grpc.port): grpc,
+    }
+    return [ours.get((each.scheme, each.port), each) if each.host in _LOOPBACK else each for each in addresses]
+
+
 def _read(home: Path) -> State | None:
     try:
         return State(**json.loads((home / "server.json").read_text()))
-    except (FileNotFoundError, ValueError, TypeError):
+    except (OSError, ValueError, TypeError):
         return None
 
 
@@ -94,8 +128,10 @@ def _start(home: Path) -> State:
     with log_file(home).open("ab") as output:
         # One broken model must not keep the others down.
         extra = ["--exit-on-error=false"]
+        restriction = f"{RESTRICTED}:{settings.KEY_HEADER}={_new_key(home)}"
+        secret = {"--http-restricted-api": restriction, "--grpc-restricted-protocol": restriction}
         server, regions = process.start(
-            str(repository(home)), ports, extra=extra, stdout=output, stderr=output, cwd=home
+            str(repository(home)), ports, extra=extra, secret_flags=secret, stdout=output, stderr=output, cwd=home
         )
     state = State(server.pid, regions, *ports)  # type: ignore[arg-type]
     _write(home, state)
@@ -130,6 +166,7 @@ def stop(home: Path) -> bool:
         state = _read(home) or state
         process.stop(state.pid, state.regions)
         (home / "server.json").unlink(missing_ok=True)
+        key_file(home).unlink(missing_ok=True)
     return was_running
 
 
@@ -139,6 +176,13 @@ def run(repository_address: str, port: int, host: str, extra: Sequence[str]) -> 
     def end_with_us() -> None:
         ctypes.CDLL(None).prctl(1, signal.SIGTERM)  # PR_SET_PDEATHSIG
 
+    restricted = {flag.partition("=")[0] for flag in extra} >= {"--http-restricted-api", "--grpc-restricted-protocol"}
+    if host not in (*_LOOPBACK, "::1") and not restricted:
+        log.warning(
+            "Whoever can reach %s can load a model, and so run code as you. To prevent that, add "
+            "--http-restricted-api=%s:HEADER=KEY and the same for --grpc-restricted-protocol.",
+            *(host, RESTRICTED),
+        )
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     server, regions = process.start(repository_address, range(port, port + 3), host, extra, preexec_fn=end_with_us)
     try:

@@ -10,12 +10,12 @@ import socket
 import subprocess
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import psutil
 
-from . import install
+from . import hidden_flags, install
 
 STOP_TIMEOUT_S = 15
 
@@ -27,7 +27,12 @@ def free_ports(count: int) -> list[int]:
 
 
 def start(
-    repository: str, ports: Sequence[int], host: str = "127.0.0.1", extra: Sequence[str] = (), **popen: Any
+    repository: str,
+    ports: Sequence[int],
+    host: str = "127.0.0.1",
+    extra: Sequence[str] = (),
+    secret_flags: Mapping[str, str] | None = None,
+    **popen: Any,
 ) -> tuple[subprocess.Popen[bytes], str]:
     """Start a server on the HTTP, gRPC and metrics ports. Returns it and the prefix of its shared memory."""
     installation, regions = install.ensure(repository), f"mlflow_triton_server_{uuid.uuid4().hex[:12]}_"
@@ -36,6 +41,7 @@ def start(
         "--id=mlflow-triton",
         f"--model-repository={repository}",
         f"--backend-directory={installation.folder / 'backends'}",
+        f"--cache-directory={installation.binary.parents[1] / 'caches'}",
         f"--backend-config=python,shm-region-prefix-name={regions}",
         "--exit-timeout-secs=2",  # idle keep-alive connections use all of it
         "--allow-gpu-metrics=false",
@@ -45,11 +51,11 @@ def start(
         command += [f"--{protocol}-address={host}", f"--{protocol}-port={port}"]
     if not any(flag.startswith("--model-control-mode") for flag in extra):
         command += ["--model-control-mode=explicit", "--load-model=*"]
-    variables = installation.environment()
     # Its own session marks every process that it starts, whichever of them die first.
-    return subprocess.Popen(
-        [*command, *extra], env=variables, stdin=subprocess.DEVNULL, start_new_session=True, **popen
-    ), regions
+    popen.update(env=installation.environment(), stdin=subprocess.DEVNULL, start_new_session=True)
+    if secret_flags:
+        return hidden_flags.start([*command, *extra], secret_flags, **popen), regions
+    return subprocess.Popen([*command, *extra], **popen), regions
 
 
 def _session(leader: int, regions: str) -> list[psutil.Process]:

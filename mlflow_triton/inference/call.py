@@ -12,6 +12,7 @@ import numpy as np
 from .. import settings
 from ..errors import InvalidInput
 from ..options import unknown
+from ..transports.protocol import Asker
 
 DEFAULT_TIMEOUT_S = 300.0
 _RESERVED = ("sequence_id", "sequence_start", "sequence_end", "priority", "timeout", "headers", "binary_data_output")
@@ -53,6 +54,10 @@ class Call:
         call.outputs = [call.outputs] if isinstance(call.outputs, str) else call.outputs
         call.headers = call.headers and settings.check_headers(call.headers)
         return call
+
+    @property
+    def asker(self) -> Asker:
+        return Asker(self.headers, self.query_params)
 
     def scheduling(self) -> dict[str, Any]:
         """The request parameters that Triton itself reads."""

@@ -38,15 +38,17 @@ class Predictor:
         self._spec: ModelSpec | None = None
         self._expires = 0.0
         self._timeout_s = settings.number("TRITON_TIMEOUT", DEFAULT_TIMEOUT_S)
-        self._max_bytes = min(replica.max_body_bytes for replica in server.replicas)
+        self._max_bytes: float = min(replica.max_body_bytes for replica in server.replicas)
 
     @translated
-    def describe(self, refresh: bool = False, timeout_s: float | None = None) -> ModelSpec:
+    def describe(self, refresh: bool = False, timeout_s: float | None = None, call: Call | None = None) -> ModelSpec:
+        """`call` is the prediction that needs to know: the question goes with its headers and timeout."""
         if self._spec is None or (self._expires < math.inf and (refresh or time.monotonic() > self._expires)):
-            timeout_s = timeout_s or self._timeout_s
+            call = call or Call()
+            timeout_s = timeout_s or call.timeout or self._timeout_s
             try:
                 self._spec = self.server.call(
-                    lambda replica: spec.fetch(replica, self.name, self.version, timeout_s),
+                    lambda replica: spec.fetch(replica, self.name, self.version, timeout_s, call.asker),
                     time.monotonic() + timeout_s,
                 )
                 self._expires = time.monotonic() + SPEC_LIFETIME_S
@@ -64,13 +66,13 @@ class Predictor:
     def predict(self, data: Any, params: Mapping[str, Any] | None = None, **options: Any) -> Any:
         call, data = Call.of(params, options), inputs.normalise(data)
         was_known = self._spec is not None
-        known = self.describe(timeout_s=call.timeout)
+        known = self.describe(call=call)
         try:
             return self._predict(known, data, call)
         except (BadInput, InvalidInput, NotFound):
-            if not was_known or call.sequence or self.describe(True, call.timeout) == known:
+            if not was_known or call.sequence or self.describe(True, call=call) == known:
                 raise
-        return self._predict(self.describe(), data, call)
+        return self._predict(self.describe(call=call), data, call)
 
     def _predict(self, model: ModelSpec, data: Any, call: Call) -> Any:
         if model.kind in (None, "onnx"):
@@ -121,7 +123,7 @@ class Predictor:
         def send(sent: list[Tensor]) -> Arrays:
             answers = self._infer(model, sent, call, wanted, parameters)
             if not wanted and answers.keys() != model.outputs.keys() and model.outputs:
-                return classes.finished(answers, self._checked_again(model, answers), wanted)
+                return classes.finished(answers, self._checked_again(model, answers, call), wanted)
             return classes.finished(answers, model, wanted)
 
         max_rows = 0 if model.stateful else model.max_batch_size
@@ -130,13 +132,14 @@ class Predictor:
         pieces = self._in_pieces(arrays, max_rows, encode, send)
         return pieces[0] if len(pieces) == 1 else self._joined(pieces)
 
-    def _checked_again(self, model: ModelSpec, answers: Arrays) -> ModelSpec:
+    def _checked_again(self, model: ModelSpec, answers: Arrays, call: Call) -> ModelSpec:
         """A model may leave outputs out, but one that we do not know means that it was replaced."""
         if answers.keys() <= model.outputs.keys():
             return model
-        if self.describe(refresh=True).kind != model.kind or model.recipe:
+        now = self.describe(refresh=True, call=call)
+        if now.kind != model.kind or model.recipe:
             raise _Changed(f"{self.name!r} was replaced during the call.")
-        return self.describe()
+        return now
 
     def _joined(self, pieces: list[Arrays]) -> Arrays:
         try:
@@ -147,34 +150,43 @@ class Predictor:
             ) from error
 
     def _in_pieces(
-        self, data: Any, max_rows: int, encode: Callable[[Any], list[Tensor]], send: Callable[[list[Tensor]], Any]
+        self,
+        data: Any,
+        max_rows: int,
+        encode: Callable[[Any], list[Tensor]],
+        send: Callable[[list[Tensor]], Any],
+        max_bytes: float = math.inf,
     ) -> list[Any]:
         """The answers to as few pieces as the limits allow, in order. `max_rows` 0 forbids splitting."""
         count = (rows.count(data) or 0) if max_rows else 0
-        step = max_rows
+        step, max_bytes = max_rows, min(max_bytes, self._max_bytes)
         if count <= max_rows:
             sent = encode(data)
             size = sum(tensor.size for tensor in sent)
-            if count < 2 or size <= self._max_bytes * 0.9:
+            if count < 2 or size <= max_bytes * 0.9:
                 try:
                     return [send(sent)]
                 except TooLarge:
                     if count < 2:
                         raise
-                    self._max_bytes = min(self._max_bytes, size // 2)
-            step = math.ceil(count / max(2, math.ceil(size / (self._max_bytes * 0.85))))
+                    max_bytes = min(max_bytes, size // 2)
+            step = math.ceil(count / max(2, math.ceil(size / (max_bytes * 0.85))))
 
         def answer(start: int) -> list[Any]:
             try:
-                return self._in_pieces(rows.cut(data, start, start + step, keep_index=True), max_rows, encode, send)
+                piece = rows.cut(data, start, start + step, keep_index=True)
+                return self._in_pieces(piece, max_rows, encode, send, max_bytes)
             except (BadInput, InvalidInput) as error:
                 raise InvalidInput(results.renumbered(str(error), start)) from error
 
         pool = ThreadPoolExecutor(CONCURRENT_PIECES * len(self.server.replicas))
         try:
-            return [each for answers in pool.map(answer, range(0, count, step)) for each in answers]
+            answers = [each for part in pool.map(answer, range(0, count, step)) for each in part]
         finally:
             pool.shutdown(cancel_futures=True)
+        # A lower limit is believed only once smaller requests have passed.
+        self._max_bytes = min(self._max_bytes, max_bytes)
+        return answers
 
     def _infer(
         self, model: ModelSpec, sent: list[Tensor], call: Call, wanted: dict[str, Json], parameters: Json

@@ -12,6 +12,7 @@ from mlflow.exceptions import MlflowException
 from ..errors import InvalidInput, InvalidState, translated
 from ..transports import Server
 from . import inputs
+from .call import Call
 from .predictor import Predictor
 
 log = logging.getLogger(__name__)
@@ -20,18 +21,21 @@ log = logging.getLogger(__name__)
 class Sequence:
     """Use it in a `with` block. No step is ever sent twice."""
 
-    def __init__(self, predictor: Predictor, sequence_id: int | str | None = None) -> None:
+    def __init__(self, predictor: Predictor, sequence_id: int | str | None = None, **options: Any) -> None:
+        """`options` are those of predict, for every step."""
+        self._options = options
         replica = predictor.server.call(lambda each: (each.ready(), each)[1]) if predictor.server.has_replicas else None
         self._predictor = (
             Predictor(Server([replica.address]), predictor.name, predictor.version) if replica else predictor
         )
-        self._model = self._predictor.describe()
+        self._model = self._predictor.describe(call=Call.of(None, options))
         if self._model.config and not self._model.stateful:
             raise InvalidInput(f"{predictor.name!r} has no sequence_batching in its config. Call predict.")
         if sequence_id in (0, ""):
             raise InvalidInput("A sequence id cannot be 0 or empty.")
         self.id = sequence_id or self._new_id()
         self._last: Any = None
+        self._last_headers: dict[str, Any] = {}
         self._ended = False
 
     def _new_id(self) -> int | str:
@@ -53,9 +57,10 @@ class Sequence:
             raise InvalidState("This sequence has ended. Open a new one.")
         if self._model.inputs:  # a step that is refused here never reaches the server, and starts nothing
             data = inputs.to_arrays(inputs.normalise(data), self._model)
+        self._last_headers = {key: options[key] for key in ("headers", "query_params") if key in options}
         flags = {"sequence_id": self.id, "sequence_start": self._last is None, "sequence_end": end}
         try:
-            result = self._predictor.predict(data, params, sequence=flags, **options)
+            result = self._predictor.predict(data, params, sequence=flags, **{**self._options, **options})
         except InvalidInput:
             raise
         except MlflowException:
@@ -74,7 +79,7 @@ class Sequence:
                 zeros = {
                     name: np.full_like(array, b"" if array.dtype == object else 0) for name, array in self._last.items()
                 }
-                self.predict(zeros, end=True, timeout=30)
+                self.predict(zeros, end=True, timeout=30, **self._last_headers)
         except MlflowException as failure:
             if error is None:
                 raise

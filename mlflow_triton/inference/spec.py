@@ -14,7 +14,7 @@ from ..layouts.base import Job
 from ..options import Options
 from ..record import CONFIG, content
 from ..runtime import REQUEST, BadInput
-from ..transports.protocol import Json, Transport
+from ..transports.protocol import ANYONE, Asker, Json, Transport
 from ..transports.tensors import datatype_of
 
 
@@ -52,11 +52,11 @@ class ModelSpec:
         return f"{self.name!r} expects {', '.join(map(str, self.inputs.values()))}"
 
 
-def fetch(transport: Transport, name: str, version: str, timeout_s: float) -> ModelSpec:
+def fetch(transport: Transport, name: str, version: str, timeout_s: float, asker: Asker = ANYONE) -> ModelSpec:
     try:
-        return from_config(transport.config(name, version, timeout_s))
+        return from_config(transport.config(name, version, timeout_s, asker))
     except Denied:  # a server can restrict the config and leave the metadata open
-        metadata = transport.metadata(name, version, timeout_s)
+        metadata = transport.metadata(name, version, timeout_s, asker)
     inputs, outputs = (
         {
             each["name"]: TensorSpec(each["name"], each["datatype"], tuple(map(int, each["shape"])))

@@ -5,20 +5,21 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from .. import layouts, options, sources
-from ..errors import AlreadyExists, InvalidState, NotFound
+from ..errors import AlreadyExists, InvalidInput, InvalidState, NotFound
 from ..layouts.base import Job
 from ..options import Options
 from ..record import CONFIG, JOURNAL, RECORD, Journal, Record, Release, now
+from ..runtime.redaction import HIDDEN
 from ..sources import Source
-from . import attempts, checks, control
+from . import attempts, checks, control, takeover
 from .attempts import config_digest
-from .commit import Outcome, go_live, is_intact
-from .switch import exclusive, settle
+from .commit import Outcome, check_kept, go_live, is_intact
+from .switch import exclusive, locked, repair, settle
 from .target import Target
 
 __all__ = ["Outcome", "config_digest", "create", "delete", "is_intact", "reload", "rollback", "update"]
@@ -31,45 +32,64 @@ def create(
 ) -> Outcome:
     chosen = options.parse(config)
     with _held(target, name, chosen):
-        if target.repository.read(name, RECORD) is not None:
+        repository = target.repository
+        if repository.read(name, RECORD) is not None and not (
+            chosen.overwrite and takeover.is_unfinished(target, name)
+        ):
             raise AlreadyExists(f"The deployment {name!r} already exists. Update it, or choose another name.")
-        if target.repository.files(name):
+        # Only a dry run still sees a journal here. The real run would first clear what that create left.
+        interrupted = repository.read(name, JOURNAL) is not None
+        occupied = bool(repository.files(name)) and not interrupted
+        if occupied and not chosen.overwrite:
             raise AlreadyExists(
-                f"{target.repository.location(name)} holds a model that has no record of ours: placed by hand, or "
-                "left by a delete of NVIDIA's plugin. Choose another name, or remove that folder yourself."
+                f"{repository.location(name)} holds a model that has no record of ours: placed by hand, or left by a "
+                "delete of NVIDIA's plugin. Choose another name, or set overwrite=true (-C overwrite=true) to take "
+                "it over. What is there is then kept as a release, to which you can roll back."
             )
         if not chosen.dry_run:
             control.check_control(target)
-            for replica in target.server.replicas:
-                serving = control.serves(replica, name)
-                if serving is not None and not (serving and managed_by):  # sync refills an emptied repository
-                    raise AlreadyExists(
-                        f"Triton at {replica.address} already serves {name!r}, but not from "
-                        f"{target.repository.location()}. Check TRITON_MODEL_REPO, or choose another name."
-                    )
-        blank = Record(
-            name=name, triton_model_path=target.repository.location(name), releases=[], managed_by=managed_by
-        )
-        return _deploy(target, blank, sources.pin(uri), flavor, chosen)
+        record = Record(name=name, triton_model_path=repository.location(name), releases=[], managed_by=managed_by)
+        pinned = sources.pin(uri)
+        if occupied:
+            with takeover.of(target, record, chosen) as found:
+                return _deploy(target, found, pinned, flavor, chosen, "create")
+        for replica in () if chosen.dry_run else target.server.replicas:
+            serving = control.serves(replica, name)
+            if serving is not None and not (serving and managed_by):  # sync refills an emptied repository
+                raise AlreadyExists(
+                    f"Triton at {replica.address} already serves {name!r}, but not from "
+                    f"{repository.location()}. Check TRITON_MODEL_REPO, or choose another name."
+                )
+        return _deploy(target, record, pinned, flavor, chosen, "create")
 
 
 def update(
-    target: Target, name: str, uri: str | None, flavor: str | None, config: Config, managed_by: str | None = None
+    target: Target,
+    name: str,
+    uri: str | None,
+    flavor: str | None,
+    config: Config,
+    managed_by: str | None = None,
+    admit: Callable[[Record], None] | None = None,
 ) -> Outcome:
+    """`admit` sees the record under the lock, and raises to refuse the update."""
     with _held(target, name, options.parse(config)):
         record = target.existing(name)
+        if admit:
+            admit(record)
         live = record.live
         chosen = options.parse(config, live.options)
         if not chosen.dry_run:
             control.check_control(target)
         if uri is None:  # the same model, wherever its alias has gone since
-            pinned = dataclasses.replace(
-                sources.pin(live.resolved_uri or live.mlflow_model_uri), typed=live.mlflow_model_uri
-            )
+            stored = live.resolved_uri or live.mlflow_model_uri
+            if f"{HIDDEN}@" in stored:
+                raise InvalidInput(f"The record of {name!r} has its model's URI as {stored}. Give the whole URI again.")
+            pinned = dataclasses.replace(sources.pin(stored), typed=live.mlflow_model_uri)
         else:
             pinned, record.rolled_back_from = sources.pin(uri), None
         record.managed_by = managed_by or record.managed_by
-        return _deploy(target, record, pinned, flavor, chosen)
+        return _deploy(target, record, pinned, flavor, chosen, "update")
 
 
 def rollback(target: Target, name: str, to: str | None = None) -> Outcome:
@@ -88,6 +108,7 @@ def rollback(target: Target, name: str, to: str | None = None) -> Outcome:
         newest = max(record.releases, key=lambda each: int(each.id[1:].partition("-")[0]))
         held = None if release.id == newest.id else record.rolled_back_from or record.live.resolved_uri
         with target.repository.archived(name, release.id) as files:
+            check_kept(name, release, files)
             return go_live(target, record.model_copy(update={"rolled_back_from": held}), release, files, None)
 
 
@@ -101,8 +122,11 @@ def reload(target: Target, name: str) -> Record:
 
 def delete(target: Target, name: str, config: Config = None) -> None:
     chosen = options.parse(config)
-    with _held(target, name, chosen):
+    # An interrupted change is not repaired first: that can need room, or a journal that is whole.
+    with contextlib.nullcontext() if chosen.dry_run else locked(target, name, chosen.timeout):
         if target.repository.read(name, RECORD) is None:
+            if not chosen.dry_run:
+                repair(target, name, chosen.timeout)
             if target.repository.files(name):
                 log.warning("%s has no record of ours, so it stays.", target.repository.location(name))
             elif (
@@ -119,8 +143,7 @@ def delete(target: Target, name: str, config: Config = None) -> None:
         if chosen.dry_run:
             print(f"Would unload {name!r} and remove {target.repository.location(name)}. Nothing was changed.")
             return
-        target.repository.put(name, {JOURNAL: Journal().dumps()})
-        target.repository.remove(name, [RECORD])
+        target.repository.begin_delete(name)
         settle(target, name, Journal(), target.server.replicas, chosen.timeout)
 
 
@@ -128,7 +151,9 @@ def _held(target: Target, name: str, chosen: Options) -> contextlib.AbstractCont
     return contextlib.nullcontext() if chosen.dry_run else exclusive(target, name, chosen.timeout)
 
 
-def _deploy(target: Target, record: Record, pinned: sources.Pinned, flavor: str | None, chosen: Options) -> Outcome:
+def _deploy(
+    target: Target, record: Record, pinned: sources.Pinned, flavor: str | None, chosen: Options, action: str
+) -> Outcome:
     live = record.releases[0] if record.releases else None
     with sources.fetch(pinned) as source:
         if flavor is None and live and live.requested_flavor in source.flavors:
@@ -145,7 +170,7 @@ def _deploy(target: Target, record: Record, pinned: sources.Pinned, flavor: str 
             digest=digest,
             options=chosen.stored(),
             deployed_at=now(),
-            action="update" if live else "create",
+            action=action,
         )
         if live and _is_same(live, release) and is_intact(target, record):
             return _keep(target, record, release, chosen.dry_run)

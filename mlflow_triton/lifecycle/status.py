@@ -12,6 +12,7 @@ from mlflow.exceptions import MlflowException
 from ..errors import Denied, InvalidInput, InvalidState, NotFound, Unavailable
 from ..record import FORMAT_VERSION, JOURNAL, Record
 from ..transports.protocol import Json, Transport
+from ..transports.replicas import once_more_if_lost
 from . import control
 from .switch import exclusive
 from .target import Target
@@ -27,10 +28,10 @@ def get(target: Target, name: str) -> Row:
     return _row(record, _indexes(target, name), pending)
 
 
-def list_all(target: Target) -> list[Row]:
+def list_all(target: Target, repair: bool = True) -> list[Row]:
     def read(name: str) -> tuple[Record | None, bool] | InvalidState:
         try:
-            pending = _repair(target, name)
+            pending = _repair(target, name) if repair else target.repository.read(name, JOURNAL) is not None
             return target.record(name), pending
         except InvalidState as error:
             return error
@@ -76,7 +77,8 @@ def _repair(target: Target, name: str) -> bool:
 def _entries(replica: Transport, only: str | None) -> list[Json]:
     if only:  # a model that serves can spare the index, which is slow on S3
         with contextlib.suppress(NotFound, InvalidInput, Denied):
-            return [{"name": only, "version": each, "state": "READY"} for each in replica.metadata(only)["versions"]]
+            versions = once_more_if_lost(lambda: replica.metadata(only))["versions"]
+            return [{"name": only, "version": each, "state": "READY"} for each in versions]
     return control.index(replica)
 
 

@@ -9,40 +9,45 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import logging
-import re
 from collections.abc import Callable, Iterator, Mapping
 
 from mlflow.exceptions import MlflowException
 
+from .. import sources
 from ..errors import NoModelControl, TimedOut, Unavailable
-from ..record import CONFIG, JOURNAL, RECORD, Files, Journal, Record, content
-from ..repositories.protocol import Busy, size_of
+from ..record import CONFIG, JOURNAL, RECORD, Files, Journal, Record, content, release_of
+from ..repositories.protocol import Busy, LockLost, size_of
 from ..transports.protocol import CONTROL_TIMEOUT_S, Transport
 from . import control
 from .target import Target
 
 log = logging.getLogger(__name__)
 
-_RELEASE_PATH = re.compile(r"1/(r[0-9]+-[0-9a-f]{8})(/|\.py$)")
-
 
 @contextlib.contextmanager
 def exclusive(target: Target, name: str, wait_s: float) -> Iterator[None]:
     """Hold the name, with anything that an interrupted command left repaired."""
+    with locked(target, name, wait_s):
+        repair(target, name, wait_s)
+        yield
+
+
+def repair(target: Target, name: str, wait_s: float) -> None:
+    if target.repository.read(name, JOURNAL) is None:
+        return
+    # With no record, all of the folder goes, so even a damaged journal says enough.
+    journal = Journal() if target.repository.read(name, RECORD) is None else target.journal(name) or Journal()
+    log.warning("Repairing %r after an interrupted change.", name)
+    settle(target, name, journal, target.server.replicas, max(wait_s, CONTROL_TIMEOUT_S))
+
+
+@contextlib.contextmanager
+def locked(target: Target, name: str, wait_s: float) -> Iterator[None]:
     try:
         with target.repository.lock(name, wait_s):
-            journal = target.journal(name)
-            if journal:
-                log.warning("Repairing %r after an interrupted change.", name)
-                settle(target, name, journal, target.server.replicas, max(wait_s, CONTROL_TIMEOUT_S))
             yield
     except Busy as error:
         raise Unavailable(f"Another process is changing {name!r}. Try again when it has finished.") from error
-
-
-def _release_of(path: str) -> str | None:
-    found = _RELEASE_PATH.match(path)
-    return found[1] if found else None
 
 
 def fingerprint(release: str, sizes: Mapping[str, int], config: bytes | None) -> str:
@@ -50,7 +55,7 @@ def fingerprint(release: str, sizes: Mapping[str, int], config: bytes | None) ->
     listed = [
         f"{path} {size}"
         for path, size in sorted(sizes.items())
-        if _release_of(path) in (None, release)
+        if release_of(path) in (None, release)
         and "__pycache__" not in path
         and not path.endswith("/")
         and f"1/{release}/{path[2:]}" not in sizes
@@ -60,6 +65,12 @@ def fingerprint(release: str, sizes: Mapping[str, int], config: bytes | None) ->
 
 def fingerprint_of(release: str, files: Files) -> str:
     return fingerprint(release, {path: size_of(path, source) for path, source in files.items()}, content(files, CONFIG))
+
+
+def files_digest(files: Files) -> str:
+    """Of the names and the content, apart from the bytecode that Triton adds."""
+    plain = (path for path, source in files.items() if isinstance(source, bytes) or not source.is_symlink())
+    return sources.digest({path: files[path] for path in plain if "__pycache__" not in path})
 
 
 def switch(
@@ -86,24 +97,26 @@ def switch(
         if before and before.live.action == "found" and before.live.fingerprint is None:
             with repository.present(name) as found:
                 repository.archive(name, before.live.id, found)
+                after.releases[1].files_digest = files_digest(found)
             after.releases[1].fingerprint = fingerprint(before.live.id, repository.files(name), old_config)
         if release.action != "rollback":
+            release.files_digest = files_digest(files)
             files = repository.archive(name, release.id, files)
         if not release.generated:
             journal.overwrites = True
             repository.put(name, {JOURNAL: journal.dumps()})
             # An old version folder would go on answering, and old bytecode could hide new code.
-            repository.remove(name, [path for path in journal.old_files if path not in files and not _release_of(path)])
+            repository.remove(name, [path for path in journal.old_files if path not in files and not release_of(path)])
         repository.put(name, {path: source for path, source in files.items() if path != CONFIG})
-        config = control.marked(name, release.id, new_config)
         for replica in target.server.replicas:
             asked.append(replica)
-            control.load(target, replica, config, timeout_s)
+            control.load(target, replica, control.marked(name, release.id, new_config), timeout_s)
             check(replica)
         if new_config is None:
             repository.remove(name, [CONFIG])  # a polling server was given one, for the mark
         elif repository.read(name, CONFIG) != new_config:
             repository.put(name, {CONFIG: new_config})
+        repository.check_lock(name)
         repository.put(name, {RECORD: after.dumps()})
     finally:
         try:
@@ -115,6 +128,7 @@ def switch(
 def settle(target: Target, name: str, journal: Journal, replicas: list[Transport], timeout_s: float) -> None:
     """Finish or undo the journal's change. Safe to repeat. `replicas` may have loaded the new release."""
     repository, record = target.repository, target.record(name)
+    repository.check_lock(name)  # else the journal may be that of the lock's next holder
     if record is None:
         _remove(target, name, replicas, max(timeout_s, CONTROL_TIMEOUT_S))
         return
@@ -134,9 +148,11 @@ def _remove(target: Target, name: str, replicas: list[Transport], timeout_s: flo
     try:
         for replica in replicas:
             try:
-                control.unload(replica, name, timeout_s)
+                control.unload(target, replica, name, timeout_s)
             except NoModelControl:
                 polling.append(replica)
+            except LockLost:
+                raise
             except Unavailable:
                 continue  # the files go all the same: half a model would stop it from starting
     finally:
@@ -149,18 +165,18 @@ def _finish(target: Target, record: Record, journal: Journal) -> None:
     repository, keep = target.repository, set(journal.new_files)
     # Requests still running on the previous release may open its files.
     spared = journal.old if repository.shares_disk else None
-    stale = [path for path in repository.files(record.name) if path not in keep and (_release_of(path) or "") != spared]
+    stale = [path for path in repository.files(record.name) if path not in keep and (release_of(path) or "") != spared]
     repository.remove(record.name, stale)
-    _link_for_nvidias_scripts(target, record)
+    _copy_for_nvidias_scripts(target, record)
 
 
-def _link_for_nvidias_scripts(target: Target, record: Record) -> None:
-    """They look for an ONNX model at NAME/1/model.onnx. On a disk, a second name costs no space."""
+def _copy_for_nvidias_scripts(target: Target, record: Record) -> None:
+    """They look for an ONNX model at NAME/1/model.onnx. It is a copy, since they may also write to it."""
     inside = f"1/{record.live.id}/"
     if target.repository.shares_disk and record.live.flavor == "onnx" and record.live.generated:
         with target.repository.archived(record.name, record.live.id) as files:
-            linked = {f"1/{path[len(inside) :]}": file for path, file in files.items() if path.startswith(inside)}
-            target.repository.put(record.name, linked)
+            copies = {f"1/{path[len(inside) :]}": file for path, file in files.items() if path.startswith(inside)}
+            target.repository.put(record.name, copies)
 
 
 def _undo_files(target: Target, record: Record, journal: Journal) -> None:
@@ -174,7 +190,7 @@ def _undo_files(target: Target, record: Record, journal: Journal) -> None:
     if journal.overwrites and journal.old:
         with repository.archived(name, journal.old) as files:
             repository.put(name, {path: source for path, source in files.items() if path != CONFIG})
-        _link_for_nvidias_scripts(target, record)
+        _copy_for_nvidias_scripts(target, record)
 
 
 def _undo_loads(target: Target, record: Record, journal: Journal, replicas: list[Transport], timeout_s: float) -> None:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..errors import NotFound
 from ..record import JOURNAL, RECORD, Journal, Record
 from ..repositories.protocol import Repository
+from ..settings import Address
 from ..transports import Server
+from ..transports.protocol import Transport
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,8 @@ class Target:
     repository: Repository
     log_file: Path | None = None
     """The server's log, if we can read it."""
+    grpc_addresses: dict[Transport, Address | None] = field(default_factory=dict, compare=False)
+    """Of the HTTP replicas, once they have been looked for."""
 
     def record(self, name: str) -> Record | None:
         data = self.repository.read(name, RECORD)

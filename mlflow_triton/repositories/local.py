@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import filecmp
 import os
 import shutil
 import uuid
@@ -12,11 +13,12 @@ from pathlib import Path
 import filelock
 
 from ..errors import InvalidState, NotFound
-from ..record import ARCHIVE, JOURNAL, Files
+from ..record import ARCHIVE, JOURNAL, RECORD, Files, release_of
+from ..settings import OUR_FILES
 from .protocol import MAX_READ_BYTES, Busy, is_bookkeeping, progress
 
 _BLOCK = 4 << 20
-_LINK_FROM = 1 << 20  # smaller files are copied, so that editing a config in place leaves the archive alone
+_LINK_FROM = 1 << 20
 
 
 class LocalRepository:
@@ -50,7 +52,7 @@ class LocalRepository:
     @contextlib.contextmanager
     def lock(self, name: str, wait_s: float) -> Iterator[None]:
         # A file, since Triton takes every folder at the root for a model.
-        lock = filelock.FileLock(self._root / f".mlflow-triton.{name}.lock")
+        lock = filelock.FileLock(self._root / f"{OUR_FILES}{name}.lock")
         try:
             lock.acquire(timeout=wait_s)
         except filelock.Timeout as error:
@@ -62,6 +64,9 @@ class LocalRepository:
                 if not (self._root / name / ARCHIVE).exists():
                     os.unlink(lock.lock_file)  # a waiter notices, and locks a new file
             lock.release()
+
+    def check_lock(self, name: str) -> None:
+        """A lock on a file lasts as long as its holder."""
 
     def files(self, name: str) -> dict[str, int]:
         found = _listing(self._root / name)
@@ -86,14 +91,16 @@ class LocalRepository:
                 path = self._path(name, prefix + relative)
                 (path if relative.endswith("/") else path.parent).mkdir(parents=True, exist_ok=True)
                 touched.update(path.parents[: len(path.parts) - len(folder.parts)])
-                if not relative.endswith("/"):
-                    partial = folder / ARCHIVE / f".{uuid.uuid4().hex}"
-                    own = isinstance(source, Path) and source.is_relative_to(folder)
-                    try:
-                        _copy(source, partial, bar.update, own)
-                        os.replace(partial, path)
-                    finally:
-                        partial.unlink(missing_ok=True)
+                own = isinstance(source, Path) and source.is_relative_to(folder)
+                if relative.endswith("/") or (own and _is_copy(path, source)):  # so an undo needs no room for it
+                    continue
+                partial = folder / ARCHIVE / f".{uuid.uuid4().hex}"
+                try:
+                    # People edit the other paths in place, which would change a kept release through a link.
+                    _copy(source, partial, bar.update, own, link=own and release_of(relative) is not None)
+                    os.replace(partial, path)
+                finally:
+                    partial.unlink(missing_ok=True)
         for parent in touched:
             _sync(parent)
 
@@ -110,6 +117,11 @@ class LocalRepository:
                     empty = empty.parent
         with contextlib.suppress(OSError):
             (folder / ARCHIVE).rmdir()
+
+    def begin_delete(self, name: str) -> None:
+        # A rename takes no room, and a record reads as the journal of no change.
+        os.replace(self._path(name, RECORD), self._path(name, JOURNAL))
+        _sync(self._folder(name))
 
     def destroy(self, name: str) -> None:
         folder = self._folder(name)
@@ -154,11 +166,20 @@ def _listing(folder: Path, prefix: str = "") -> dict[str, Path]:
     return found
 
 
-def _copy(source: Path | bytes, target: Path, advance: Callable[[int], object], own: bool) -> None:
+def _is_copy(path: Path, source: Path | bytes) -> bool:
+    """Whether the path is another file with the same content and mode."""
+    if isinstance(source, bytes) or source.is_symlink() or path.is_symlink() or not path.is_file():
+        return False
+    filecmp.clear_cache()
+    same_mode = path.stat().st_mode == source.stat().st_mode
+    return same_mode and not path.samefile(source) and filecmp.cmp(path, source, shallow=False)
+
+
+def _copy(source: Path | bytes, target: Path, advance: Callable[[int], object], own: bool, link: bool) -> None:
     if isinstance(source, Path) and own and source.is_symlink():
         target.symlink_to(os.readlink(source))
         return
-    if isinstance(source, Path) and own and source.stat().st_size >= _LINK_FROM:
+    if isinstance(source, Path) and link and source.stat().st_size >= _LINK_FROM:
         with contextlib.suppress(OSError):  # some file systems have no hard links
             os.link(source, target)
             advance(source.stat().st_size)

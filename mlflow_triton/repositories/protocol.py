@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 from tqdm import tqdm
 
+from ..errors import Unavailable
 from ..record import ARCHIVE, JOURNAL, RECORD, Files
 
 MAX_READ_BYTES = 64 << 20
@@ -16,6 +17,10 @@ MAX_READ_BYTES = 64 << 20
 
 class Busy(Exception):
     """Another process holds the lock."""
+
+
+class LockLost(Unavailable):
+    """Someone else may be changing the deployment now, so not even tidying up is safe."""
 
 
 class Repository(Protocol):
@@ -30,6 +35,9 @@ class Repository(Protocol):
     def lock(self, name: str, wait_s: float) -> AbstractContextManager[None]:
         """Hold a name against other threads and processes. A dead holder's lock frees itself."""
 
+    def check_lock(self, name: str) -> None:
+        """Raise LockLost if we held the name's lock, and hold it no longer."""
+
     def files(self, name: str) -> dict[str, int]:
         """The size of each file that Triton may use, which leaves out the record, journal and archive."""
 
@@ -39,6 +47,9 @@ class Repository(Protocol):
         """Write durably. Each file appears whole or not at all."""
 
     def remove(self, name: str, paths: Iterable[str]) -> None: ...
+
+    def begin_delete(self, name: str) -> None:
+        """Replace the record with a journal, which commits the delete. This must work on a full disk."""
 
     def destroy(self, name: str) -> None:
         """Remove the model's folder and archive, the journal last."""

@@ -14,11 +14,12 @@ from collections.abc import Iterable, Iterator
 
 from botocore.exceptions import ClientError
 
-from ..errors import Denied, NotFound, Unavailable
-from ..record import JOURNAL, Files
+from ..errors import Denied, NotFound
+from ..record import JOURNAL, RECORD, Files, Journal
+from ..settings import OUR_FILES
 from ..sources import scratch_folder
 from . import s3_lease
-from .protocol import MAX_READ_BYTES, is_bookkeeping, size_of
+from .protocol import MAX_READ_BYTES, LockLost, is_bookkeeping, size_of
 from .s3_bucket import Bucket
 
 _DELETES_PER_CALL = 1000
@@ -40,7 +41,7 @@ class S3Repository:
         return f"{self._root}{name}/{path}"
 
     def _aside(self, name: str, suffix: str = "") -> str:
-        return f"{self._root}.mlflow-triton.{name}.{suffix}"
+        return f"{self._root}{OUR_FILES}{name}.{suffix}"
 
     def names(self) -> list[str]:
         folders = self._list(self._root, "CommonPrefixes", Delimiter="/")
@@ -61,9 +62,15 @@ class S3Repository:
             finally:
                 del self._leases[name]
 
+    def check_lock(self, name: str) -> None:
+        with self._errors():
+            if name in self._leases:
+                self._leases[name].confirm()
+        self._check_lease(name)
+
     def _check_lease(self, name: str) -> None:
         if name in self._leases and not self._leases[name].held():
-            raise Unavailable(f"The lock on {name!r} ran out, so this change stops here. Run the command again.")
+            raise LockLost(f"The lock on {name!r} ran out, so this change stops here. Run the command again.")
 
     def files(self, name: str) -> dict[str, int]:
         sizes = {item["Key"][len(self._key(name)) :]: item["Size"] for item in self._list(self._key(name))}
@@ -94,6 +101,10 @@ class S3Repository:
 
     def remove(self, name: str, paths: Iterable[str]) -> None:
         self._delete(name, [self._key(name, path) for path in paths])
+
+    def begin_delete(self, name: str) -> None:
+        self.put(name, {JOURNAL: Journal().dumps()})
+        self.remove(name, [RECORD])
 
     def destroy(self, name: str) -> None:
         self.prune(name, [])

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import base64
 import contextlib
+import hashlib
 import io
 import re
 from collections.abc import Iterable, Iterator
@@ -24,6 +26,13 @@ _ADDRESS = re.compile(
 _TRANSFERS = TransferConfig(max_concurrency=8, preferred_transfer_client="classic")
 
 
+def _add_md5(request: Any, **_: Any) -> None:
+    """From 1.36, boto3 sends a CRC32 instead, which older MinIO and other S3 servers do not accept here."""
+    if "Content-MD5" not in request.headers:
+        digest = hashlib.md5(request.body, usedforsecurity=False).digest()
+        request.headers["Content-MD5"] = base64.b64encode(digest).decode()
+
+
 class Bucket:
     def __init__(self, address: str) -> None:
         found = _ADDRESS.fullmatch(address)
@@ -38,6 +47,7 @@ class Bucket:
         config = Config(max_pool_connections=20, connect_timeout=10, retries={"mode": "standard"})
         with self.errors():
             self.client = boto3.session.Session().client("s3", endpoint_url=endpoint, config=config)
+        self.client.meta.events.register("before-sign.s3.DeleteObjects", _add_md5)
 
     @contextlib.contextmanager
     def errors(self) -> Iterator[None]:

@@ -27,9 +27,15 @@ class Lease:
     def __init__(self, s3: Any, bucket: str, key: str) -> None:
         self._s3, self._where = s3, {"Bucket": bucket, "Key": key}
         self._owner, self._etag, self._renewed = uuid.uuid4().hex, "", float("-inf")
+        self._lost = False
 
     def held(self) -> bool:
-        return time.monotonic() - self._renewed < LEASE_S - RENEW_S
+        return not self._lost and time.monotonic() - self._renewed < LEASE_S - RENEW_S
+
+    def confirm(self) -> None:
+        """Ask the bucket whose the lock is, without waiting for the next renewal to find out."""
+        owner, _, _ = self._read() or ("", "", 0)
+        self._lost = self._lost or owner != self._owner
 
     def _write(self, **condition: str) -> bool:
         started = time.monotonic()
@@ -77,12 +83,13 @@ class Lease:
                 if not self._write(IfMatch=self._etag):
                     owner, self._etag, _ = self._read() or ("", "", 0)
                     if owner != self._owner:
-                        self._renewed = float("-inf")
+                        self._lost = True
                         return
 
     def release(self) -> None:
-        if self.held():
-            with contextlib.suppress(BotoCoreError, ClientError):  # it runs out by itself
+        with contextlib.suppress(BotoCoreError, ClientError):  # it runs out by itself
+            self.confirm()
+            if self.held():
                 self._s3.delete_object(**self._where)
 
 

@@ -16,6 +16,8 @@ RESPONSE = "mlflow_response"
 ROWS_INTERACT = "its rows are not independent"
 """How a failed load tells the client that the model must not be batched."""
 
+CANNOT_BATCH = "The model cannot be batched"
+
 
 class BadInput(ValueError):
     """The request is at fault, not the model."""

@@ -1,9 +1,32 @@
-"""Keeping secrets out of errors, logs and records."""
+"""Making text fit for an error, a log or a record: no secrets, and nothing that a terminal would obey."""
+
+from __future__ import annotations
 
 import re
 
-_CREDENTIALS = re.compile(r"(?<=://)[^/\s]*@")
+# A password can hold a "/" that was not escaped, but "host:5000/path@alias" is no login.
+_LOGIN = re.compile(r"(?<![\w+.-])([\w+.-]*)://([^/\s]*|[^/\s:@]+:(?![0-9]*/)[^\s@]{1,256})@")
+_SIGNED = re.compile(r"(?i)([?&][\w-]{0,40}(?:sig|signature|token|key|secret|password)=)[^&\s'\"]+")
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+# Before the "@", these name an Azure container or a Databricks profile.
+_NO_LOGIN = ("abfs", "abfss", "wasb", "wasbs", "models", "runs", "dbfs")
+# A user's name alone is no secret here. Elsewhere, it can be a token.
+_USER_NAME = ("sftp", "ftp", "ssh", "git+ssh", "hdfs")
+HIDDEN = "***"
 
 
 def redact(text: str) -> str:
-    return _CREDENTIALS.sub("***@", text)
+    """The text without the passwords, tokens and signatures of the URLs in it."""
+    return _SIGNED.sub(rf"\1{HIDDEN}", _LOGIN.sub(_without_login, text))
+
+
+def _without_login(found: re.Match[str]) -> str:
+    scheme, login = found[1].lower(), found[2]
+    if scheme in _NO_LOGIN or (scheme in _USER_NAME and ":" not in login):
+        return found[0]
+    return f"{found[1]}://{HIDDEN}@"
+
+
+def printable(text: str) -> str:
+    """The text with each control character spelt out, apart from tabs and line ends."""
+    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))

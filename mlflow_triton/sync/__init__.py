@@ -25,10 +25,13 @@ FilePath = str | os.PathLike[str]
 
 
 @translated
-def run_once(path: FilePath, target: str | None = None, dry_run: bool = False) -> list[Result]:
-    """One pass. Everything is in step if each result's `in_step` is true."""
+def run_once(path: FilePath, target: str | None = None, dry_run: bool = False, take_over: bool = False) -> list[Result]:
+    """One pass. Everything is in step if each result's `in_step` is true.
+
+    `take_over` makes this file the owner of the deployments that it names, even if another file owns them.
+    """
     file = sync_file.read(path)
-    return Reconciler(target or file.target, dry_run).run(file)
+    return Reconciler(target or file.target, dry_run, take_over=take_over).run(file)
 
 
 @translated

@@ -38,6 +38,7 @@ class SyncFile:
     target: str = "triton"
     interval_s: float = 30
     prune: bool = False
+    path: str = ""
 
 
 class _Problem(Exception):
@@ -115,7 +116,7 @@ def _file(root: yaml.Node, path: Path) -> SyncFile:
     top = _mapping(root, _TOP)
     if "deployments" not in top or _is_null(top["deployments"][1]):  # as in a file that is half saved
         raise _Problem(top.get("deployments", [root])[0], "'deployments' is missing or blank. For none, write {}.")
-    given: dict[str, Any] = {"owner": str(path)}
+    given: dict[str, Any] = {"owner": str(path), "path": str(path)}
     kinds = {
         "version": int,
         "target": str,

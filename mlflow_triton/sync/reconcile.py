@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import logging
 import threading
 import time
+from collections.abc import Callable
 from typing import Any
 
 from mlflow.exceptions import MlflowException
@@ -18,6 +20,7 @@ from ..lifecycle.target import Target
 from ..options import Options
 from ..record import Record
 from .file import SyncFile, Wanted
+from .registry import Registry
 from .tags import Tagger
 
 log = logging.getLogger(__name__)
@@ -54,25 +57,34 @@ class _Failure:
 class Reconciler:
     """What it remembers only spares work, so it may be killed at any time, and two may run at once."""
 
-    def __init__(self, target: str, dry_run: bool = False, stop: threading.Event | None = None) -> None:
+    def __init__(
+        self, target: str, dry_run: bool = False, stop: threading.Event | None = None, take_over: bool = False
+    ) -> None:
         self.target_uri, self._client = target, TritonPlugin(target)
-        self._dry_run, self._stop = dry_run, stop or threading.Event()
-        self._tagger = Tagger(",".join(map(str, settings.addresses(target) or ())) or settings.LOCAL_TARGET)
+        self._dry_run, self._stop, self._take_over = dry_run, stop or threading.Event(), take_over
+        self._registry = Registry(self._stop)
+        where = ",".join(map(str, settings.addresses(target) or ())) or settings.LOCAL_TARGET
+        self._tagger = Tagger(where, self._registry)
         self._failures: dict[str, _Failure] = {}
         self._said: dict[str, str] = {}
-        self._outage: MlflowException | None = None
 
     @translated
     def run(self, file: SyncFile) -> list[Result]:
-        target, self._outage = self._client.target(), None
-        rows = {row["name"]: row for row in status.list_all(target)}
+        target, self._registry.outage = self._client.target(), None
+        rows = {row["name"]: row for row in status.list_all(target, repair=not self._dry_run)}
+        # First, and without the registry: whatever else is wrong, the last good releases should serve.
+        reloads = {
+            name: self._attempt(target, Result(name, "reload", False, rows[name]["resolved_uri"]), file)
+            for name in file.deployments
+            if _needs_reload(rows.get(name)) and not self._stop.is_set()
+        }
         results = []
         for name in [*file.deployments, *(sorted(rows.keys() - file.deployments.keys()) if file.prune else ())]:
             if self._stop.is_set():
                 break
             try:
                 if name in file.deployments:
-                    result = self._deployment(target, name, file.deployments[name], file.owner, rows.get(name))
+                    result = self._deployment(target, name, file, rows.get(name), reloads.get(name))
                 elif rows[name].get("managed_by") == file.owner:
                     result = self._prune(target, name)
                 else:
@@ -92,64 +104,67 @@ class Reconciler:
         self._said[result.name] = line
 
     def _pin(self, uri: str) -> sources.Pinned:
-        if self._outage and uri.startswith("models:"):  # each further try would wait as long
-            raise self._outage
-        try:
-            return sources.pin(uri)
-        except Unavailable as error:
-            self._outage = error
-            raise
+        return self._registry.ask(lambda: sources.pin(uri)) if uri.startswith("models:") else sources.pin(uri)
+
+    def _check_owner(self, file: SyncFile, record: Record) -> None:
+        """A file that has just been given an `owner` still owns what it made under its path."""
+        if record.managed_by not in (None, file.owner, file.path) and not self._take_over:
+            raise InvalidState(
+                f"It belongs to the sync file of {record.managed_by}, and this file's owner is {file.owner}. Remove "
+                "it from one of them. To move it to this file, run `mlflow-triton sync --once --take-over`."
+            )
 
     @translated
-    def _deployment(self, target: Target, name: str, wanted: Wanted, owner: str, row: dict[str, Any] | None) -> Result:
-        record = target.record(name) if row else None
-        replicas = row.get("replicas", ()) if row else ()
-        if record and any(each["state"] != "UNREACHABLE" and each["reason"] for each in replicas):
-            # First, and without the registry: whatever else is wrong, the last good release should serve.
-            reloaded = self._attempt(target, Result(name, "reload", False, record.live.resolved_uri), wanted, owner)
-        else:
-            reloaded = None
+    def _deployment(
+        self, target: Target, name: str, file: SyncFile, row: dict[str, Any] | None, reloaded: Result | None
+    ) -> Result:
+        record, wanted = target.record(name) if row else None, file.deployments[name]
+        if record:
+            self._check_owner(file, record)
         uri = sources.public(self._pin(wanted.model).uri)
-        if record and reloaded and reloaded.error and not lifecycle.is_intact(target, record):
-            return self._attempt(target, Result(name, "update", False, uri), wanted, owner)
         if record is None:
-            return self._attempt(target, Result(name, "create", False, uri), wanted, owner)
+            return self._attempt(target, Result(name, "create", False, uri), file)
+        if reloaded and reloaded.error and not lifecycle.is_intact(target, record):
+            return self._attempt(target, Result(name, "update", False, uri), file)
         matches = _matches(record, wanted, uri)
         if record.rolled_back_from == uri and not matches:
             result = Result(name, "hold", False, uri)
-        elif not matches or record.rolled_back_from not in (None, uri):
-            return self._attempt(target, Result(name, "update", False, uri), wanted, owner)
+        elif not matches or record.rolled_back_from not in (None, uri) or record.managed_by not in (None, file.owner):
+            return self._attempt(target, Result(name, "update", False, uri), file)
         else:
+            replicas = row.get("replicas", ()) if row else ()
             down = next((each["reason"] for each in replicas if each["state"] == "UNREACHABLE"), None)
             result = reloaded or Result(name, "none", not down, uri, down)
         if not self._dry_run:
             self._tagger.live(record)
         return result
 
-    def _attempt(self, target: Target, plan: Result, wanted: Wanted, owner: str) -> Result:
+    def _attempt(self, target: Target, plan: Result, file: SyncFile) -> Result:
         if self._dry_run:
             return plan
-        key, attempt = (
-            f"{plan.name}/{plan.action == 'reload'}",
-            (plan.model, wanted, lifecycle.config_digest(wanted.options)),
-        )
+        wanted, reloading = file.deployments[plan.name], plan.action == "reload"
+        key, attempt = f"{plan.name}/{reloading}", (plan.model, wanted, lifecycle.config_digest(wanted.options))
         last = self._failures.get(key)
         last = last if last and last.attempt == attempt else None
         if last and time.monotonic() < last.retry_at:
             return dataclasses.replace(plan, error=last.error)
         try:
-            record = _change(target, plan, wanted, owner)
+            if not reloading and wanted.model.startswith(("models:", "runs:")):
+                # A fixed version was pinned without a call, and a download from a silent registry would hold the lock.
+                self._registry.ask(lambda: sources.stored_locally(sources.pin(wanted.model)))
+            record = _change(target, plan, wanted, file.owner, functools.partial(self._check_owner, file))
         except (Unavailable, Denied) as error:  # not the version's fault, and cheap to try again
             return dataclasses.replace(plan, error=error.message)
         except MlflowException as error:
             pause_s = min(last.pause_s * 2, LAST_RETRY_S) if last else FIRST_RETRY_S
             self._failures[key] = _Failure(attempt, error.message, pause_s, time.monotonic() + pause_s)
-            current = target.record(plan.name)
-            if plan.model and (current is None or current.live.resolved_uri != plan.model):
+            current = None if reloading else target.record(plan.name)
+            if not reloading and plan.model and (current is None or current.live.resolved_uri != plan.model):
                 self._tagger.failed(plan.name, plan.model, error.message)
             return dataclasses.replace(plan, error=error.message)
         self._failures.pop(key, None)
-        self._tagger.live(record)
+        if not reloading:
+            self._tagger.live(record)
         return dataclasses.replace(plan, in_step=True, model=record.live.resolved_uri)
 
     @translated
@@ -159,6 +174,10 @@ class Reconciler:
             lifecycle.delete(target, name)
             self._tagger.gone(record)
         return Result(name, "delete", not self._dry_run, record.live.resolved_uri)
+
+
+def _needs_reload(row: dict[str, Any] | None) -> bool:
+    return any(each["state"] != "UNREACHABLE" and each["reason"] for each in (row or {}).get("replicas", ()))
 
 
 def _matches(record: Record, wanted: Wanted, uri: str) -> bool:
@@ -172,7 +191,7 @@ def _matches(record: Record, wanted: Wanted, uri: str) -> bool:
 
 
 @translated
-def _change(target: Target, plan: Result, wanted: Wanted, owner: str) -> Record:
+def _change(target: Target, plan: Result, wanted: Wanted, owner: str, admit: Callable[[Record], None]) -> Record:
     """The URI is pinned again under the deployment's lock, so a slower copy cannot put an older version back."""
     if plan.action == "reload":
         record = target.existing(plan.name)
@@ -183,8 +202,9 @@ def _change(target: Target, plan: Result, wanted: Wanted, owner: str) -> Record:
     config = {**dict.fromkeys(Options.model_fields.keys() - {"version"}), **wanted.options.stored()}
     if plan.action == "create":
         try:
+            config["overwrite"] = wanted.options.overwrite
             return lifecycle.create(target, plan.name, wanted.model, wanted.flavor, config, owner).record
         except AlreadyExists:
             if target.record(plan.name) is None:  # else another copy was quicker
                 raise
-    return lifecycle.update(target, plan.name, wanted.model, wanted.flavor, config, owner).record
+    return lifecycle.update(target, plan.name, wanted.model, wanted.flavor, config, owner, admit).record

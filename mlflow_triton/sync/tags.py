@@ -5,26 +5,28 @@ from __future__ import annotations
 import logging
 import re
 
-import mlflow
 from mlflow.exceptions import MlflowException
 
+from .. import sources
 from ..record import Record
+from .registry import Registry
 
 log = logging.getLogger(__name__)
-MAX_CHARS = 2000
+MAX_BYTES = 1000  # Unity Catalog takes no longer value
 
 
 class Tagger:
-    def __init__(self, where: str) -> None:
-        self._where = where
+    def __init__(self, where: str, registry: Registry) -> None:
+        self._where, self._registry = where, registry
         self._written: dict[str, str] = {}  # only saves calls: a new process checks each tag once
 
     def live(self, record: Record) -> None:
         live = record.live
         if self._written.get(record.name) != live.id:
-            self._written[record.name] = live.id
             self._set(record.name, live.resolved_uri, f"live as {record.name} at {self._where}, release {live.id}")
             self.gone(record, keep=live.resolved_uri)
+            if not self._registry.outage:
+                self._written[record.name] = live.id
 
     def gone(self, record: Record, keep: str | None = None) -> None:
         for uri in {release.resolved_uri for release in record.releases} - {keep}:
@@ -33,21 +35,26 @@ class Tagger:
             self._written.pop(record.name, None)
 
     def failed(self, name: str, uri: str, reason: str) -> None:
-        self._set(name, uri, f"failed as {name} at {self._where}: {reason}"[:MAX_CHARS])
+        self._set(name, uri, f"failed as {name} at {self._where}: {reason}")
 
     def _set(self, name: str, uri: str | None, value: str | None) -> None:
         found = re.fullmatch(r"models:(?://[^/]*)?/([^/]+)/([0-9]+)", uri or "")
-        if not found:
+        if not found or self._registry.outage:
             return
         # Unity Catalog takes no dots or colons in a key.
         key = re.sub(r"[^A-Za-z0-9_]+", "_", f"triton_{name}_{self._where}")[:250]
-        try:
-            client = mlflow.MlflowClient()
+        value = value and value.encode(errors="replace")[:MAX_BYTES].decode(errors="ignore")
+
+        def write() -> None:
+            client = sources.registry_of(found[0])
             now = client.get_model_version(*found.groups()).tags.get(key)
             if value is not None and value != now:
                 client.set_model_version_tag(*found.groups(), key, value)
             elif value is None and (now or "").startswith("live"):
                 client.delete_model_version_tag(*found.groups(), key)
+
+        try:
+            self._registry.ask(write)
         except MlflowException as error:
             if error.error_code != "RESOURCE_DOES_NOT_EXIST":
-                log.warning("%s: could not tag %s: %s", name, uri, error.message.splitlines()[0])
+                log.warning("%s: could not tag %s: %s", name, uri, error.message.partition("\n")[0])

@@ -43,7 +43,8 @@ class _NoReply(Exception):
 class Pool:
     def __init__(self, address: Address, access: Access) -> None:
         self.address = address
-        self._headers = {"Host": address.authority, **access.headers}
+        headers = {"Host": address.authority, **access.headers}
+        self._headers = {name.lower(): f"{name}: {value}\r\n" for name, value in headers.items()}
         self._tls = _tls_context(access) if address.scheme == "https" else None
         self._idle: list[socket.socket] = []
         self._pid = os.getpid()
@@ -52,37 +53,27 @@ class Pool:
         for sock in getattr(self, "_idle", ()):
             sock.close()
 
-    def request(
-        self,
-        method: str,
-        path: str,
-        headers: Mapping[str, Any],
-        body: list[Any],
-        timeout_s: float,
-        repeatable: bool,
-    ) -> Reply:
-        lines = "".join([f"{name}: {value}\r\n" for name, value in {**self._headers, **headers}.items()])
+    def request(self, method: str, path: str, headers: Mapping[str, Any], body: list[Any], timeout_s: float) -> Reply:
+        fields = {**self._headers, **{name.lower(): f"{name}: {value}\r\n" for name, value in headers.items()}}
         size = sum(map(len, body))
-        head = f"{method} {self.address.prefix}{path} HTTP/1.1\r\n{lines}Content-Length: {size}\r\n\r\n"
+        head = f"{method} {self.address.prefix}{path} HTTP/1.1\r\n{''.join(fields.values())}"
+        head += f"Content-Length: {size}\r\n\r\n"
         deadline = time.monotonic() + timeout_s
-        while True:
-            sock = self._take_idle(check=not repeatable)
-            reused = sock is not None
-            sock = sock or self._connect(min(timeout_s, CONNECT_TIMEOUT_S))
-            try:
-                reply, reusable = _exchange(sock, [head.encode(), *body], deadline)
-            except BaseException as error:
-                sock.close()
-                if isinstance(error, _NoReply) and reused and repeatable:
-                    continue  # the server had closed it while it lay idle
-                if isinstance(error, (_NoReply, OSError, EOFError, ValueError)):
-                    raise self._failure(error, timeout_s) from error
+        sock = self._take_idle() or self._connect(min(timeout_s, CONNECT_TIMEOUT_S))
+        try:
+            reply, reusable = _exchange(sock, [head.encode(), *body], deadline)
+        except BaseException as error:
+            sock.close()
+            if not isinstance(error, (_NoReply, OSError, EOFError, ValueError)):
                 raise
-            if reusable and len(self._idle) < MAX_IDLE:
-                self._idle.append(sock)
-            else:
-                sock.close()
-            return reply
+            while idle := self._take_idle():  # what ended this one has probably ended them too
+                idle.close()
+            raise self._failure(error, timeout_s) from error
+        if reusable and len(self._idle) < MAX_IDLE:
+            self._idle.append(sock)
+        else:
+            sock.close()
+        return reply
 
     def _failure(self, error: BaseException, timeout_s: float) -> TritonError:
         if isinstance(error, TimeoutError):
@@ -99,7 +90,7 @@ class Pool:
             f"TLS with {self.address} failed: {error}. Check TRITON_CA_CERT, TRITON_CLIENT_CERT and TRITON_CLIENT_KEY."
         )
 
-    def _take_idle(self, check: bool) -> socket.socket | None:
+    def _take_idle(self) -> socket.socket | None:
         if self._pid != os.getpid():  # shared with the parent, they would cross our replies
             self._idle, self._pid = [], os.getpid()
         while True:
@@ -107,7 +98,7 @@ class Pool:
                 sock = self._idle.pop()
             except IndexError:
                 return None
-            if not (check and _has_closed(sock)):
+            if not _has_closed(sock):
                 return sock
             sock.close()
 

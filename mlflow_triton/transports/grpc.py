@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from tritonclient.grpc import service_pb2_grpc
 from ..errors import ConnectionLost, InvalidInput, TritonError
 from ..settings import Access, Address
 from . import tensors
-from .protocol import CONTROL_TIMEOUT_S, Json, Output, Request, refusal, timed_out, unreachable
+from .protocol import ANYONE, CONTROL_TIMEOUT_S, Asker, Json, Output, Request, refusal, timed_out, unreachable
 
 _OPTIONS = [
     ("grpc.max_send_message_length", 2**31 - 1),
@@ -35,6 +36,12 @@ _STATUSES = {
     "RESOURCE_EXHAUSTED": 413,
     "UNAVAILABLE": 503,
 }
+# gRPC gives the code UNAVAILABLE to all of these, and also to a connection that broke.
+_NOT_CONNECTED = ("failed to connect", "errors resolving", "DNS resolution failed", "empty address list")
+_REFUSED = re.compile(
+    r"(in ensemble '[^']*', )?(\[request id: .*\] )?(Exceeds maximum queue size|Request timeout expired|"
+    r"Request for unknown model|Server (not ready|is stopping|exiting)|explicit model load)"
+)
 _COMPRESSIONS = {None: None, "gzip": grpc.Compression.Gzip, "deflate": grpc.Compression.Deflate}
 
 
@@ -43,6 +50,7 @@ class GrpcTransport:
 
     def __init__(self, address: Address, access: Access) -> None:
         self.address, self._access = address, access
+        self._channels: dict[int, Any] = {}
         self._stubs: dict[int, Any] = {}  # by process; a child must not even close its parent's channel
 
     def _stub(self) -> Any:
@@ -59,31 +67,38 @@ class GrpcTransport:
                 channel = grpc.secure_channel(self.address.authority, credentials, _OPTIONS)
             else:
                 channel = grpc.insecure_channel(self.address.authority, _OPTIONS)
+            self._channels[os.getpid()] = channel
             self._stubs[os.getpid()] = service_pb2_grpc.GRPCInferenceServiceStub(channel)
         return self._stubs[os.getpid()]
+
+    def close(self) -> None:
+        if self._stubs.pop(os.getpid(), None):
+            self._channels.pop(os.getpid()).close()
 
     def _call(
         self, method: str, message: Any, timeout_s: float, headers: Mapping[str, str] | None = None, **options: Any
     ) -> Any:
-        metadata = [(name.lower(), value) for name, value in {**self._access.headers, **(headers or {})}.items()]
+        fields = {
+            name.lower(): value for given in (self._access.headers, headers or {}) for name, value in given.items()
+        }
         try:
-            return getattr(self._stub(), method)(message, timeout=timeout_s, metadata=metadata, **options)
+            return getattr(self._stub(), method)(message, timeout=timeout_s, metadata=[*fields.items()], **options)
         except grpc.RpcError as error:
             raise self._failure(error.code().name, error.details() or "", timeout_s) from error
 
     def _failure(self, code: str, text: str, timeout_s: float) -> TritonError:
         if code == "DEADLINE_EXCEEDED":
             return timed_out(self.address, timeout_s)
-        if code == "UNAVAILABLE" and any(words in text for words in ("failed to connect", "resolv", "DNS")):
+        if code == "UNAVAILABLE" and text.startswith(_NOT_CONNECTED):
             return unreachable(self.address, text)
-        if code in ("UNAVAILABLE", "CANCELLED") and any(
-            words in text.lower() for words in ("socket", "connection", "stream", "cancel")
-        ):
-            return ConnectionLost(f"{self.address} closed the connection ({text}). Check the server's log.")
-        return refusal(403 if "protocol is restricted" in text else _STATUSES.get(code, 500), text, self.address)
+        if code == "UNAVAILABLE" and text.startswith("This protocol is restricted"):
+            return refusal(403, text, self.address)
+        if code == "CANCELLED" or (code == "UNAVAILABLE" and not _REFUSED.match(text)):
+            return ConnectionLost(f"{self.address} did not finish the call ({text}). Check the server's log.")
+        return refusal(_STATUSES.get(code, 500), text, self.address)
 
-    def _ask(self, method: str, timeout_s: float = CONTROL_TIMEOUT_S, **fields: Any) -> Json:
-        reply = self._call(method, getattr(messages, f"{method}Request")(**fields), timeout_s)
+    def _ask(self, method: str, timeout_s: float = CONTROL_TIMEOUT_S, asker: Asker = ANYONE, **fields: Any) -> Json:
+        reply = self._call(method, getattr(messages, f"{method}Request")(**fields), timeout_s, asker.headers)
         return MessageToDict(reply, preserving_proto_field_name=True)
 
     def infer(self, request: Request) -> dict[str, Output]:
@@ -111,17 +126,28 @@ class GrpcTransport:
             outputs[entry.name] = Output(entry.datatype, shape, array)
         return outputs
 
-    def config(self, model: str, version: str = "", timeout_s: float = CONTROL_TIMEOUT_S) -> Json:
-        return self._ask("ModelConfig", timeout_s, name=model, version=version)["config"]
+    def config(
+        self, model: str, version: str = "", timeout_s: float = CONTROL_TIMEOUT_S, asker: Asker = ANYONE
+    ) -> Json:
+        return self._ask("ModelConfig", timeout_s, asker, name=model, version=version)["config"]
 
-    def metadata(self, model: str, version: str = "", timeout_s: float = CONTROL_TIMEOUT_S) -> Json:
-        return self._ask("ModelMetadata", timeout_s, name=model, version=version)
+    def metadata(
+        self, model: str, version: str = "", timeout_s: float = CONTROL_TIMEOUT_S, asker: Asker = ANYONE
+    ) -> Json:
+        return self._ask("ModelMetadata", timeout_s, asker, name=model, version=version)
 
     def server_metadata(self) -> Json:
         return self._ask("ServerMetadata")
 
-    def ready(self) -> bool:
-        return self._ask("ServerReady").get("ready", False)
+    def ready(self, timeout_s: float = CONTROL_TIMEOUT_S) -> bool:
+        return self._ask("ServerReady", timeout_s).get("ready", False)
+
+    def statistics(self, timeout_s: float) -> list[Json]:
+        return self._ask("ModelStatistics", timeout_s).get("model_stats", [])
+
+    def trace_frequency(self, timeout_s: float) -> int:
+        settings = self._ask("TraceSetting", timeout_s).get("settings", {})
+        return int(settings.get("log_frequency", {}).get("value", [0])[0])
 
     def index(self) -> list[Json]:
         return self._ask("RepositoryIndex").get("models", [])
@@ -137,7 +163,7 @@ class GrpcTransport:
         self._ask("RepositoryModelUnload", timeout_s, model_name=model)
 
     def register_region(self, name: str, size: int) -> None:
-        self._ask("SystemSharedMemoryRegister", name=name, key=f"/{name}", byte_size=size)
+        self._ask("SystemSharedMemoryRegister", 5, name=name, key=f"/{name}", byte_size=size)
 
     def unregister_region(self, name: str) -> None:
         self._ask("SystemSharedMemoryUnregister", 2, name=name)

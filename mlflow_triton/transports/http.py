@@ -14,7 +14,7 @@ from ..errors import TritonError
 from ..settings import Access, Address
 from . import bodies
 from .connections import JSON_LENGTH, MAX_REPLY_BYTES, Pool, Reply
-from .protocol import CONTROL_TIMEOUT_S, Json, Output, Request, refusal
+from .protocol import ANYONE, CONTROL_TIMEOUT_S, Asker, Json, Output, Request, refusal
 
 _WINDOW_BITS = {"gzip": 31, "deflate": 15}
 
@@ -32,16 +32,8 @@ class HttpTransport:
         self.address = address
         self._pool = Pool(address, access)
 
-    def _send(
-        self,
-        method: str,
-        path: str,
-        headers: Json,
-        body: list[Any],
-        timeout_s: float,
-        repeatable: bool = True,
-    ) -> Reply:
-        return self._pool.request(method, path, headers, body, timeout_s, repeatable)
+    def _send(self, method: str, path: str, headers: Json, body: list[Any], timeout_s: float) -> Reply:
+        return self._pool.request(method, path, headers, body, timeout_s)
 
     def _checked(self, reply: Reply) -> memoryview:
         body = reply.body
@@ -67,9 +59,12 @@ class HttpTransport:
             "Check the address, its path prefix and any proxy."
         )
 
-    def _json(self, path: str, payload: Json | None = None, timeout_s: float = CONTROL_TIMEOUT_S) -> Any:
+    def _json(
+        self, path: str, payload: Json | None = None, timeout_s: float = CONTROL_TIMEOUT_S, asker: Asker = ANYONE
+    ) -> Any:
         body = [] if payload is None else [json.dumps(payload).encode()]
-        reply = self._send("POST" if body else "GET", path, {}, body, timeout_s)
+        method = "POST" if body else "GET"
+        reply = self._send(method, _with_query(path, asker.query), dict(asker.headers or {}), body, timeout_s)
         try:
             return json.loads(bytes(self._checked(reply)) or b"{}")
         except json.JSONDecodeError as error:
@@ -89,33 +84,44 @@ class HttpTransport:
             packer = zlib.compressobj(1, wbits=_WINDOW_BITS[request.compression])
             body = [*map(packer.compress, body), packer.flush()]
             headers["Content-Encoding"] = headers["Accept-Encoding"] = request.compression
-        path = f"{model_path(request.model, request.version)}/infer"
-        if request.query:
-            path += f"?{urlencode(request.query, doseq=True)}"
-        reply = self._send("POST", path, headers, body, request.timeout_s, "sequence_id" not in request.parameters)
+        path = _with_query(f"{model_path(request.model, request.version)}/infer", request.query)
+        reply = self._send("POST", path, headers, body, request.timeout_s)
         content, json_size = self._checked(reply), reply.headers.get(JSON_LENGTH)
         try:
             return bodies.read(content, int(json_size) if json_size else None)
         except (ValueError, LookupError, TypeError, struct.error) as error:
             raise self._not_triton(reply) from error
 
-    def _object(self, path: str, key: str, timeout_s: float = CONTROL_TIMEOUT_S) -> Json:
-        found = self._json(path, None, timeout_s)
+    def _object(self, path: str, key: str, timeout_s: float = CONTROL_TIMEOUT_S, asker: Asker = ANYONE) -> Json:
+        found = self._json(path, None, timeout_s, asker)
         if not isinstance(found, dict) or key not in found:
             raise self._not_triton(Reply(200, {}, memoryview(json.dumps(found).encode())))
         return found
 
-    def config(self, model: str, version: str = "", timeout_s: float = CONTROL_TIMEOUT_S) -> Json:
-        return self._object(f"{model_path(model, version)}/config", "name", timeout_s)
+    def config(
+        self, model: str, version: str = "", timeout_s: float = CONTROL_TIMEOUT_S, asker: Asker = ANYONE
+    ) -> Json:
+        return self._object(f"{model_path(model, version)}/config", "name", timeout_s, asker)
 
-    def metadata(self, model: str, version: str = "", timeout_s: float = CONTROL_TIMEOUT_S) -> Json:
-        return self._object(model_path(model, version), "inputs", timeout_s)
+    def metadata(
+        self, model: str, version: str = "", timeout_s: float = CONTROL_TIMEOUT_S, asker: Asker = ANYONE
+    ) -> Json:
+        return self._object(model_path(model, version), "inputs", timeout_s, asker)
 
     def server_metadata(self) -> Json:
         return self._object("/v2", "version")
 
-    def ready(self) -> bool:
-        return self._send("GET", "/v2/health/ready", {}, [], CONTROL_TIMEOUT_S).status == 200
+    def ready(self, timeout_s: float = CONTROL_TIMEOUT_S) -> bool:
+        return self._send("GET", "/v2/health/ready", {}, [], timeout_s).status == 200
+
+    def statistics(self, timeout_s: float) -> list[Json]:
+        return self._object("/v2/models/stats", "model_stats", timeout_s)["model_stats"]
+
+    def trace_frequency(self, timeout_s: float) -> int:
+        return int(self._object("/v2/trace/setting", "log_frequency", timeout_s)["log_frequency"])
+
+    def set_trace_frequency(self, value: int) -> None:
+        self._json("/v2/trace/setting", {"log_frequency": str(value)})
 
     def index(self) -> list[Json]:
         return self._json("/v2/repository/index", {})
@@ -131,10 +137,15 @@ class HttpTransport:
         self._json(
             f"/v2/systemsharedmemory/region/{name}/register",
             {"key": f"/{name}", "offset": 0, "byte_size": size},
+            timeout_s=5,
         )
 
     def unregister_region(self, name: str) -> None:
         self._json(f"/v2/systemsharedmemory/region/{name}/unregister", {}, timeout_s=2)
+
+
+def _with_query(path: str, query: Mapping[str, Any] | None) -> str:
+    return f"{path}?{urlencode(query, doseq=True)}" if query else path
 
 
 def _repository_path(model: str) -> str:

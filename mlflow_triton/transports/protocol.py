@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -14,6 +16,21 @@ from .tensors import Tensor
 
 CONTROL_TIMEOUT_S = 60.0
 Json = dict[str, Any]
+_TOO_LARGE = re.compile(
+    r"([Rr]equest (JSON )?size of|Decompressed data size|(Raw input|(JSON i|I)nput '.*') has a byte_size)"
+    r".* exceeds the maximum allowed .* Use --http-max-input-size to increase the limit\."
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Asker:
+    """What a caller adds to its calls, which a gateway may need in order to admit or route them."""
+
+    headers: Mapping[str, str] | None = None
+    query: Mapping[str, Any] | None = None
+
+
+ANYONE = Asker()
 
 
 @dataclass(slots=True)
@@ -47,10 +64,10 @@ class Transport(Protocol):
     max_body_bytes: int
 
     def infer(self, request: Request) -> dict[str, Output]: ...
-    def config(self, model: str, version: str = "", timeout_s: float = CONTROL_TIMEOUT_S) -> Json: ...
-    def metadata(self, model: str, version: str = "", timeout_s: float = CONTROL_TIMEOUT_S) -> Json: ...
+    def config(self, model: str, version: str = "", timeout_s: float = ..., asker: Asker = ...) -> Json: ...
+    def metadata(self, model: str, version: str = "", timeout_s: float = ..., asker: Asker = ...) -> Json: ...
     def server_metadata(self) -> Json: ...
-    def ready(self) -> bool: ...
+    def ready(self, timeout_s: float = ...) -> bool: ...
     def index(self) -> list[Json]: ...
     def load(self, model: str, config: str, files: Mapping[str, bytes], timeout_s: float) -> None: ...
     def unload(self, model: str, timeout_s: float) -> None: ...
@@ -58,19 +75,27 @@ class Transport(Protocol):
     def unregister_region(self, name: str) -> None: ...
 
 
+def probe_control(transport: Transport, timeout_s: float) -> None:
+    """Raise unless the server takes load calls. Unloading a model that it does not have changes nothing."""
+    transport.unload(f"mlflow-triton-probe-{uuid.uuid4().hex}", timeout_s)
+
+
 def refusal(status: int, text: str, address: Address) -> errors.TritonError:
-    """The error for an HTTP status and Triton's words."""
-    if "explicit model load / unload is not allowed" in text:
+    """The error for an HTTP status and Triton's words.
+
+    The words can be a model's, so they count only as a whole sentence of Triton's, under that sentence's status.
+    """
+    if status in (400, 503) and text.startswith("explicit model load / unload is not allowed"):
         return errors.NoModelControl(f"Triton at {address} does not take load calls: {text}")
-    if status in (401, 403) or text.startswith("This API is restricted"):
+    if status in (401, 403):
         return errors.Denied(
             f"{address} refused access ({text}). Check TRITON_TOKEN, TRITON_USERNAME or TRITON_HEADERS."
         )
-    if status == 413 or "exceeds the maximum allowed" in text[:200] or "larger than max" in text[:200]:
+    if status == 413 or (status == 400 and _TOO_LARGE.fullmatch(text[:1000])):
         return errors.TooLarge(f"The request is too large for {address}: {text}")
-    if status == 404 or text.startswith("Request for unknown model"):
+    if status == 404 or (status in (400, 503) and text.startswith("Request for unknown model: '")):
         return errors.NotFound(f"{text} (at {address}). `mlflow-triton status` shows what is deployed.")
-    if status == 504 or text.endswith("Request timeout expired"):
+    if status == 504 or (status == 503 and text.endswith("Request timeout expired")):
         return errors.TimedOut(f"The request timed out at {address}: {text}")
     if status in (429, 503):
         return errors.Unavailable(f"{address} cannot take the request now: {text}")

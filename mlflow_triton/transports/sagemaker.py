@@ -7,9 +7,16 @@ from typing import Any
 
 import boto3
 from botocore.config import Config
-from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError, ReadTimeoutError
+from botocore.exceptions import (
+    BotoCoreError,
+    ClientError,
+    HTTPClientError,
+    IncompleteReadError,
+    NoCredentialsError,
+    ReadTimeoutError,
+)
 
-from ..errors import Denied, InvalidInput, NoMetadata, TritonError
+from ..errors import ConnectionLost, Denied, InvalidInput, NoMetadata, TimedOut, TritonError
 from ..settings import Access, Address
 from .connections import JSON_LENGTH, Reply
 from .http import HttpTransport
@@ -43,10 +50,8 @@ class SageMakerTransport(HttpTransport):
     def _content_headers(self, json_size: int | None) -> Json:
         return {"Content-Type": "application/json" if json_size is None else f"{_BINARY}{json_size}"}
 
-    def _send(
-        self, method: str, path: str, headers: Json, body: list[Any], timeout_s: float, repeatable: bool = True
-    ) -> Reply:
-        if "/infer" not in path:
+    def _send(self, method: str, path: str, headers: Json, body: list[Any], timeout_s: float) -> Reply:
+        if method != "POST" or not path.partition("?")[0].endswith("/infer"):
             raise NoMetadata(f"{self.address} can only predict. Deploy to it with SageMaker's own tools.")
         if "?" in path or "/versions/" in path or not {name.lower() for name in headers} <= set(_ARGUMENTS):
             raise InvalidInput(
@@ -60,7 +65,7 @@ class SageMakerTransport(HttpTransport):
             )
             content = reply["Body"].read()
         except ClientError as error:
-            if "OriginalStatusCode" in error.response:  # Triton's own refusal, wrapped
+            if int(error.response.get("OriginalStatusCode") or 0):  # Triton's own refusal, wrapped
                 said = error.response.get("OriginalMessage", "").encode()
                 return Reply(int(error.response["OriginalStatusCode"]), {}, memoryview(said))
             raise self._refusal(error) from error
@@ -68,6 +73,8 @@ class SageMakerTransport(HttpTransport):
             raise timed_out(self.address, timeout_s) from error
         except NoCredentialsError as error:
             raise Denied(f"There are no AWS credentials for {self.address}.") from error
+        except (HTTPClientError, IncompleteReadError) as error:
+            raise ConnectionLost(f"{self.address} closed the connection: {error}") from error
         except BotoCoreError as error:
             raise unreachable(self.address, error) from error
         json_size = reply.get("ContentType", "").partition("json-header-size=")[2]
@@ -77,4 +84,9 @@ class SageMakerTransport(HttpTransport):
         status = error.response["ResponseMetadata"]["HTTPStatusCode"]
         if status in (401, 403):
             return Denied(f"{error}. Check the AWS credentials.")
-        return refusal(429 if "Throttl" in str(error) else status, str(error), self.address)
+        code = error.response["Error"].get("Code", "")
+        if code == "ModelError":  # with the status 0: the container gave no reply, so the words are SageMaker's
+            if "could not get a response" in str(error):
+                return ConnectionLost(f"The container behind {self.address} gave no reply: {error}")
+            return TimedOut(f"SageMaker stopped waiting for {self.address}: {error}")
+        return refusal(429 if code.startswith("Throttl") else status, str(error), self.address)

@@ -20,7 +20,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from ..errors import InvalidInput, ModelFailed, NotFound, TritonError, Unavailable
+from ..errors import ConnectionLost, InvalidInput, ModelFailed, NotFound, TimedOut, TritonError, Unavailable
 from . import tensors
 from .protocol import Json, Output, Request, Transport
 
@@ -31,6 +31,7 @@ MAX_BYTES = 512 << 20
 MAX_REGIONS = 16
 RETRY_AFTER_S = 300
 _ALIGNMENT = 4096
+_NO_ROOM = "shared memory size specified with the request for output '"
 
 
 class Region:
@@ -50,6 +51,14 @@ class Region:
     def remove(self) -> None:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(f"{FOLDER}/{self.name}")
+        self._file.close()
+
+    def abandon(self) -> None:
+        """Leave it for the next client to release."""
+        import fcntl
+
+        with contextlib.suppress(ValueError):  # it was freed meanwhile
+            fcntl.flock(self._file, fcntl.LOCK_UN)
         self._file.close()
 
     def slot(self, offset: int, size: int) -> Json:
@@ -107,12 +116,18 @@ class SharedMemory:
             asked = {**wanted, **slots} if slots else request.outputs
             outputs = self._transport.infer(dataclasses.replace(request, inputs=sent, outputs=asked))
         except (InvalidInput, NotFound, ModelFailed, Unavailable) as error:
-            if "shared memory" not in error.message:
-                self._idle.append(region)
+            if isinstance(error, ConnectionLost):
+                self._retire(region)
                 raise
-            self._drop(region)  # the server has restarted, or an output has outgrown its room
-            return None
-        # After any other error, such as a timeout, the server may still write: the region stays out of use.
+            # Only Triton knows the region's name. It has restarted, or an output has outgrown its room.
+            if region.name in error.message or (slots and error.message.startswith(_NO_ROOM)):
+                self._retire(region)
+                return None
+            self._idle.append(region)
+            raise
+        except BaseException:
+            self._retire(region)
+            raise
         for name, slot in slots.items():
             output = outputs[name]
             dtype, start = tensors.DTYPES[output.datatype], slot["shared_memory_offset"]
@@ -164,6 +179,11 @@ class SharedMemory:
         self._all.remove(region)
         _release(self._transport, [region], self._pid)
 
+    def _retire(self, region: Region) -> None:
+        """The server may still write to it, so it is never used again, and is freed once the server lets go."""
+        arguments = (self._transport, region, self._all, self._lock)
+        threading.Thread(target=_free_when_unused, args=arguments, daemon=True).start()
+
 
 def _padded(size: float) -> int:
     return math.ceil(size / _ALIGNMENT) * _ALIGNMENT
@@ -175,11 +195,31 @@ def _fill(target: np.ndarray, parts: Iterable[bytes]) -> None:
         target = target[len(part) :]
 
 
+def _unregistered(transport: Transport, name: str) -> bool:
+    """Whether the server holds the region no longer. Triton refuses to give up one that a request is using."""
+    try:
+        transport.unregister_region(name)
+    except (ConnectionLost, TimedOut, ModelFailed):
+        return False
+    except TritonError:
+        pass  # it is gone, or will never listen to us
+    return True
+
+
+def _free_when_unused(transport: Transport, region: Region, regions: list[Region], lock: threading.Lock) -> None:
+    while not _unregistered(transport, region.name):
+        time.sleep(1)
+    with lock:
+        regions.remove(region)
+    region.remove()
+
+
 def _release(transport: Transport, regions: list[Region], owner: int) -> None:
-    for region in regions if owner == os.getpid() else ():
-        with contextlib.suppress(TritonError):
-            transport.unregister_region(region.name)
-        region.remove()
+    for region in list(regions) if owner == os.getpid() else ():
+        if _unregistered(transport, region.name):
+            region.remove()
+        else:
+            region.abandon()
 
 
 def _clear_abandoned(transport: Transport) -> None:
@@ -190,5 +230,5 @@ def _clear_abandoned(transport: Transport) -> None:
         with contextlib.suppress(OSError), open(path, "rb") as file:
             if os.fstat(file.fileno()).st_size:  # an empty one is just being made
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                transport.unregister_region(os.path.basename(path))
-                os.unlink(path)
+                if _unregistered(transport, os.path.basename(path)):
+                    os.unlink(path)

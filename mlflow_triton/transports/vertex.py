@@ -6,7 +6,7 @@ import dataclasses
 import os
 from typing import Any
 
-from ..errors import Denied, InvalidState
+from ..errors import Denied, InvalidInput, InvalidState
 from ..settings import Access, Address, parse_address
 from .connections import Pool, Reply
 from .http import HttpTransport
@@ -42,13 +42,11 @@ class VertexTransport(HttpTransport):
     def _content_headers(self, json_size: int | None) -> Json:
         return {"Content-Type": "application/json" if json_size is None else f"{_BINARY}{json_size}"}
 
-    def _send(
-        self, method: str, path: str, headers: Json, body: list[Any], timeout_s: float, repeatable: bool = True
-    ) -> Reply:
-        if "/repository/" in path:
+    def _send(self, method: str, path: str, headers: Json, body: list[Any], timeout_s: float) -> Reply:
+        if "Content-Encoding" in headers:
+            raise InvalidInput("Triton's front end for Vertex AI does not decompress requests. Leave compression out.")
+        if path.startswith("/v2/repository/"):
             raise InvalidState(f"{self.address} can only predict. Deploy to it with Vertex AI's own tools.")
         route, mark, query = path[1:].partition("?")
         headers = {**headers, "Authorization": f"Bearer {self._token()}", "X-Vertex-Ai-Triton-Redirect": route}
-        return super()._send(
-            "POST", f"/v1/{self.address.host}:rawPredict{mark}{query}", headers, body, timeout_s, repeatable
-        )
+        return super()._send("POST", f"/v1/{self.address.host}:rawPredict{mark}{query}", headers, body, timeout_s)

@@ -14,6 +14,9 @@ def _is_step(frame, event, callee):
     """A step is each change that reaches a disk, a bucket or the server."""
     code = frame.f_code
     if event == "c_return":
+        path = str(frame.f_locals.get("relative"))
+        if ("_runtime/" in path or "/model/" in path) and not path.endswith("/MLmodel"):
+            return False  # a worker's release has dozens of files, and one stands for them all
         return (
             callee.__name__ in ("replace", "rmdir")
             and callee.__module__ == "posix"

@@ -79,6 +79,17 @@ def python_backend(body):
     )
 
 
+def gated(parent, gate, factor):
+    """A scaling model whose load creates the file `<gate>.reached`, and then waits for the file `gate`."""
+    waiting = f"""
+    import os, time
+    open('{gate}.reached', 'w').close()
+    while not os.path.exists('{gate}'): time.sleep(0.05)
+    """
+    code = textwrap.dedent(waiting) + python_backend(f"outputs = {{'OUTPUT0': inputs['INPUT0'] * {factor}}}")
+    return save_bundle(parent, {"config.pbtxt": scale_config(backend="python"), "1/model.py": code})
+
+
 def save_pyfunc(parent, body, load="pass", head="def predict(self, context, model_input, params=None):", **options):
     """A custom model from code, whose `predict` is `body`."""
     path = new_path(parent)
@@ -107,9 +118,9 @@ def register(path, name):
     return mlflow.register_model(Path(path).as_uri(), name).version
 
 
-def factor_of(client, name):
+def factor_of(client, name, **options):
     """Which of the scaling models answers."""
-    result = client.predict(name, {"INPUT0": X})
+    result = client.predict(name, {"INPUT0": X}, **options)
     return float((result["predictions"] if "predictions" in result else result["outputs"])["OUTPUT0"][0, 0])
 
 

@@ -39,9 +39,9 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
 
 @contextlib.contextmanager
-def proxy(upstream, handle=None, tls=None):
+def proxy(upstream, handle=None, tls=None, port=0):
     """Yields the server: `address`, and `seen` with each request's path, headers, body and peer."""
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
+    with http.server.ThreadingHTTPServer(("127.0.0.1", port), _Handler) as server:
         server.upstream, server.seen = upstream, []
         server.handle = handle or (lambda request: request.reply(*request.forward()))
         server.address = f"127.0.0.1:{server.server_port}"

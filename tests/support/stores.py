@@ -11,6 +11,8 @@ import boto3
 from .models import factor_of, write_files
 from .servers import tree
 
+LONGEST_WAIT_S = 5  # above what two busy cores cause, and below the load of a worker
+
 
 class Disk:
     def __init__(self, folder):
@@ -46,12 +48,12 @@ class Bucket:
 
 @contextlib.contextmanager
 def traffic(client, name):
-    """Call a scaling model without pause. Yields the set of factors seen; any failed request fails the test."""
+    """Call a scaling model without pause. Yields the set of factors seen; a failed or held request fails the test."""
     seen, done = set(), threading.Event()
 
     def call():
         while not done.wait(0.01):
-            seen.add(factor_of(client, name))
+            seen.add(factor_of(client, name, timeout=LONGEST_WAIT_S))
 
     with ThreadPoolExecutor(2) as pool:
         callers = [pool.submit(call) for _ in range(2)]

@@ -1,0 +1,50 @@
+"""Calls to the model registry, which must never hold a pass up for long."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from typing import TypeVar
+
+from ..errors import Unavailable
+
+T = TypeVar("T")
+
+TIMEOUT_S = 15.0
+
+
+class Registry:
+    def __init__(self, stop: threading.Event) -> None:
+        self._stop = stop
+        self.outage: Unavailable | None = None
+        """Once it is set, the pass makes no further call: each would wait as long."""
+
+    def ask(self, call: Callable[[], T]) -> T:
+        if self.outage:
+            raise self.outage
+        try:
+            return self._bounded(call)
+        except Unavailable as error:
+            self.outage = error
+            raise
+
+    def _bounded(self, call: Callable[[], T]) -> T:
+        """MLflow's own timeouts are set for the whole process, and add up to many minutes."""
+        future: Future[T] = Future()
+
+        def run() -> None:
+            try:
+                future.set_result(call())
+            except Exception as error:
+                future.set_exception(error)
+
+        threading.Thread(target=run, daemon=True).start()
+        deadline = time.monotonic() + TIMEOUT_S
+        while not wait([future], 0.2).done:
+            if self._stop.is_set():
+                raise Unavailable("Sync stopped before the model registry answered.")
+            if time.monotonic() > deadline:
+                raise Unavailable(f"The model registry did not answer in {TIMEOUT_S:g} s. Check MLFLOW_TRACKING_URI.")
+        return future.result()
