@@ -91,6 +91,25 @@ class CannotBatch(LoadFailed):
     """A row's answer depends on the rows beside it."""
 
 
+def _translation(error: Exception, action: str) -> TritonError:
+    if isinstance(error, BadInput):
+        return InvalidInput(str(error))
+    if isinstance(error, PermissionError):
+        return Denied(f"{error}. Check who owns that path.")
+    if isinstance(error, FileNotFoundError):
+        return NotFound(str(error))
+    return TritonError(f"{action} failed: {type(error).__name__}: {error}")
+
+
+def _hides_something(error: BaseException | None) -> bool:
+    """Whether an error or one of its causes holds a secret or a control character."""
+    while error is not None:
+        if printable(redact(str(error))) != str(error):
+            return True
+        error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+    return False
+
+
 def translated(function: Callable[P, T]) -> Callable[P, T]:
     """Mark a public entry point: whatever goes wrong inside comes out as an MlflowException."""
 
@@ -98,15 +117,12 @@ def translated(function: Callable[P, T]) -> Callable[P, T]:
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
         try:
             return function(*args, **kwargs)
-        except MlflowException:
-            raise
-        except BadInput as error:
-            raise InvalidInput(str(error)) from error
-        except PermissionError as error:
-            raise Denied(f"{error}. Check who owns that path.") from error
-        except FileNotFoundError as error:
-            raise NotFound(str(error)) from error
         except Exception as error:
-            raise TritonError(f"{function.__name__} failed: {type(error).__name__}: {error}") from error
+            ours = error if isinstance(error, MlflowException) else _translation(error, function.__name__)
+            if _hides_something(error):  # a traceback prints the causes too
+                raise ours from None
+            if ours is error:
+                raise
+            raise ours from error
 
     return wrapper

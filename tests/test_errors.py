@@ -1,6 +1,7 @@
 """Every failure is an MlflowException with the fitting code and a remedy."""
 
 import pickle
+import traceback
 
 import pytest
 from mlflow.deployments import get_deploy_client
@@ -172,6 +173,13 @@ def test_a_models_words_do_not_decide_why_its_load_failed(client, name, tmp_path
         client.create_deployment(name, save_bundle(tmp_path, files))
     assert caught.type is LoadFailed
     assert "refused its config" not in caught.value.message
+
+
+def test_no_cause_in_a_traceback_holds_a_password(client, name):
+    uri = "://".join(["unknown", "me:hunter2@127.0.0.1/model"])
+    with pytest.raises(MlflowException) as caught:
+        client.create_deployment(name, uri)
+    assert "hunter2" not in "".join(traceback.format_exception(caught.value))
 
 
 @pytest.mark.parametrize("target", ["triton:/prod:8000", "triton://prod:8000"])

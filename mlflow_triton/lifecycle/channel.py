@@ -1,7 +1,7 @@
-"""The connection over which a replica is told to load.
+"""The connection over which a replica is told to load and unload.
 
 Triton runs an HTTP load on one of its HTTP threads, and the callers of every model on that thread wait for it.
-A gRPC load gets a thread of its own.
+An unload does the same while it waits for a load of its name. Over gRPC, each gets a thread of its own.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
-def for_loads(target: Target, replica: Transport) -> Iterator[Transport]:
+def for_control(target: Target, replica: Transport) -> Iterator[Transport]:
     if replica not in target.grpc_addresses and isinstance(replica, HttpTransport):
         target.grpc_addresses[replica] = _working_grpc_address(replica)
     address = target.grpc_addresses.get(replica)
@@ -49,7 +49,5 @@ def _working_grpc_address(replica: HttpTransport) -> Address | None:
         reason = f"Its gRPC port cannot be used: {error.message}"
     except (ImportError, RuntimeError) as error:  # tritonclient refuses an old grpcio, such as Flink's
         reason = f"gRPC cannot be used here: {error}"
-    log.warning(
-        "The load goes to %s over HTTP, so its HTTP callers may wait until it ends. %s", replica.address, reason
-    )
+    log.warning("Loads go to %s over HTTP, so its HTTP callers may wait for them. %s", replica.address, reason)
     return None

@@ -102,7 +102,7 @@ def load(target: Target, replica: Transport, config: model_config.Config, timeou
 def _send_load(
     target: Target, replica: Transport, config: model_config.Config, files: dict[str, bytes], timeout_s: float
 ) -> None:
-    with channel.for_loads(target, replica) as transport:
+    with channel.for_control(target, replica) as transport:
         target.repository.check_lock(config.name)
         transport.load(config.name, model_config.to_json(config), files, timeout_s)
 
@@ -156,9 +156,12 @@ def failed_versions(replica: Transport, name: str) -> list[int]:
 def unload(target: Target, replica: Transport, name: str, timeout_s: float) -> None:
     """Return once the model is gone from memory, and the server bears it no grudge."""
 
+    once_more_if_lost(lambda: probe_control(replica, CONTROL_TIMEOUT_S))  # it may be down, or polling
+
     def unloaded() -> None:
-        target.repository.check_lock(name)
-        once_more_if_lost(lambda: replica.unload(name, timeout_s))
+        with channel.for_control(target, replica) as transport:
+            target.repository.check_lock(name)
+            once_more_if_lost(lambda: transport.unload(name, timeout_s))
         if not wait_for(lambda: _is_calm(replica, name, ("LOADING", "UNLOADING")), timeout_s):
             raise TimedOut(f"{name!r} is still busy at {replica.address} after {timeout_s:g} s. Try again.")
 
