@@ -10,10 +10,12 @@ from sklearn.linear_model import LinearRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
 from support.models import THIS_PYTHON, X, assert_same, save_onnx, save_pyfunc, save_sklearn, scale_graph
+from support.values import Ranked, everything_in, holding
 
 from mlflow_triton.errors import LoadFailed, ModelFailed
 from mlflow_triton.runtime.merging import Job, Merger
 
+DAYS = pd.date_range("2024-01-01", periods=2)
 SLOW = """
 time.sleep(0.05)
 if (model_input.x == -1).any():
@@ -115,3 +117,20 @@ def test_the_knobs_reach_an_onnx_config(client, name, tmp_path):
     assert (*found, group["count"], group["kind"]) == (32, 50, 7, 3, "KIND_CPU")
     keys = ("intra_op_thread_count", "inter_op_thread_count", "execution_mode")
     assert [config["parameters"][key]["string_value"] for key in keys] == ["2", "4", "1"]
+
+
+@pytest.mark.parametrize(
+    ("score", "inputs"),
+    [
+        (lambda data, _: np.ma.filled(data, 0), [np.ma.masked_equal([n], 2) for n in (1, 2)]),
+        (lambda data, _: holding(Ranked(data), total=sum(data)), [[1], [2]]),
+        (lambda data, _: [data.attrs["unit"]] * len(data), [holding(pd.Series([1]), attrs={"unit": u}) for u in "ab"]),
+        (lambda data, _: data.index.to_numpy(), [pd.DataFrame({"x": [1.0]}, [day]) for day in DAYS]),
+        (lambda data, _: [data.index.name] * len(data), [pd.Series([1], pd.Index([0], name=n)) for n in "ab"]),
+    ],
+    ids=["a mask", "a result's attribute", "attrs", "an index that the model reads", "index names"],
+)
+def test_merging_loses_nothing_that_a_caller_would_have_alone(score, inputs):
+    jobs = [Job(data) for data in inputs]
+    Merger(score, 8, proven=True).run(jobs)
+    assert everything_in([job.result for job in jobs]) == everything_in([score(data, None) for data in inputs])

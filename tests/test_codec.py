@@ -1,14 +1,21 @@
+import collections
+import datetime as dt
+import pickle
+import time
+
+import dateutil.tz
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.sparse
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 from hypothesis.extra import pandas as frames
 from support.models import assert_same
-from support.values import VALUES, Answer, Point
+from support.values import VALUES, WITH_MORE, Answer, Count, Pair, Point, Ranked, Report, Tagged, everything_in, holding
 
-from mlflow_triton.runtime import BadInput, codec
+from mlflow_triton.runtime import BadInput, casts, codec, rows
 
 pytestmark = pytest.mark.core
 
@@ -93,3 +100,161 @@ def test_what_cannot_be_sent_is_named():
         codec.dumps(loop)
     with pytest.raises(BadInput, match=r"builtins\.object cannot be sent"):
         codec.dumps({"a": object()})
+
+
+@pytest.mark.parametrize("binary", [True, False])
+@pytest.mark.parametrize("kind", WITH_MORE)
+def test_a_subclass_or_extra_state_arrives_whole(kind, binary):
+    assert everything_in(codec.loads(codec.dumps(WITH_MORE[kind], binary))) == everything_in(WITH_MORE[kind])
+
+
+class Day(dt.date):
+    pass
+
+
+CANNOT_BE_WHOLE = {
+    "factory is a built-in": collections.defaultdict(lambda: 1),
+    "attributes \\['source'\\]": holding(Report({}), source=object()),
+    "attrs of a Series": holding(pd.Series([1]), attrs={"source": object()}),
+    "Day cannot": Day(2024, 1, 1),
+    "not among its items": time.gmtime(0),
+    "no name and no fixed offset": dt.datetime(2024, 1, 1, tzinfo=dateutil.tz.tzstr("EST5EDT")),
+    "frequency": pd.bdate_range("2024-01-01", periods=3, freq="C", holidays=["2024-12-25"]),
+    "titles": np.ones(1, [(("A title", "a"), "f8")]),
+    "metadata": np.ones(1, np.dtype(float, metadata={"unit": "kg"})),
+    "masked matrix": np.ma.array(np.eye(2).view(np.matrix)),
+}
+
+
+@pytest.mark.parametrize("reason", CANNOT_BE_WHOLE)
+def test_what_cannot_arrive_whole_is_refused_with_its_reason(reason):
+    with pytest.raises(BadInput, match=reason):
+        codec.dumps(CANNOT_BE_WHOLE[reason])
+
+
+def masked_arrays(array):
+    return arrays.arrays(bool, array.shape).map(lambda mask: np.ma.array(array, mask=mask))
+
+
+def containers(inner):
+    mappings = st.dictionaries(st.text(max_size=2) | st.integers(), inner, max_size=3)
+    return st.one_of(
+        st.lists(inner, max_size=3),
+        st.builds(Pair, inner, inner),
+        mappings,
+        mappings.map(collections.OrderedDict),
+        st.builds(collections.defaultdict, st.sampled_from([None, int, list, lambda: 1]), mappings),
+        st.builds(holding, mappings.map(Report), note=inner),
+        st.builds(holding, st.lists(inner, max_size=3).map(Ranked), total=inner),
+        st.builds(holding, st.text().map(Tagged), note=inner),
+        st.builds(Point, inner, inner),
+    )
+
+
+SHAPES = arrays.array_shapes(min_dims=0, min_side=0, max_side=3)
+ZONES = st.none() | st.timezones() | st.just(dt.timezone(dt.timedelta(minutes=-90)))
+ANYTHING = st.recursive(
+    st.one_of(
+        LEAVES,
+        st.decimals(),
+        st.complex_numbers(),
+        st.integers().map(Count),
+        st.times(timezones=ZONES),
+        st.datetimes(dt.datetime(1900, 1, 1), dt.datetime(2100, 1, 1), timezones=ZONES),
+        arrays.arrays(arrays.nested_dtypes(max_leaves=3) | arrays.array_dtypes(allow_subarrays=True), SHAPES),
+        arrays.arrays(arrays.floating_dtypes() | arrays.integer_dtypes(), SHAPES).flatmap(masked_arrays),
+        st.sampled_from([*WITH_MORE.values(), *CANNOT_BE_WHOLE.values()]),
+    ),
+    containers,
+    max_leaves=4,
+)
+
+
+@settings(max_examples=300)
+@given(ANYTHING, st.booleans())
+def test_a_value_crosses_the_wire_whole_or_is_refused(value, binary):
+    try:
+        message = codec.dumps(value, binary)
+    except BadInput:
+        return
+    assert everything_in(codec.loads(message)) == everything_in(value)
+
+
+def without_its_class(value):
+    return codec.loads(codec.dumps(value).replace(b"support.values", b"missing.module"))
+
+
+def test_a_namedtuple_keeps_its_fields_without_its_class():
+    assert without_its_class(Pair("x", 0.5))._asdict() == {"label": "x", "score": 0.5}
+
+
+@pytest.mark.parametrize("kind", ["namedtuple", "dict subclass", "str subclass", "array subclass", "frame subclass"])
+def test_a_stand_in_holds_what_the_object_did_even_after_pickling(kind):
+    stand_in = pickle.loads(pickle.dumps(without_its_class(WITH_MORE[kind])))
+    assert everything_in(stand_in)[1:] == everything_in(WITH_MORE[kind])[1:]
+
+
+def test_a_transformers_output_arrives_as_itself_with_each_tensor_sent_once():
+    import torch
+    from transformers.modeling_outputs import SequenceClassifierOutput
+
+    message = codec.dumps(SequenceClassifierOutput(logits=torch.ones(100, 100)), result=True)
+    output = codec.loads(message)
+    assert type(output) is SequenceClassifierOutput
+    assert output.logits is output[0]
+    assert output.loss is None
+    assert len(message) < 41_000
+
+
+def test_torchs_own_tuples_keep_their_fields():
+    import torch
+
+    top, size = codec.loads(codec.dumps([torch.topk(torch.tensor([1, 5, 2]), 1), torch.Size([2, 3])]))
+    assert top.indices.tolist() == [1]
+    assert size == (2, 3)
+
+
+def test_a_torch_tensor_that_numpy_cannot_hold_is_refused():
+    import torch
+
+    with pytest.raises(BadInput, match="unless NumPy can hold it"):
+        codec.dumps(torch.eye(2).to_sparse())
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        WITH_MORE["masked"],
+        WITH_MORE["np.matrix"],
+        holding(Ranked([1, 2]), total=9),
+        collections.OrderedDict(a=np.arange(2)),
+        holding(pd.DataFrame({"a": [1, 2]}), attrs={"unit": "kg"}),
+    ],
+    ids=["masked", "matrix", "list", "dict", "attrs"],
+)
+def test_cutting_and_joining_loses_nothing(value):
+    assert everything_in(rows.join([rows.cut(value, 0, 1), rows.cut(value, 1, 3)])) == everything_in(value)
+
+
+@pytest.mark.parametrize(
+    "pieces",
+    [["ab", "cd"], [(np.ones(1),), (np.ones(1),)], [holding(Ranked([1]), total=n) for n in (1, 2)], [{"a": [1]}, {}]],
+    ids=["text", "tuples", "attributes", "keys"],
+)
+def test_pieces_that_are_more_than_rows_are_not_joined(pieces):
+    with pytest.raises(BadInput, match="cannot be joined"):
+        rows.join(pieces)
+
+
+def test_joined_frames_line_up_by_name():
+    joined = rows.join([pd.DataFrame({"a": [1], "b": [2]}), pd.DataFrame({"b": [2], "a": [1]})])
+    assert joined.a.tolist() == [1, 1]
+
+
+def test_a_cast_keeps_the_mask_and_ignores_what_it_hides():
+    assert casts.to_numbers(np.ma.masked_invalid([1.0, np.nan]), np.dtype(int), "x").tolist() == [1, None]
+
+
+def test_masked_rows_in_a_list_are_refused():
+    with pytest.raises(BadInput, match="has masked values"):
+        casts.from_python([WITH_MORE["masked"]], "x")

@@ -7,6 +7,7 @@ import urllib.request
 import mlflow
 import numpy as np
 import pandas as pd
+import pydantic
 import pytest
 import tritonclient.http as plain
 from mlflow.models import ModelSignature, infer_signature
@@ -18,7 +19,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
 from support.models import THIS_PYTHON, assert_same, new_path, save_pyfunc, save_sklearn, write_files
-from support.values import VALUES
+from support.values import VALUES, WITH_MORE, everything_in
 
 from mlflow_triton.errors import InvalidInput
 from mlflow_triton.runtime import codec
@@ -26,6 +27,10 @@ from mlflow_triton.runtime import codec
 IRIS, SPECIES = load_iris(return_X_y=True, as_frame=True)
 MIXED = IRIS.assign(site=["north", "south", None] * 50, count=np.arange(150))
 MIXED.iloc[1, 0] = np.nan
+
+
+class Query(pydantic.BaseModel):
+    text: str
 
 
 def serve(client, name, path, *inputs, params=None):
@@ -84,6 +89,8 @@ def test_every_kind_of_value_goes_in_and_comes_back_without_a_signature(client, 
     client.create_deployment(name, save_pyfunc(tmp_path, "return model_input"), config=THIS_PYTHON)
     for value in VALUES.values():
         assert_same(client.predict(name, value)["predictions"], value)
+    for kind in ("masked", "namedtuple", "Counter", "np.matrix", "dict subclass", "frame subclass", "attrs"):
+        assert everything_in(client.predict(name, WITH_MORE[kind])["predictions"]) == everything_in(WITH_MORE[kind])
 
     frame = {"$": "frame", "columns": ["a", "b"], "arrays": [[1, 2], ["x", None]]}
     tensor = {"name": "mlflow_request", "datatype": "BYTES", "shape": [1, 1], "data": [json.dumps({"data": frame})]}
@@ -137,6 +144,21 @@ def test_named_tensors_in_and_out(client, triton, name, tmp_path):
     assert (reply.as_numpy("total").tolist(), reply.as_numpy("shout").tolist()) == ([[6], [6]], [[b"A"], [b"BC"]])
 
 
+def test_a_mask_outlasts_the_cast_to_the_signature_and_a_typed_output(client, triton, name, tmp_path):
+    signature = infer_signature(np.ones(2, np.float32), np.ones(2, np.float32))
+    path = save_pyfunc(tmp_path, "return np.ma.masked_equal(model_input, 3)", signature=signature)
+    client.create_deployment(name, path, config=THIS_PYTHON)
+    assert client.predict(name, WITH_MORE["masked"])["predictions"].tolist() == [1, None, None]
+    reply = call_plainly(triton, name, {"input_0": np.array([[1], [3]], np.float32)})
+    assert codec.loads(reply.as_numpy("mlflow_response").item())["predictions"].tolist() == [1, None]
+
+
+def test_a_model_that_reads_its_index_deploys_with_a_warning(client, triton, name, tmp_path):
+    frame = pd.DataFrame({"x": [1.0, 2.0]}, pd.date_range("2024-01-01", periods=2))
+    serve(client, name, save_pyfunc(tmp_path, "return model_input.index.day.to_numpy()", input_example=frame), frame)
+    assert b"the input example is not checked: MLflow stored it without its index" in triton.log.read_bytes()
+
+
 def test_unnamed_columns_and_one_answer_for_all_rows(client, name, tmp_path):
     signature = ModelSignature(Schema([ColSpec("double"), ColSpec("string")]))
     path = save_pyfunc(tmp_path, "return f'{model_input.iloc[:, 0].sum()} {list(model_input)}'", signature=signature)
@@ -147,12 +169,13 @@ def test_unnamed_columns_and_one_answer_for_all_rows(client, name, tmp_path):
 def test_a_type_hinted_model_takes_and_gives_pydantic_objects(client, triton, name, tmp_path):
     path = save_pyfunc(
         tmp_path,
-        "return [Reply(size=len(each.text)) for each in model_input]",
+        "return [Reply(size=len(each.text), cost=7) for each in model_input]",
         head="def predict(self, model_input: list[Query]) -> list[Reply]:",
-        preamble="from pydantic import BaseModel\nclass Query(BaseModel): text: str\nclass Reply(BaseModel): size: int",
+        preamble="from pydantic import BaseModel, Field\nclass Query(BaseModel): text: str\n"
+        "class Reply(BaseModel):\n size: int\n cost: int = Field(0, exclude=True)",
     )
     serve(client, name, path, [{"text": "four"}, {"text": ""}])
-    assert client.predict(name, [{"text": "four"}]).to_json() == '{"predictions":[{"size":4}]}'
+    assert client.predict(name, [Query(text="four")]).to_json() == '{"predictions":[{"size":4}]}'
     reply = call_plainly(triton, name, {"input_0": np.array([['{"text": "abc"}']], object)})
     assert json.loads(reply.as_numpy("output_0").item()) == {"size": 3}
     with pytest.raises(InvalidInput, match="text"):

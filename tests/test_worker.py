@@ -1,13 +1,19 @@
 """A worker that prints, raises, dies or hangs."""
 
+import json
 import os
+import shutil
+import sys
 
+import pandas as pd
 import psutil
 import pytest
-from support.models import THIS_PYTHON, save_pyfunc
+from support.models import THIS_PYTHON, save_pyfunc, write_files
 from support.servers import eventually
 
-from mlflow_triton.errors import LoadFailed, ModelFailed
+from mlflow_triton.errors import InvalidInput, LoadFailed, ModelFailed
+from mlflow_triton.layouts.pyfunc import runtime_files
+from mlflow_triton.runtime import CANNOT_BATCH, ROWS_INTERACT, supervisor
 
 MOODY = """
 if model_input == "print":
@@ -79,3 +85,41 @@ def test_a_failed_load_shows_the_traceback(client, triton, name, tmp_path):
         client.create_deployment(name, save_pyfunc(tmp_path, "return 1", load=load), config=THIS_PYTHON)
     assert not (triton.repository / name).exists()
     assert triton.ready()
+
+
+def test_a_reply_names_its_release(moody, client, triton):
+    release = client.predictor("moody").ask_worker({"data": "pid"})["release"]
+    assert (triton.repository / "moody" / "1" / release / "manifest.json").is_file()
+
+
+@pytest.mark.parametrize("key", ["example", "mismatches"])
+def test_a_request_with_data_is_always_scored(moody, client, key):
+    assert client.predictor("moody").ask_worker({"data": "pid", key: True})["predictions"] == moody("pid")
+
+
+def test_a_request_that_would_expand_is_refused_and_the_worker_lives_on(moody):
+    before = moody("pid")
+    with pytest.raises(InvalidInput, match="too small for a range"):
+        moody(pd.DataFrame(index=range(10**10)))
+    assert moody("pid") == before
+
+
+def failed_load(folder, body):
+    model = save_pyfunc(folder, body, input_example=pd.DataFrame({"x": [1.0, 2.0]}))
+    manifest = {"format": 1, "inputs": [], "max_batch_size": 8, "check_example": True, "device": "cpu"}
+    manifest |= {"load_timeout_s": 300, "predict_timeout_s": 60, "threads": 1, "inter_op_threads": None}
+    code = {name: path.read_bytes() for name, path in runtime_files().items()}
+    release = write_files(folder / "release", {**code, "manifest.json": json.dumps(manifest)})
+    shutil.copytree(model, release / "model")
+    with pytest.raises(supervisor.WorkerFailed) as caught:
+        supervisor.Worker(sys.executable, str(release), manifest, None)
+    return str(caught.value)
+
+
+def test_a_load_says_first_that_rows_interact(tmp_path):
+    assert failed_load(tmp_path, "return model_input - model_input.mean()").startswith(CANNOT_BATCH)
+
+
+def test_a_model_cannot_say_so_itself(tmp_path):
+    error = failed_load(tmp_path, f"raise RuntimeError('{CANNOT_BATCH}: {ROWS_INTERACT}.')")
+    assert error.startswith("The model did not load.")

@@ -13,8 +13,11 @@ PACKAGE = "mlflow_triton_runtime"
 REQUEST = "mlflow_request"
 RESPONSE = "mlflow_response"
 
+CANNOT_BATCH = "The model cannot be batched"
+"""A failed load starts with these words if, and only if, our check found that the model must not be batched."""
+
 ROWS_INTERACT = "its rows are not independent"
-"""How a failed load tells the client that the model must not be batched."""
+"""The reason that follows them. Clients of version 1.0 look for it."""
 
 
 class BadInput(ValueError):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import decimal
+import itertools
 import numbers
 from typing import Any, NoReturn
 
@@ -11,12 +12,29 @@ import numpy as np
 from . import BadInput
 
 _NUMBERS: Any = (numbers.Real, np.bool_, decimal.Decimal)
+_PLAIN_NUMBERS = {int, float, bool}
+
+
+def has_masked(value: Any) -> bool:
+    """Whether it is a masked array that hides a value. `np.asarray` would show what lies under the mask."""
+    # The mask of a structured array is structured too, and has no any().
+    return isinstance(value, np.ma.MaskedArray) and b"\1" in np.asarray(value.mask).tobytes()
+
+
+def unmasked(value: Any, name: Any) -> Any:
+    """For an input that has no room for a mask: the value as it is, unless a mask hides a part of it."""
+    if has_masked(value):
+        raise BadInput(f"Input {name!r} has masked values, and can take none. Fill them with .filled(value).")
+    return value
 
 
 def to_numbers(array: np.ndarray, dtype: np.dtype, name: Any, type_name: str | None = None) -> np.ndarray:
     """Cast to a bool, integer or float type. Floats may round; nothing may overflow or be cut."""
     if array.dtype == dtype:
         return array
+    if isinstance(array, np.ma.MaskedArray):  # what lies under the mask need not fit
+        data = to_numbers(array.filled(0), dtype, name, type_name)
+        return np.ma.MaskedArray(data, array.mask, hard_mask=array.hardmask)
     wanted = type_name or dtype.name
     if array.dtype.name == "bfloat16":
         array = array.astype(np.float32)
@@ -60,7 +78,7 @@ def _unbox(array: np.ndarray, dtype: np.dtype, name: Any, wanted: str) -> np.nda
                 value = np.nan
             if not isinstance(value, _NUMBERS):
                 raise TypeError
-            if whole and int(value) != value:
+            if whole and (abs(value) > 2**64 or int(value) != value):  # int() of 1e999999 takes seconds
                 raise ValueError
             values.append(int(value) if whole else float(value))
         except (TypeError, ValueError, ArithmeticError):
@@ -70,17 +88,32 @@ def _unbox(array: np.ndarray, dtype: np.dtype, name: Any, wanted: str) -> np.nda
 
 def from_python(values: Any, name: Any) -> np.ndarray:
     """Lists or a scalar as an array, without the silent conversions of `np.array`."""
-    first = values
-    while isinstance(first, (list, tuple)) and first:
-        first = first[0]
+    # NumPy turns numbers among text into text, each as wide as the widest, and drops trailing NULs.
+    dtype = object if _holds_text(values, name) else None
     try:
-        array = np.array(values, object if isinstance(first, (str, bytes)) else None)
+        array = np.array(values, dtype)
     except ValueError:
         raise BadInput(f"Input {name!r} has rows of different lengths.") from None
-    # NumPy turns numbers among text into text, drops trailing NULs, and rounds large integers.
-    if array.dtype.kind in "US" or (array.dtype.kind == "f" and (np.abs(array) >= 2.0**53).any()):
+    if array.dtype.kind == "f" and (np.abs(array) >= 2.0**53).any():  # it rounds large integers
         return np.array(values, object)
     return array
+
+
+def _holds_text(values: Any, name: Any) -> bool:
+    """Looks through nested lists, a level at a time, and refuses masked values among them."""
+    rows: list[Any] = [[values]]
+    for _ in range(65):  # an array has no more dimensions, and a list may hold itself
+        kinds = set(map(type, itertools.chain.from_iterable(rows)))
+        if kinds <= _PLAIN_NUMBERS:
+            break
+        if any(issubclass(kind, (str, bytes)) for kind in kinds):
+            return True
+        items = list(itertools.chain.from_iterable(rows))
+        arrays = [unmasked(item, name) for item in items if isinstance(item, np.ndarray)]
+        if any(array.dtype.kind in "US" for array in arrays):
+            return True
+        rows = [item for item in items if isinstance(item, (list, tuple))]
+    return False
 
 
 def refuse(array: np.ndarray, bad: np.ndarray, name: Any, wanted: str) -> None:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import base64
 import json
-import math
 import re
+from collections.abc import Container
 from typing import Any
 
 import numpy as np
 
-from . import BadInput, objects
+from . import BadInput, arrays, classes, limits, objects, subclasses
 
 MAX_DEPTH = 100
 ALIGNMENT = 16
@@ -20,11 +20,16 @@ _dump_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encod
 
 
 class Encoder:
-    """Turns a value into a JSON tree, setting the raw buffers aside if `binary`."""
+    """Turns a value into a JSON tree, setting the raw buffers aside if `binary`.
 
-    def __init__(self, binary: bool) -> None:
-        self.binary = binary
+    A `result` shows no more of a pydantic object than its `model_dump` does. `for_json` is for readers without
+    Python's classes: a subclass that holds no more than its base is written as the base.
+    """
+
+    def __init__(self, binary: bool, result: bool = False, for_json: bool = False) -> None:
+        self.binary, self.result, self.for_json = binary, result, for_json
         self.buffers: list[Any] = []
+        self.unnamed = 0  # objects so far that must not be rebuilt as their own class
         self._size = 0
         self._depth = 0
 
@@ -39,44 +44,31 @@ class Encoder:
         return node
 
     def _node(self, value: Any) -> Any:
-        if isinstance(value, np.ndarray):
-            return self._array(value)
-        if isinstance(value, dict):
+        kind = type(value)
+        if kind is np.ndarray:
+            return arrays.encode(value, self)
+        if kind is dict:
             if "$" not in value and all(type(key) is str for key in value):
                 return {key: self(item) for key, item in value.items()}
-            return {"$": "dict", "keys": self._items(list(value)), "values": self._items([*value.values()])}
-        if isinstance(value, list):
-            return self._items(value)
-        if isinstance(value, np.generic):
-            return {"$": "scalar", "array": self._array(np.asarray(value))}
-        if isinstance(value, (bytes, bytearray)):
-            return {"$": "bytes", **self._raw(value)}
-        if type(value).__module__.startswith("pandas") or hasattr(value, "iloc"):
+            return {"$": "dict", "keys": self.items(list(value)), "values": self.items([*value.values()])}
+        if kind is list:
+            return self.items(value)
+        if kind is bytes:
+            return {"$": "bytes", **self.raw(value)}
+        if kind is bytearray:
+            return {"$": "bytes", **self.raw(value), "mutable": True}
+        if kind.__module__.partition(".")[0] == "pandas" and not isinstance(value, list):
             from . import frames
 
             return frames.encode(value, self)
+        if arrays.is_numpy_value(value):
+            return arrays.encode_special(value, self)
         return objects.encode(value, self)
 
-    def _items(self, values: list[Any]) -> list[Any]:
+    def items(self, values: list[Any]) -> list[Any]:
         return values if _PLAIN.issuperset(map(type, values)) else [self(item) for item in values]
 
-    def _array(self, array: np.ndarray) -> dict[str, Any]:
-        node = {"$": "ndarray", "dtype": array.dtype.str, "shape": array.shape}
-        kind = array.dtype.kind
-        if kind == "T":
-            node["dtype"] = "T"
-        if array.dtype.names:
-            return {"$": "records", "fields": self({name: array[name] for name in array.dtype.names})}
-        if kind == "V":
-            node["dtype"] = array.dtype.name  # bfloat16 and its kin
-        if kind in "OT" or (kind in "biufU" and not self.binary):
-            return {**node, "values": self._items(array.ravel().tolist())}
-        if array.flags.f_contiguous and not array.flags.c_contiguous:
-            # Keeping the order saves a transposition, and BLAS rounds differently in each order.
-            node["order"], array = "F", array.T
-        return {**node, **self._raw(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)}
-
-    def _raw(self, buffer: Any) -> dict[str, Any]:
+    def raw(self, buffer: Any) -> dict[str, Any]:
         if not self.binary:
             return {"base64": base64.b64encode(buffer).decode()}
         start, padding = self._size, -len(buffer) % ALIGNMENT
@@ -88,8 +80,11 @@ class Encoder:
 class Decoder:
     """Turns a JSON tree and the raw buffers that follow it back into a value."""
 
-    def __init__(self, tail: memoryview) -> None:
+    def __init__(self, tail: memoryview, budget: limits.Budget, hinted: Container[type] | None) -> None:
+        self.budget = budget
+        self.classes = classes.Finder(budget, hinted)
         self._tail = tail
+        self._unread = len(tail)
         self._depth = 0
 
     def __call__(self, node: Any) -> Any:
@@ -102,80 +97,84 @@ class Decoder:
         self._depth -= 1
         return value
 
+    def expect(self, node: Any, kind: Any) -> Any:
+        """Decode a part that must be of exactly this type: libraries accept many others, and expand some."""
+        value = self(node)
+        if type(value) is not kind:
+            raise BadInput(f"The message has a {type(value).__name__} where the encoding has a {kind.__name__}.")
+        return value
+
     def _value(self, node: Any) -> Any:
         if isinstance(node, list):
             return node if _PLAIN.issuperset(map(type, node)) else [self(item) for item in node]
         tag = node.get("$")
         if tag is None:
             return {key: self(item) for key, item in node.items()}
-        if tag == "ndarray":
-            return self._array(node)
+        if tag in arrays.TAGS:
+            return arrays.decode(node, self)
         if tag == "dict":
-            return dict(zip(self(node["keys"]), self(node["values"])))
-        if tag == "scalar":
-            return self._array(node["array"])[()]
+            return self._dict(node)
         if tag == "bytes":
-            return bytes(self._raw(node))
-        if tag == "records":
-            fields = self(node["fields"])
-            return np.asarray(
-                np.rec.fromarrays([*fields.values()], [(name, each.dtype) for name, each in fields.items()])
-            )
+            return bytearray(self.raw(node)) if node.get("mutable") else bytes(self.raw(node))
+        if tag == "enum" and "base" in node:
+            return subclasses.decode(node, self)
         if tag in objects.TAGS:
             return objects.decode(node, self)
         from . import frames
 
         return frames.decode(node, self)
 
-    def _array(self, node: dict[str, Any]) -> np.ndarray:
-        dtype, shape = np.dtype(node["dtype"]), node["shape"]
-        if "values" in node:
-            values = self(node["values"])
-            if dtype.kind == "O":
-                return np.fromiter(values, object, len(values)).reshape(shape)
-            return np.array(values, dtype).reshape(shape)
-        if not math.prod(shape):
-            return np.empty(shape, dtype)
-        array = np.frombuffer(self._raw(node), dtype)
-        if not (array.flags.writeable and array.flags.aligned):
-            array = array.copy()
-        return array.reshape(shape, order=node.get("order", "C"))
+    def _dict(self, node: dict[str, Any]) -> dict[Any, Any]:
+        keys, values = self.expect(node["keys"], list), self.expect(node["values"], list)
+        if len(keys) != len(values):
+            raise BadInput(f"A dict has {len(keys)} keys and {len(values)} values.")
+        limits.check_keys(keys)
+        return dict(zip(keys, values))
 
-    def _raw(self, node: dict[str, Any]) -> Any:
+    def raw(self, node: dict[str, Any]) -> Any:
         if "base64" in node:
             return base64.b64decode(node["base64"], validate=True)
         start, size = node["at"]
         if not 0 <= start <= start + size <= len(self._tail):
             raise BadInput("A buffer lies outside the message.")
+        self._unread -= size
+        if self._unread < 0:
+            raise BadInput("The message names more raw bytes than it holds.")
         return self._tail[start : start + size]
 
 
-def encode(value: Any, binary: bool = True) -> list[Any]:
+def encode(value: Any, binary: bool = True, *, result: bool = False, for_json: bool = False) -> list[Any]:
     """The message as a list of buffers, which share memory with the value's arrays."""
-    encoder = Encoder(binary)
+    encoder = Encoder(binary, result, for_json)
     text = _dump_json(encoder(value)).encode()
     if not binary:
         return [text]
     return [text + bytes(ALIGNMENT - len(text) % ALIGNMENT), *encoder.buffers]
 
 
-def dumps(value: Any, binary: bool = True) -> bytes:
-    return b"".join(encode(value, binary))
+def dumps(value: Any, binary: bool = True, *, result: bool = False, for_json: bool = False) -> bytes:
+    return b"".join(encode(value, binary, result=result, for_json=for_json))
 
 
 def is_binary(message: Any) -> bool:
     return _END_OF_JSON.search(message) is not None
 
 
-def loads(message: Any) -> Any:
-    """Decode a message. Arrays share its memory if it is writable."""
+def loads(message: Any, *, hinted: Container[type] | None = None, budget: limits.Budget | None = None) -> Any:
+    """Decode a message. Arrays share its memory if it is writable.
+
+    For a request, `hinted` holds the classes that the model's type hints ask for; see `classes.Finder`.
+    Messages that arrive together share one `budget`.
+    """
     view = memoryview(message)
     found = _END_OF_JSON.search(view)
     end = found.start() if found else len(view)
     try:
         tree = json.loads(str(view[:end], "utf-8"))
-        return Decoder(view[end + ALIGNMENT - end % ALIGNMENT :])(tree)
+        tail = view[end + ALIGNMENT - end % ALIGNMENT :]
+        return Decoder(tail, budget or limits.Budget(len(view)), hinted)(tree)
     except BadInput:
         raise
-    except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError, RecursionError) as error:
-        raise BadInput(f"The message is not valid in the encoding: {error!r}") from error
+    except Exception as error:  # NumPy, pandas, Arrow and pydantic each have classes of their own
+        reason = f"{type(error).__name__}: {str(error)[:500]}"
+        raise BadInput(f"The message is not valid in the encoding: {reason}") from error

@@ -47,9 +47,12 @@ class Merger:
                     job.error = error
             if merged is not None:
                 self._to_check -= 1
-                if any(job.error or not rows.agree(job.result, part) for job, part in zip(group, merged)):
-                    print("mlflow-triton: merging changed an answer, and is now off.", file=sys.stderr)
-                    self._max_rows = 0
+                if not all(map(_agrees, group, merged)):
+                    self._turn_off("it changed an answer")
+
+    def _turn_off(self, reason: str) -> None:
+        print(f"mlflow-triton: merging is now off, because {reason}.", file=sys.stderr)
+        self._max_rows = 0
 
     def _groups(self, jobs: list[Job]) -> list[list[Job]]:
         if len(jobs) == 1:
@@ -57,12 +60,10 @@ class Merger:
         groups: list[list[Job]] = []
         filling: dict[Any, tuple[list[Job], int]] = {}
         for job in jobs:
-            size = rows.count(job.data)
-            if not size or size >= self._max_rows or (self._labels_results and rows.has_own_index(job.data)):
+            key, size = self._key(job)
+            if key is None:
                 groups.append([job])
                 continue
-            key = rows.structure(job.data), job.params and codec.dumps(job.params)
-            key = key[0], key[1] or None
             group, held = filling.get(key, ([], 0))
             if not group or held + size > self._max_rows:
                 group, held = [], 0
@@ -71,16 +72,41 @@ class Merger:
             filling[key] = group, held + size
         return groups
 
+    def _key(self, job: Job) -> tuple[Any, int]:
+        """What a job shares with those that it can join, or None if it runs alone; and its rows."""
+        if not self._max_rows or not rows.is_plain(job.data):
+            return None, 0
+        size = rows.count(job.data)
+        if not size or size >= self._max_rows or (self._labels_results and rows.has_own_index(job.data)):
+            return None, 0
+        try:
+            key = rows.structure(job.data), codec.dumps(job.params) if job.params else None
+            hash(key)
+        except (TypeError, ValueError):  # a list as a label, or params that nest too deep to send again
+            return None, 0
+        return key, size
+
     def _together(self, group: list[Job]) -> list[Any] | None:
         """Each job's part of one merged call, or None if they must run apart."""
         edges = [0, *itertools.accumulate(rows.count(job.data) or 0 for job in group)]
         try:
-            result = self._score(rows.join([job.data for job in group]), copy.deepcopy(group[0].params))
+            data = rows.join([job.data for job in group], keep_index=rows.has_own_index(group[0].data))
+            result = self._score(data, copy.deepcopy(group[0].params))
         except Exception:
             return None  # apart, only the request at fault fails
+        if rows.count(result) and not rows.is_plain(result):
+            self._turn_off("the model's result holds more than rows")
+            return None
         self._labels_results = rows.is_labelled(result)
         if rows.count(result) != edges[-1] or rows.has_own_index(result):
             return None
         if self._labels_results and any(rows.has_own_index(job.data) for job in group):
             return None
         return [rows.cut(result, start, stop) for start, stop in zip(edges, edges[1:])]
+
+
+def _agrees(job: Job, part: Any) -> bool:
+    try:
+        return job.error is None and rows.agree(job.result, part)
+    except Exception:  # the result's own __eq__
+        return False

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import json
 import os
 import sys
 from typing import Any
@@ -18,19 +17,26 @@ def _runtime(module: str = "") -> Any:
     return importlib.import_module(f"mlflow_triton_runtime{module}")
 
 
+def _printable(text: str) -> str:
+    """Triton takes an error as a C string in UTF-8."""
+    return text.encode(errors="backslashreplace").decode().replace("\0", "\\0")
+
+
 class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
         sys.dont_write_bytecode = True
         sys.path.insert(0, RELEASE)
-        with open(os.path.join(RELEASE, "manifest.json"), encoding="utf-8") as file:
-            manifest = json.load(file)
+        supervisor = _runtime(".supervisor")
         self.request_name, self.response_name = _runtime().REQUEST, _runtime().RESPONSE
         gpu = args["model_instance_device_id"] if args["model_instance_kind"] == "GPU" else None
         try:
+            manifest = supervisor.read_manifest(RELEASE)
             python = _runtime(".environments").python_for(RELEASE, manifest)
-            self.worker = _runtime(".supervisor").Worker(python, RELEASE, manifest, gpu)
-        except (RuntimeError, OSError) as error:
-            raise pb_utils.TritonModelException(str(error)) from None
+            self.worker = supervisor.Worker(python, RELEASE, manifest, gpu)
+        except supervisor.WorkerFailed as error:
+            raise pb_utils.TritonModelException(_printable(str(error))) from None
+        except Exception as error:  # the client goes by how the text starts, and an installer's may start anyhow
+            raise pb_utils.TritonModelException(_printable(f"The model did not load. {error}")) from None
 
     def execute(self, requests: list[Any]) -> list[Any]:
         return [self._response(reply) for reply in self.worker.answer([self._read(each) for each in requests])]
@@ -46,8 +52,7 @@ class TritonPythonModel:
     def _response(self, reply: dict[str, Any]) -> Any:
         if "error" in reply:
             code = pb_utils.TritonError.INVALID_ARG if reply.get("bad_input") else pb_utils.TritonError.INTERNAL
-            text = reply["error"].encode(errors="backslashreplace").decode().replace("\0", "\\0")
-            return pb_utils.InferenceResponse(error=pb_utils.TritonError(text, code))
+            return pb_utils.InferenceResponse(error=pb_utils.TritonError(_printable(reply["error"]), code))
         tensors = reply.get("tensors") or {self.response_name: np.array([[reply["encoded"]]], object)}
         return pb_utils.InferenceResponse([pb_utils.Tensor(name, array) for name, array in tensors.items()])
 

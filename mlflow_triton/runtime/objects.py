@@ -10,111 +10,158 @@ import functools
 import sys
 import uuid
 import zoneinfo
-from typing import Any, Callable
+from typing import TYPE_CHECKING, Any, Callable
 
-from . import BadInput
+import numpy as np
 
-Codec = Callable[[Any], Any]
+from . import BadInput, classes, limits, pydantic_objects, sparse, subclasses, zones
+
+if TYPE_CHECKING:
+    from .codec import Decoder, Encoder
+
+MAX_DECIMAL_DIGITS = 6200  # a 128-bit decimal reaches 6,176
+
+
+def _decimal(text: str) -> decimal.Decimal:
+    number = decimal.Decimal(text)
+    if len(text) > MAX_DECIMAL_DIGITS or abs(number.adjusted()) > MAX_DECIMAL_DIGITS:
+        raise BadInput(f"A decimal may have {MAX_DECIMAL_DIGITS:,} digits, the zeros of its exponent included.")
+    return number
+
 
 _COLLECTIONS: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozenset}
-_TEXTS: dict[str, tuple[type, Codec]] = {
-    "date": (dt.date, dt.date.fromisoformat),
-    "time": (dt.time, dt.time.fromisoformat),
-    "decimal": (decimal.Decimal, decimal.Decimal),
-    "uuid": (uuid.UUID, uuid.UUID),
-    "complex": (complex, complex),
+_TEXTS: dict[str, Callable[[str], Any]] = {
+    "date": dt.date.fromisoformat,
+    "decimal": _decimal,
+    "uuid": uuid.UUID,
+    "complex": complex,
 }
-TAGS = {*_COLLECTIONS, *_TEXTS, "datetime", "timedelta", "enum", "pydantic", "dataclass", "sparse", "torch"}
+_TEXT_TAGS = {dt.date: "date", decimal.Decimal: "decimal", uuid.UUID: "uuid", complex: "complex"}
+TAGS = {*_COLLECTIONS, *_TEXTS, "datetime", "time", "timedelta", "enum", "pydantic", "dataclass", "sparse", "torch"}
 
 
-def encode(value: Any, inner: Codec) -> Any:
+def encode(value: Any, inner: Encoder) -> Any:
+    """Types are matched exactly, since a subclass may hold more."""
     kind = type(value)
-    named = {"module": kind.__module__, "class": kind.__qualname__}
-    if isinstance(value, enum.Enum):
-        return {"$": "enum", **named, "value": inner(value.value)}
-    if isinstance(value, dt.datetime):
-        return {"$": "datetime", "value": value.isoformat(), "zone": getattr(value.tzinfo, "key", None)}
-    if isinstance(value, dt.timedelta):
+    if kind in _COLLECTIONS.values():
+        return {"$": kind.__name__, "values": inner([*value])}
+    if kind in _TEXT_TAGS:
+        return {"$": _TEXT_TAGS[kind], "value": str(value)}
+    if kind in (dt.datetime, dt.time):
+        return _encode_moment(value)
+    if kind is dt.timedelta:
         return {"$": "timedelta", "value": [value.days, value.seconds, value.microseconds]}
-    for tag, collection in _COLLECTIONS.items():
-        if isinstance(value, collection):
-            return {"$": tag, "values": inner([*value])}  # type: ignore[misc]
-    for tag, (text_type, _) in _TEXTS.items():
-        if isinstance(value, text_type):
-            return {"$": tag, "value": str(value)}
-    for plain in (str, int, float):
-        if isinstance(value, plain):
-            return plain(value)
-    if hasattr(kind, "model_fields"):
-        return {"$": "pydantic", **named, "fields": inner(dict(value))}
-    if dataclasses.is_dataclass(value):
-        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-        return {"$": "dataclass", **named, "fields": inner(fields)}
-    if kind.__module__.startswith("scipy.sparse"):
-        rows = value.tocsr()
-        parts = inner([rows.data, rows.indices, rows.indptr])
-        return {"$": "sparse", "class": kind.__name__, "csr": parts, "shape": rows.shape}
+    if isinstance(value, enum.Enum):
+        return {"$": "enum", **classes.name_of(kind), "value": inner(value.value)}
+    if pydantic_objects.is_one(value):
+        return pydantic_objects.encode(value, inner)
+    if kind.__module__.startswith("scipy.sparse") and hasattr(value, "tocsr"):
+        return sparse.encode(value, inner)
     if kind.__module__ == "torch" and hasattr(value, "detach"):
-        return {"$": "torch", "array": inner(value.detach().cpu().numpy())}
+        return _encode_tensor(value, inner)
+    base = subclasses.base_of(value)
+    if base is not None and not isinstance(value, (np.generic, np.ma.MaskedArray)):
+        return subclasses.encode(value, base, inner)
+    if dataclasses.is_dataclass(kind):
+        return _encode_dataclass(value, inner)
     raise BadInput(
         f"A {kind.__module__}.{kind.__qualname__} cannot be sent. Use NumPy, pandas, pydantic or plain Python values."
     )
 
 
-def decode(node: dict[str, Any], inner: Codec) -> Any:
+def _encode_moment(value: Any) -> dict[str, Any]:
+    zone = None if value.tzinfo is None else zones.encode(value.tzinfo)
+    name = zone.removeprefix(zones.DATEUTIL) if isinstance(zone, str) else None  # an offset is in the text
+    node = {"$": type(value).__name__, "value": value.isoformat(), "zone": name}
+    return {**node, "fold": 1} if value.fold else node
+
+
+def _encode_tensor(tensor: Any, inner: Encoder) -> dict[str, Any]:
+    extras = [name for name in vars(tensor) if not name.startswith("_")]
+    if extras or any(getattr(tensor, "names", ())):
+        raise BadInput("A torch tensor cannot be sent with attributes or with names for its dimensions.")
+    try:
+        array = tensor.detach().cpu().resolve_conj().resolve_neg().numpy()
+    except (TypeError, RuntimeError) as error:
+        raise BadInput(f"A torch tensor cannot be sent unless NumPy can hold it: {error}") from error
+    return {"$": "torch", "array": inner(array)}
+
+
+def _encode_dataclass(value: Any, inner: Encoder) -> dict[str, Any]:
+    node = {"$": "dataclass", **classes.name_of(type(value))}
+    fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    state = {name: item for name, item in classes.attributes(value).items() if name not in fields}
+    declared = getattr(type(value), "__pydantic_fields__", {})
+    if inner.result and any(field.exclude for field in declared.values()):
+        inner.unnamed += 1
+        return {**node, "module": "", "fields": inner(value.__pydantic_serializer__.to_python(value))}
+    return {**node, "fields": inner(fields), **({"state": inner(state)} if state else {})}
+
+
+def decode(node: dict[str, Any], inner: Decoder) -> Any:
     tag = node["$"]
     if tag in _COLLECTIONS:
-        return _COLLECTIONS[tag](inner(node["values"]))
+        values = inner.expect(node["values"], list)
+        if tag != "tuple":
+            limits.check_keys(values)
+        return _COLLECTIONS[tag](values)
     if tag in _TEXTS:
-        return _TEXTS[tag][1](node["value"])
-    if tag == "datetime":
-        moment = dt.datetime.fromisoformat(node["value"])
-        return moment.astimezone(zoneinfo.ZoneInfo(node["zone"])) if node.get("zone") else moment
+        return _TEXTS[tag](str(node["value"]))
+    if tag in ("datetime", "time"):
+        return _moment(node)
     if tag == "timedelta":
         return dt.timedelta(*node["value"])
     if tag == "sparse":
-        return _sparse(node, inner)
+        return sparse.decode(node, inner)
     if tag == "torch":
-        array = inner(node["array"])
+        array = inner.expect(node["array"], np.ndarray)
         return sys.modules["torch"].from_numpy(array) if "torch" in sys.modules else array
-    known = _imported_class(node)
     if tag == "enum":
-        value = inner(node["value"])
-        return known(value) if known and issubclass(known, enum.Enum) else value
-    fields = inner(node["fields"])
-    if tag == "pydantic":
-        if not hasattr(known, "model_construct"):
-            known = _stand_in(node["class"].rpartition(".")[2])
-        return known.model_construct(**fields)
-    if not dataclasses.is_dataclass(known):
-        return fields
-    # No constructor runs: a message must not be able to call code.
-    instance = object.__new__(known)  # type: ignore[arg-type]
-    for field in dataclasses.fields(instance):
-        object.__setattr__(instance, field.name, fields[field.name])
+        return _member(classes.imported(node), inner(node["value"]))
+    return pydantic_objects.decode(node, inner) if tag == "pydantic" else _dataclass(node, inner)
+
+
+def _moment(node: dict[str, Any]) -> Any:
+    kind: Any = dt.datetime if node["$"] == "datetime" else dt.time
+    moment = kind.fromisoformat(node["value"]).replace(fold=node.get("fold", 0))
+    if not node.get("zone"):
+        return moment
+    zone = zoneinfo.ZoneInfo(zones.checked(node["zone"]))
+    on_the_wall = moment.replace(tzinfo=zone)  # converting would move a time that the clocks skip
+    if kind is dt.time or moment.tzinfo is None or on_the_wall.utcoffset() == moment.utcoffset():
+        return on_the_wall
+    return moment.astimezone(zone)
+
+
+def _member(kind: Any, value: Any) -> Any:
+    """Calling the class would run its `_missing_`."""
+    if kind is None or enum.Enum not in kind.__mro__:
+        return value
+    if type(value) in (str, int) and value in kind._value2member_map_:
+        return kind._value2member_map_[value]
+    for member in kind._member_map_.values():
+        if type(member._value_) is type(value) and member._value_ == value:
+            return member
+    if enum.Flag in kind.__mro__ and type(value) is int and value.bit_length() <= 1024:
+        return vars(enum.Flag)["_missing_"].__func__(kind, value)  # the standard library's way to combine flags
+    raise BadInput(f"The enum {kind.__qualname__} has no member with the value {repr(value)[:80]}.")
+
+
+def _dataclass(node: dict[str, Any], inner: Decoder) -> Any:
+    fields, state = inner.expect(node["fields"], dict), inner.expect(node.get("state", {}), dict)
+    kind = classes.imported(node)
+    if kind is None or not any("__dataclass_fields__" in vars(base) for base in kind.__mro__):
+        return {**fields, **state}
+    names = tuple(field.name for field in dataclasses.fields(kind))
+    if not inner.classes.allows(kind):
+        kind = inner.classes.stand_in(_stand_in, kind.__qualname__, kind.__module__, names)
+    instance = object.__new__(kind)
+    classes.set_attributes(instance, {**{name: fields[name] for name in names}, **state})
     return instance
 
 
-def _imported_class(node: dict[str, Any]) -> Any:
-    """The named class if this process has already imported it. A message never causes an import."""
-    found: Any = sys.modules.get(node["module"])
-    for part in node["class"].split("."):
-        found = getattr(found, "__dict__", {}).get(part)
-    return found if isinstance(found, type) else None
-
-
 @functools.lru_cache(maxsize=256)
-def _stand_in(name: str) -> Any:
-    import pydantic
-
-    return pydantic.create_model(name, __config__=pydantic.ConfigDict(extra="allow"))
-
-
-def _sparse(node: dict[str, Any], inner: Codec) -> Any:
-    import scipy.sparse
-
-    if node["class"].partition("_")[2] not in ("matrix", "array"):
-        raise BadInput(f"{node['class']!r} is not a sparse matrix class.")
-    rows = scipy.sparse.csr_matrix(tuple(inner(node["csr"])), shape=tuple(node["shape"]))
-    rows.check_format()
-    return getattr(scipy.sparse, node["class"])(rows)
+def _stand_in(name: str, module: str, fields: tuple[str, ...]) -> type:
+    kind = dataclasses.make_dataclass(name.rpartition(".")[2], fields, unsafe_hash=True)
+    kind.__module__, kind.__qualname__ = module, name
+    return kind

@@ -8,7 +8,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from . import BadInput, casts, subclasses
 from .frames import column_types, is_numeric_block
+
+_CONTAINERS = (dict, list, np.ndarray, pd.DataFrame, pd.Series)
 
 
 def count(value: Any) -> int | None:
@@ -21,15 +24,31 @@ def count(value: Any) -> int | None:
     return None
 
 
+def is_plain(value: Any) -> bool:
+    """Whether the value is nothing but its rows. A subclass, a mask or `attrs` belongs to one caller."""
+    if type(value) is dict:
+        return all(map(is_plain, value.values()))
+    if type(value) in (pd.DataFrame, pd.Series):
+        return not value.attrs and value.flags.allows_duplicate_labels
+    return type(value) in (list, np.ndarray)
+
+
 def structure(value: Any) -> Any:
-    """A hashable key: values with equal keys can be joined without changing a type."""
+    """A key: plain values with equal keys can be joined without changing a type."""
     if isinstance(value, dict):
-        return tuple((key, structure(item)) for key, item in value.items())
+        return tuple((type(key), key, structure(item)) for key, item in value.items())
     if isinstance(value, pd.DataFrame):
-        return tuple(np.asarray(value.columns).tolist()), tuple(map(_type_key, column_types(value)))
+        labels = tuple(np.asarray(value.columns).tolist()), value.columns.dtype, value.columns.name
+        return labels, tuple(map(_type_key, column_types(value))), _index_key(value)
     if isinstance(value, pd.Series):
-        return value.name, _type_key(value.dtype)
+        return value.name, _type_key(value.dtype), _index_key(value)
     return (value.dtype, value.shape[1:]) if isinstance(value, np.ndarray) else list
+
+
+def _index_key(value: Any) -> Any:
+    index = value.index
+    dtypes = index.dtypes if isinstance(index, pd.MultiIndex) else [index.dtype]
+    return has_own_index(value), tuple(index.names), tuple(map(_type_key, dtypes))
 
 
 def _type_key(dtype: Any) -> Any:
@@ -38,19 +57,65 @@ def _type_key(dtype: Any) -> Any:
 
 
 def join(values: Sequence[Any], keep_index: bool = False) -> Any:
+    """Raises BadInput if the pieces hold more than rows, and differ in that."""
     first = values[0]
+    if any(type(value) is not type(first) for value in values):
+        raise _cannot_join("are of different types")
+    if isinstance(first, np.ma.MaskedArray):
+        return _masked_like(first, np.ma.concatenate(values))
+    if type(first) not in _CONTAINERS:
+        return _join_subclass(values, keep_index)
     if isinstance(first, dict):
+        if any(value.keys() != first.keys() for value in values):
+            raise _cannot_join("have different keys")
         return {key: join([value[key] for value in values], keep_index) for key in first}
-    if isinstance(first, pd.DataFrame) and not keep_index and all(map(is_numeric_block, values)):
-        return pd.DataFrame(np.concatenate([value.to_numpy() for value in values]), columns=first.columns)
     if isinstance(first, (pd.DataFrame, pd.Series)):
-        return pd.concat(values, ignore_index=not keep_index)
+        return _join_pandas(values, keep_index)
     if isinstance(first, np.ndarray):
         return np.concatenate(values)
     return [item for value in values for item in value]
 
 
+def _cannot_join(reason: str) -> BadInput:
+    return BadInput(f"The rows were sent in pieces, whose results {reason} and cannot be joined. Send fewer rows.")
+
+
+def _masked_like(first: Any, joined: Any) -> Any:
+    joined._fill_value = first._fill_value
+    return joined.harden_mask() if first.hardmask else joined
+
+
+def _join_subclass(values: Sequence[Any], keep_index: bool) -> Any:
+    base = subclasses.base_of(values[0])
+    if base is None or not issubclass(base, _CONTAINERS):
+        raise _cannot_join(f"are each a {type(values[0]).__name__}")
+    plains, states, _ = zip(*(subclasses.split(value, base) for value in values))
+    if not all(agree(state, states[0]) for state in states):
+        raise _cannot_join("have different attributes")
+    return subclasses.refilled(values[0], join(plains, keep_index))
+
+
+def _join_pandas(values: Sequence[Any], keep_index: bool) -> Any:
+    first = values[0]
+    if any(value.attrs for value in values) and not all(agree(value.attrs, first.attrs) for value in values):
+        raise _cannot_join("have different attrs")
+    if isinstance(first, pd.DataFrame) and all(_is_block_like(value, first) for value in values):
+        index = first.index.append([value.index for value in values[1:]]) if keep_index else None
+        joined = pd.DataFrame(np.concatenate([value.to_numpy() for value in values]), index, first.columns)
+    else:
+        joined = pd.concat(values, ignore_index=not keep_index)
+    joined.attrs = first.attrs
+    return joined
+
+
+def _is_block_like(frame: pd.DataFrame, first: pd.DataFrame) -> bool:
+    return is_numeric_block(frame) and frame.columns.equals(first.columns)
+
+
 def cut(value: Any, start: int, stop: int, keep_index: bool = False) -> Any:
+    if isinstance(value, _CONTAINERS) and type(value) not in _CONTAINERS and not isinstance(value, np.ma.MaskedArray):
+        plain = subclasses.split(value, subclasses.base_of(value))[0]
+        return subclasses.refilled(value, cut(plain, start, stop, keep_index))
     if isinstance(value, dict):
         return {key: cut(item, start, stop, keep_index) for key, item in value.items()}
     if isinstance(value, (pd.DataFrame, pd.Series)):
@@ -64,7 +129,10 @@ def has_own_index(value: Any) -> bool:
     if isinstance(value, dict):
         return any(map(has_own_index, value.values()))
     if isinstance(value, (pd.DataFrame, pd.Series)):
-        return not value.index.equals(pd.RangeIndex(len(value)))
+        index = value.index
+        if isinstance(index, pd.RangeIndex):
+            return range(index.start, index.stop, index.step) != range(len(index))
+        return not index.equals(pd.RangeIndex(len(index)))
     return False
 
 
@@ -84,6 +152,8 @@ def agree(left: Any, right: Any) -> bool:
         return left.columns.equals(right.columns) and all(agree(a, b) for (_, a), (_, b) in pairs)
     if isinstance(left, (list, tuple)) and isinstance(right, (list, tuple)):
         return len(left) == len(right) and all(map(agree, left, right))
+    if casts.has_masked(left) or casts.has_masked(right):
+        return agree(np.ma.asarray(left).tolist(), np.ma.asarray(right).tolist())  # None where masked
     if not hasattr(left, "__array__") and not isinstance(left, float):
         return left is right or (type(left) is type(right) and bool(left == right))
     a, b = np.asarray(left), np.asarray(right)

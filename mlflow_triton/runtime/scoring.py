@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
+import itertools
+import os
+import traceback
 from typing import Any
 
 import mlflow.pyfunc
@@ -10,11 +14,15 @@ import numpy as np
 import pandas as pd
 from mlflow.exceptions import MlflowException
 
-from . import BadInput, casts, rows, shortcuts
+from . import BadInput, casts, classes, limits, rows, shortcuts
 from .frames import column_types, is_numeric_block
 from .tensors import Port
 
 _NUMBERS = ("boolean", "integer", "long", "float", "double")
+_MISFIT = "The input does not fit the model's signature."
+_MLFLOW = os.path.dirname(mlflow.__file__) + os.sep
+_INPUT_CHECKS = ("_enforce_schema", "_enforce_params_schema")
+_ON_THE_WAY = (__file__, contextlib.__file__)
 
 
 class Scorer:
@@ -22,6 +30,7 @@ class Scorer:
         self.model = mlflow.pyfunc.load_model(path, suppress_warnings=True)
         meta = self.model.metadata
         self.wants_list = bool(getattr(meta, "_is_signature_from_type_hint", bool)())
+        self.hinted = classes.in_hint(_input_hint(self.model))
         self.param_names = {spec.name for spec in meta.get_params_schema() or []}
         self._ports = [] if self.wants_list else ports
         self._numbers = {
@@ -47,22 +56,25 @@ class Scorer:
             raise
 
     def _predict(self, data: Any, params: dict[str, Any] | None) -> Any:
+        is_exact = type(data) is pd.DataFrame and not data.attrs and self._matches_signature(data)
         try:
-            if isinstance(data, pd.DataFrame) and self._matches_signature(data):
-                if self._takes_array and not (params or self.param_names):
-                    return self.model._predict_fn(np.asfortranarray(data.to_numpy()))
-                return self._unchecked.predict(_as_mlflow_lays_out(data), params=params)
-            return self.model.predict(self._conform(data), params=params)
-        except MlflowException as error:
-            text = error.message
-            if text.startswith("Failed to enforce schema of data"):  # goes on to print all the data
-                text = "The input does not fit the model's signature. " + text.rpartition("'. Error: ")[2]
-            elif error.error_code not in ("INVALID_PARAMETER_VALUE", "BAD_REQUEST"):
-                raise
-            raise BadInput(text) from error
+            data = data if is_exact else self._conform(data)
+        except BadInput:
+            raise
+        except (ValueError, TypeError) as error:  # ragged text, for one
+            raise BadInput(f"{_MISFIT} {error}") from error
+        try:
+            if not is_exact:
+                return self.model.predict(data, params=params)
+            if self._takes_array and not (params or self.param_names):
+                return self.model._predict_fn(np.asfortranarray(data.to_numpy()))
+            return self._unchecked.predict(_as_mlflow_lays_out(data), params=params)
         except Exception as error:
-            if any(kind.__name__ == "ValidationError" for kind in type(error).__mro__) and self.wants_list:
-                raise BadInput(str(error)) from error
+            refusal = _refusal(error, self.wants_list)
+            if refusal:
+                raise BadInput(refusal) from error
+            if isinstance(error, BadInput):  # the model's, not ours
+                raise ValueError(str(error)) from error
             raise
 
     def _matches_signature(self, frame: pd.DataFrame) -> bool:
@@ -89,6 +101,7 @@ class Scorer:
                 return _as_tensor(data, first) if len(self._ports) == 1 else data
             ports = {port["name"]: port for port in self._ports}
             return {key: _as_tensor(item, ports[key]) if key in ports else item for key, item in data.items()}
+        limits.check_table(data)  # we or MLflow will make a frame of it
         if len(self._numbers) == len(self._ports) and isinstance(data, (dict, list, np.ndarray)):
             data = self._as_frame(data)
         if not isinstance(data, pd.DataFrame) or not data.columns.is_unique:
@@ -110,6 +123,46 @@ class Scorer:
         if isinstance(frame.columns, pd.RangeIndex) and frame.shape[1] == len(self._numbers):
             frame.columns = list(self._numbers)
         return frame
+
+
+def _input_hint(model: Any) -> Any:
+    python_model = getattr(model._model_impl, "python_model", None)
+    return getattr(getattr(python_model, "predict_type_hints", None), "input", None)
+
+
+def _refusal(error: Exception, type_hinted: bool) -> str | None:
+    """Why MLflow refused the input, or None if the failure is the model's.
+
+    A model can raise any class with any code and text, so we go by whose code was running.
+    """
+    if _is_from_check(error):
+        return f"{_MISFIT} {error}"
+    if not isinstance(error, MlflowException) or _after_mlflow(error):
+        return None
+    if isinstance(error.__context__, Exception) and _is_from_check(error.__context__):
+        return f"{_MISFIT} {error.__context__}"  # the outer one prints all the data
+    # A flavor's wrapper has checks of its own. An error that it raises for another may stand for the model's.
+    if error.error_code in ("INVALID_PARAMETER_VALUE", "BAD_REQUEST") and (type_hinted or error.__context__ is None):
+        return f"MLflow refused the input. {error.message}"
+    return None
+
+
+def _code_of(error: Exception) -> list[Any]:
+    return [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
+
+
+def _is_mlflow(code: Any) -> bool:
+    return code.co_filename.startswith(_MLFLOW) or code.co_filename in _ON_THE_WAY
+
+
+def _after_mlflow(error: Exception) -> bool:
+    """Whether the call had gone on to code that is not MLflow's."""
+    return not all(map(_is_mlflow, _code_of(error)))
+
+
+def _is_from_check(error: Exception) -> bool:
+    """Whether the call reached one of MLflow's checks of the input before any other code."""
+    return any(code.co_name in _INPUT_CHECKS for code in itertools.takewhile(_is_mlflow, _code_of(error)))
 
 
 def _needs_cast(column: pd.Series, wanted: np.dtype) -> bool:
@@ -135,7 +188,9 @@ def _as_mlflow_lays_out(frame: pd.DataFrame) -> pd.DataFrame:
 
 def _as_tensor(value: Any, port: Port) -> Any:
     if port["dtype"] in ("str", "bytes", "object"):
-        return np.array(value, port["dtype"]) if isinstance(value, list) else value
+        if not isinstance(value, list):
+            return value
+        return np.array(value, object) if port["dtype"] == "object" else limits.text_array(value, port["dtype"])
     name, dtype = port["tensor"], np.dtype(port["dtype"])
     if isinstance(value, list):
         value = casts.from_python(value, name)

@@ -24,7 +24,7 @@ def takes_array(model: Any, names: list[Any]) -> bool:
         return False
     import sklearn
 
-    first = getattr(model._model_impl, "sklearn_model", None)  # MLflow 2.9 has no get_raw_model
+    first: Any = getattr(model._model_impl, "sklearn_model", None)  # MLflow 2.9 has no get_raw_model
     while type(first).__module__ == "sklearn.pipeline" and hasattr(first, "steps"):
         first = first.steps[0][1]
     if (

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import signal
 import socket
 import subprocess
 from typing import Any
 
-from . import PACKAGE, wire
+from . import CANNOT_BATCH, FORMAT, PACKAGE, ROWS_INTERACT, wire
 from .interpreters import child_environment
 
 _BOOT = (
@@ -29,7 +30,19 @@ _THREAD_POOLS = (
 
 
 class WorkerFailed(RuntimeError):
-    pass
+    """Its text starts with words of ours."""
+
+
+def read_manifest(release: str) -> dict[str, Any]:
+    with open(os.path.join(release, "manifest.json"), encoding="utf-8") as file:
+        manifest = json.load(file)
+    found = manifest.get("format")
+    if found not in range(1, FORMAT + 1):
+        raise WorkerFailed(
+            f"The release's manifest.json has format {found!r}, and the code beside it reads formats up to {FORMAT}. "
+            "Deploy the model again."
+        )
+    return manifest
 
 
 class Worker:
@@ -55,6 +68,9 @@ class Worker:
 
     def _wait_until_loaded(self) -> None:
         reply = self._exchange(None, self._load_timeout_s, "timeout")
+        if "cannot_batch" in reply:
+            self.stop()
+            raise WorkerFailed(f"{CANNOT_BATCH}: {ROWS_INTERACT}. {reply['cannot_batch']}")
         if "error" in reply:
             self.stop()
             raise WorkerFailed(f"The model did not load. {reply['error']}")

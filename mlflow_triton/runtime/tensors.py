@@ -6,22 +6,24 @@ or None, "kind": an MLflow column type, "json" or "tensor", "dtype", "shape", "r
 
 from __future__ import annotations
 
+from collections.abc import Container
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from . import REQUEST, BadInput, codec
+from . import REQUEST, BadInput, casts, codec, limits
 
 Port = dict[str, Any]
 
 
-def to_model_input(tensors: dict[str, np.ndarray], ports: list[Port], wants_list: bool) -> Any:
+def to_model_input(tensors: dict[str, np.ndarray], ports: list[Port], wants_list: bool, hinted: Container[type]) -> Any:
     missing = [port["tensor"] for port in ports if port["required"] and port["tensor"] not in tensors]
     if missing or not tensors:
         raise BadInput(f"The request lacks the inputs {missing or [REQUEST]}.")
+    budget = limits.Budget(sum(map(_size, tensors.values())))  # one for all cells: each could use up its own
     values = {
-        position if port["name"] is None else port["name"]: _read(tensors[port["tensor"]], port)
+        position if port["name"] is None else port["name"]: _read(tensors[port["tensor"]], port, hinted, budget)
         for position, port in enumerate(ports)
         if port["tensor"] in tensors
     }
@@ -35,27 +37,48 @@ def to_model_input(tensors: dict[str, np.ndarray], ports: list[Port], wants_list
     return frame.to_dict("records") if wants_list else frame
 
 
-def _read(tensor: np.ndarray, port: Port) -> Any:
+def _size(tensor: np.ndarray) -> int:
+    return tensor.nbytes + (sum(map(len, tensor.flat)) if tensor.dtype == object else 0)
+
+
+def _read(tensor: np.ndarray, port: Port, hinted: Container[type], budget: limits.Budget) -> Any:
     kind = port["kind"]
+    if not tensor.size:
+        budget.spend_on_empty(tensor.shape)
     array = tensor.reshape(-1) if len(port["shape"]) <= 1 else tensor
     if array.dtype != object or kind == "binary" or port["dtype"] == "bytes":
         return array
     try:
-        cells = [codec.loads(cell) if kind == "json" else cell.decode() for cell in array.flat]
+        if kind == "json":
+            cells = [codec.loads(cell, hinted=hinted, budget=budget) for cell in array.flat]
+        else:
+            cells = [cell.decode() for cell in array.flat]
         if kind == "datetime":
             return pd.to_datetime(cells, format="ISO8601")
     except ValueError as error:
         raise BadInput(f"Input {port['tensor']!r}: {error}") from error
     array = np.fromiter(cells, object, len(cells)).reshape(array.shape)
-    return array.astype(str) if port["dtype"] == "str" else array
+    return limits.text_array(array, str) if port["dtype"] == "str" else array
 
 
 def from_model_result(result: Any, ports: list[Port]) -> dict[str, np.ndarray] | None:
     """The result as the signature's tensors, or None if they cannot hold it exactly."""
     try:
+        _refuse_masked(result)
         return {port["tensor"]: _write(part, port) for port, part in zip(ports, _parts(result, ports))} or None
-    except (ValueError, TypeError, LookupError, AttributeError, OverflowError):
+    except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError):
         return None
+
+
+def _refuse_masked(value: Any) -> None:
+    """A tensor has no room for a mask, and NumPy would show what lies under it."""
+    if casts.has_masked(value):
+        raise ValueError
+    if isinstance(value, (dict, list, tuple)):
+        items = value.values() if isinstance(value, dict) else value
+        if not {str, int, float, bool}.issuperset(map(type, items)):
+            for item in items:
+                _refuse_masked(item)
 
 
 def _parts(result: Any, ports: list[Port]) -> list[Any]:
@@ -77,7 +100,7 @@ def _write(value: Any, port: Port) -> np.ndarray:
     if kind == "json":
         rows = value.tolist() if hasattr(value, "tolist") else value if isinstance(value, list) else [value]
         rows = [row.model_dump() if hasattr(row, "model_dump") else row for row in rows]
-        array = np.array([codec.dumps(row, binary=False) for row in rows], object)
+        array = np.array([codec.dumps(row, binary=False, result=True, for_json=True) for row in rows], object)
     elif kind == "datetime":
         array = np.array([moment.isoformat().encode() for moment in pd.DatetimeIndex(value).fillna("")], object)
     elif port["dtype"] in ("str", "bytes", "object"):

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 import socket
 import struct
 from typing import Any
 
 import numpy as np
 
-from . import codec
+from . import codec, limits
 
 _LENGTH = struct.Struct("<Q")
 _JOIN_BELOW = 1 << 16
@@ -39,7 +40,7 @@ def receive(sock: socket.socket) -> Any:
     fill(sock, head)
     body = np.empty(_LENGTH.unpack(head)[0], np.uint8).data
     fill(sock, body)
-    return codec.loads(body)
+    return codec.loads(body, budget=limits.Budget(math.inf))  # a caller's own message is checked where it is opened
 
 
 def fill(sock: socket.socket, view: memoryview) -> None:

@@ -34,6 +34,9 @@ def main(release: str, descriptor: int) -> None:
     except BaseException as error:
         wire.send(sock, {"error": _describe(error)})
         return
+    if server.cannot_batch:
+        wire.send(sock, {"cannot_batch": server.cannot_batch})
+        return
     gc.freeze()  # else each full collection walks every imported module, in the middle of a request
     wire.send(sock, {})
     with contextlib.suppress(EOFError, ConnectionError):
@@ -56,15 +59,15 @@ def _describe(error: BaseException) -> str:
 class Server:
     def __init__(self, release: str) -> None:
         # Imported here so that a broken environment is reported over the wire.
-        from . import example, merging, scoring
+        from . import example, merging, scoring, supervisor
 
-        with open(os.path.join(release, "manifest.json"), encoding="utf-8") as file:
-            self.manifest = json.load(file)
-        self.path = os.path.join(release, "model")
+        self.manifest = supervisor.read_manifest(release)
+        self.release_id, self.path = os.path.basename(release), os.path.join(release, "model")
         self.score = scoring.Scorer(self.path, self.manifest["inputs"])
         max_rows = self.manifest["max_batch_size"]
-        proven = self.manifest["check_example"] and example.check(self.score, self.path, max_rows > 0)
-        self.merger = merging.Merger(self.score, max_rows, proven)
+        checked = example.check(self.score, self.path, max_rows > 0) if self.manifest["check_example"] else None
+        self.cannot_batch = checked and checked.cannot_batch
+        self.merger = merging.Merger(self.score, max_rows, proven=bool(checked and checked.rows_independent))
 
     def answer(self, requests: list[dict[str, Any]]) -> list[dict[str, Any]]:
         jobs = [self._read(request) for request in requests]
@@ -72,45 +75,64 @@ class Server:
         return [self._write(job, request) for job, request in zip(jobs, requests)]
 
     def _read(self, request: dict[str, Any]) -> Job:
-        from . import BadInput, codec, example, merging, tensors
+        from . import BadInput, merging
 
         try:
-            if "encoded" not in request:
-                data = tensors.to_model_input(request["tensors"], self.manifest["inputs"], self.score.wants_list)
-                given = json.loads(request["parameters"] or "{}")
-                return merging.Job(data, {key: given[key] for key in self.score.param_names & set(given)} or None)
-            body = codec.loads(request["encoded"])
-            if isinstance(body, dict) and "example" in body:
-                data, params = example.load(self.score.model, self.path)
-                answer = None if data is None else self.score(data, body.get("params") or params)
-                return merging.Job(result={"answer": answer})
-            if isinstance(body, dict) and "mismatches" in body:
-                return merging.Job(result=_mismatches(self.path))
-            if not isinstance(body, dict) or "data" not in body or not isinstance(body.get("params") or {}, dict):
-                raise BadInput('The request must be {"data": ..., "params": {...}}.')
-            return merging.Job(body["data"], body.get("params"))
+            return self._read_encoded(request["encoded"]) if "encoded" in request else self._read_typed(request)
+        except BadInput as error:
+            return merging.Job(error=error)
         except Exception as error:
-            return merging.Job(error=BadInput(str(error)))
+            return merging.Job(error=BadInput(f"The request cannot be read: {type(error).__name__}: {error}"))
+
+    def _read_typed(self, request: dict[str, Any]) -> Job:
+        from . import merging, tensors
+
+        score, given = self.score, json.loads(request["parameters"] or "{}")
+        data = tensors.to_model_input(request["tensors"], self.manifest["inputs"], score.wants_list, score.hinted)
+        return merging.Job(data, {key: given[key] for key in score.param_names & set(given)} or None)
+
+    def _read_encoded(self, message: Any) -> Job:
+        from . import BadInput, codec, example, merging
+
+        body = codec.loads(message, hinted=self.score.hinted)
+        params = body.get("params") if type(body) is dict else None
+        if type(body) is dict and (params is None or isinstance(params, dict) or not params):
+            if "data" in body:
+                return merging.Job(body["data"], params)
+            if "example" in body:
+                return merging.Job(result={"answer": example.blank_answer(self.score, self.path, params)})
+            # Only the deployer of a release on a Python that we did not build has a reason to ask.
+            if "mismatches" in body and self.manifest["env"] not in ("build", "packed"):
+                return merging.Job(result=_mismatches(self.path))
+        raise BadInput('The request must be {"data": ..., "params": {...}}.')
 
     def _write(self, job: Job, request: dict[str, Any]) -> dict[str, Any]:
-        from . import RESPONSE, BadInput, codec, tensors
+        """Each error starts with words of ours, since the client knows Triton's own refusals by how they start."""
+        from . import BadInput
 
         if isinstance(job.error, BadInput):
             return {"error": str(job.error)[:MAX_ERROR_CHARS], "bad_input": True}
         if job.error is not None:
             return {"error": f"The model raised {_describe(job.error)}"}
-        if "encoded" not in request:
+        try:
+            return self._reply(job.result, request)
+        except Exception as error:
+            return {"error": f"The model's result cannot be returned: {str(error)[:MAX_ERROR_CHARS]}"}
+
+    def _reply(self, result: Any, request: dict[str, Any]) -> dict[str, Any]:
+        from . import RESPONSE, codec, tensors
+
+        is_typed = "encoded" not in request
+        if is_typed:
             wanted = set(request["outputs"]) - {RESPONSE}
-            typed = tensors.from_model_result(job.result, self.manifest["outputs"]) if wanted else None
+            typed = tensors.from_model_result(result, self.manifest["outputs"]) if wanted else None
             if typed:
                 return {"tensors": {name: array for name, array in typed.items() if name in wanted}}
             if RESPONSE not in request["outputs"]:
                 return {"error": f"The result does not fit the output signature. Ask for {RESPONSE!r} instead."}
-        binary = "encoded" in request and codec.is_binary(request["encoded"])
-        try:
-            return {"encoded": codec.dumps({"predictions": job.result}, binary)}
-        except Exception as error:
-            return {"error": f"The model's result cannot be returned: {error}"}
+        binary = not is_typed and codec.is_binary(request["encoded"])
+        reply = {"predictions": result, "release": self.release_id}
+        return {"encoded": codec.dumps(reply, binary, result=True, for_json=is_typed)}
 
 
 def _mismatches(model: str) -> list[str]:
@@ -129,7 +151,7 @@ def _mismatches(model: str) -> list[str]:
         except InvalidRequirement:
             continue
         except importlib.metadata.PackageNotFoundError:
-            found.append(f"{wanted} is not installed")
+            found.append(f"{wanted.name}{wanted.specifier} is not installed")  # its URL may hold a token
             continue
         if not wanted.specifier.contains(installed, prereleases=True):
             found.append(f"{wanted.name} is {installed}, not {wanted.specifier}")
