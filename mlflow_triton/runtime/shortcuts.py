@@ -20,11 +20,11 @@ _ARRAY_FIRST = (
 
 def takes_array(model: Any, names: list[Any]) -> bool:
     """Whether a frame of floats with exactly these columns gives the same answer as its array."""
-    if model.loader_module != "mlflow.sklearn":
+    if model.metadata.flavors["python_function"]["loader_module"] != "mlflow.sklearn":
         return False
     import sklearn
 
-    first = model.get_raw_model()
+    first = getattr(model._model_impl, "sklearn_model", None)  # MLflow 2.9 has no get_raw_model
     while type(first).__module__ == "sklearn.pipeline" and hasattr(first, "steps"):
         first = first.steps[0][1]
     if (
