@@ -35,6 +35,12 @@ _THREAD_PARAMETERS = {
     "tensorflow": ("TF_NUM_INTRA_THREADS", "TF_NUM_INTER_THREADS"),
     "fil": ("cpu_nthread", None),
 }
+_PLACES = {
+    "KIND_AUTO": "on each of the server's GPUs (or on its CPU, if it has none)",
+    "KIND_GPU": "on each of the server's GPUs",
+    "KIND_CPU": "on the CPU",
+    "KIND_MODEL": "on the devices that the model picks",
+}
 
 
 @dataclass(frozen=True)
@@ -147,21 +153,48 @@ def apply_options(config: Config, options: Options) -> None:
             "max_queue_delay_us and max_queue_size need dynamic batching, which is off for this model. "
             "Set max_batch_size if its rows are independent."
         )
-    if config.platform == "ensemble" and (queueing or options.instances or options.device != "auto"):
+    placing = options.instances or options.gpus or options.device != "auto"
+    if config.platform == "ensemble" and (queueing or placing):
         raise InvalidInput("An ensemble has no queue and no instances of its own. Set those on its steps.")
     if options.max_queue_delay_us is not None:
         config.dynamic_batching.max_queue_delay_microseconds = options.max_queue_delay_us
     if options.max_queue_size is not None:
         config.dynamic_batching.default_queue_policy.max_queue_size = options.max_queue_size
-    if options.instances or options.device != "auto":
-        for group in config.instance_group or [config.instance_group.add(count=1)]:
-            group.count = options.instances or group.count
-            if options.device != "auto":
-                group.kind = group.Kind.Value(f"KIND_{options.device.upper()}")
-            if options.device == "cpu":
-                group.ClearField("gpus")
+    if placing:
+        _place(config, options)
     intra, inter = _THREAD_PARAMETERS.get(backend(config), (None, None))
     counts = {intra: options.threads, inter: options.inter_op_threads}
     set_parameters(config, {key: str(count) for key, count in counts.items() if key and count})
     if backend(config) == "onnxruntime" and options.inter_op_threads:
         set_parameters(config, {"execution_mode": "1"})
+
+
+def _place(config: Config, options: Options) -> None:
+    # Under KIND_AUTO, Triton would quietly take the CPU for a GPU that it lacks.
+    device = "gpu" if options.gpus else options.device
+    if options.gpus:
+        del config.instance_group[1:]  # each group would put its own count on each GPU
+    for group in config.instance_group or [config.instance_group.add(count=1)]:
+        group.count = options.instances or group.count
+        if device != "auto":
+            group.kind = group.Kind.Value(f"KIND_{device.upper()}")
+        if device == "cpu" or options.gpus:
+            group.gpus[:] = options.gpus or []
+
+
+def instances(config: dict[str, Any]) -> int:
+    """How many copies of the model run, by a config as the server reports it. An ensemble has none."""
+    return sum(group["count"] * max(len(group.get("gpus", [])), 1) for group in config.get("instance_group", []))
+
+
+def describe_instances(config: Config) -> str:
+    """How many copies of the model a config asks for, and where."""
+    parts = []
+    for group in config.instance_group or new(instance_group=[{}]).instance_group:
+        count, kind = group.count or 1, group.Kind.Name(group.kind)
+        if group.gpus:
+            gpus = ",".join(map(str, group.gpus))
+            parts.append(f"instances={count * len(group.gpus)} in all ({count} on each of gpus={gpus})")
+        else:
+            parts.append(f"instances={count} {_PLACES[kind]}")
+    return " and ".join(parts)

@@ -7,9 +7,9 @@ import logging
 import os
 import textwrap
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
 from .errors import InvalidInput
 
@@ -18,6 +18,11 @@ log = logging.getLogger(__name__)
 PATHS = ("config", "compile_data")
 MODEL_DEFAULTS = "triton_options"
 """The key in a model's metadata under which it can bring options of its own."""
+MODEL_MAY_SET = (
+    *("env", "max_batch_size", "max_queue_delay_us", "max_queue_size", "instances", "device", "gpus", "threads"),
+    *("inter_op_threads", "tolerance", "timeout", "predict_timeout", "check_example", "version"),
+)
+"""The options that tune how a model is served. None makes this machine read a file or run the model's code."""
 
 
 class Options(BaseModel):
@@ -27,6 +32,9 @@ class Options(BaseModel):
         default="build",
         description="A pyfunc model's environment: build (on the server, from its requirements), packed "
         "(ship the wheels, for a server with no network), or the path of a Python on the server.",
+    )
+    architecture: Literal["x86_64", "aarch64"] | None = Field(
+        default=None, description="The server's processor, for env=packed: x86_64 or aarch64. By default it is guessed."
     )
     max_batch_size: int | None = Field(
         default=None,
@@ -41,8 +49,17 @@ class Options(BaseModel):
     max_queue_size: int | None = Field(
         default=None, ge=0, lt=2**32, description="Requests that may wait for a batch; more get 503. 0 is no limit."
     )
-    instances: int | None = Field(default=None, ge=1, le=1024, description="Copies of the model that run at once.")
-    device: Literal["auto", "cpu", "gpu"] = Field(default="auto", description="Where they run: auto, cpu or gpu.")
+    instances: int | None = Field(
+        default=None, ge=1, le=1024, description="Copies of the model that run at once, on the CPU or on each GPU."
+    )
+    device: Literal["auto", "cpu", "gpu"] = Field(
+        default="auto",
+        description="Where they run: auto, cpu or gpu. With auto, scikit-learn and the like stay on the CPU, and "
+        "other models use every GPU that the server has.",
+    )
+    gpus: list[Annotated[int, Field(ge=0, lt=2**31)]] | None = Field(
+        default=None, min_length=1, description="The GPUs to use, as the server numbers them, such as 0,1."
+    )
     threads: int | None = Field(default=None, ge=1, le=4096, description="Threads inside one operation.")
     inter_op_threads: int | None = Field(default=None, ge=1, le=4096, description="Operations that run side by side.")
     compile: Literal["onnx"] | None = Field(
@@ -68,6 +85,18 @@ class Options(BaseModel):
     )
     dry_run: bool = Field(default=False, description="Print the files and the config; change nothing.")
     version: Any = Field(default=None, description="Accepted for NVIDIA's plugin's sake, and ignored.")
+
+    @field_validator("gpus", mode="before")
+    @classmethod
+    def _split_gpus(cls, given: Any) -> Any:
+        return str(given).strip("[], ").split(",") if isinstance(given, (str, int)) else given
+
+    @field_validator("gpus")
+    @classmethod
+    def _order_gpus(cls, gpus: list[int] | None, info: ValidationInfo) -> list[int] | None:
+        if gpus and info.data.get("device") == "cpu":
+            raise ValueError("device=cpu uses no GPU. Reset one of the two, with gpus= or device=")
+        return gpus and sorted(set(gpus))
 
     def stored(self) -> dict[str, Any]:
         """What a later update inherits."""
@@ -103,12 +132,17 @@ def parse(given: Mapping[str, Any] | None, inherited: Mapping[str, Any] | None =
 
 def over_model_defaults(chosen: Options, metadata: Mapping[str, Any]) -> Options:
     """A model can tune how it is served, but not make this machine read a file or run its code."""
-    defaults = dict(metadata.get(MODEL_DEFAULTS) or {})
-    forbidden = sorted(defaults.keys() & {*PATHS, "compile", "dry_run", "overwrite"})
+    given = (metadata.get(MODEL_DEFAULTS) if isinstance(metadata, Mapping) else None) or {}
+    if not isinstance(given, Mapping):
+        raise InvalidInput(f"The model's metadata must have a dict under {MODEL_DEFAULTS}. Log it again.")
+    defaults = dict(given)
+    forbidden = sorted(defaults.keys() & Options.model_fields.keys() - set(MODEL_MAY_SET))
     if forbidden or (chosen.compile and "env" in defaults and "env" not in chosen.stored()):
         raise InvalidInput(f"The model's metadata sets {forbidden or ['env']}, which only you can. Log it without.")
     if chosen.max_batch_size == 0:
-        defaults = {key: value for key, value in defaults.items() if not key.startswith("max_")}
+        defaults = {key: value for key, value in defaults.items() if not str(key).startswith("max_")}
+    if chosen.device == "cpu" or chosen.gpus:
+        defaults = {key: value for key, value in defaults.items() if key not in ("device", "gpus")}
     return parse({**defaults, **chosen.stored(), "dry_run": chosen.dry_run})
 
 
