@@ -1,20 +1,25 @@
 """A model's environment: built, packed, or the user's own."""
 
+import os
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import mlflow
+import pandas as pd
 import pytest
+import uv
 import yaml
-from support.models import save_pyfunc
+from support.models import save_pyfunc, write_files
+from support.packages import OWN, requiring
 from support.servers import BIN, Triton
 
 from mlflow_triton.embedded import install
 from mlflow_triton.errors import LoadFailed
 from mlflow_triton.runtime import environments, interpreters
 
-OWN = f"{sys.version_info[0]}.{sys.version_info[1]}"
+UV = uv.find_uv_bin()
 REPORT = "import six\nreturn [six.__version__, '%d.%d' % sys.version_info[:2], sys.prefix]"
 
 
@@ -73,6 +78,55 @@ def test_a_server_with_pip_and_nothing_of_ours(tmp_path, env):
     assert version == "1.16.0"
     assert Path(prefix).is_relative_to(tmp_path / "cache")
     assert (tmp_path / "cache/uv/bin/uv").exists()
+
+
+def test_a_user_without_a_home_builds_once_and_a_new_container_needs_no_index(tmp_path):
+    """As under `docker run --user`, with the cache on a volume."""
+    cache = write_files(tmp_path / "cache", {".keep": ""})
+    (cache / "server").symlink_to(install.ensure("").folder.parent)
+    usual = interpreters.installer_environment()
+    (cache / "uv-cache").symlink_to(usual.get("UV_CACHE_DIR") or interpreters.run([UV, "cache", "dir"], "").strip())
+    variables = {name: text for name, text in usual.items() if name.startswith("UV_") and not name.endswith("_DIR")}
+    variables |= {"HOME": os.devnull, "XDG_CACHE_HOME": "", "UV_CACHE_DIR": "", "MLFLOW_TRITON_CACHE": str(cache)}
+    variables["PATH"] = os.pathsep.join([str(BIN), os.defpath])
+    body = "path = os.path.expanduser('~/weights')\nopen(path, 'w').close()\nreturn [path]"
+    model = save_pyfunc(tmp_path, body, pip_requirements=[f"mlflow-skinny=={mlflow.__version__}"])
+    with Triton(tmp_path / "repository", env=variables) as triton:
+        triton.client().create_deployment("m", model)
+    with Triton(tmp_path / "repository", env={**variables, "UV_OFFLINE": "1", "MLFLOW_TRITON_UV": "false"}) as triton:
+        assert triton.client().predict("m", "?")["predictions"] == [str(cache / "home/weights")]
+
+
+def test_a_model_with_only_conda_yaml_serves(client, name, tmp_path):
+    path = reporter(tmp_path, "six==1.16.0")
+    Path(path, "requirements.txt").unlink()
+    client.create_deployment(name, path)
+    assert client.predict(name, "?")["predictions"][0] == "1.16.0"
+
+
+LOG_A_MODEL = """
+import sys, mlflow, pandas
+from sklearn.linear_model import LinearRegression
+frame = pandas.DataFrame({"x": [1.0, 2.0, 3.0]})
+mlflow.sklearn.save_model(
+    LinearRegression().fit(frame, [2, 4, 6]), sys.argv[1], input_example=frame,
+    pip_requirements=["mlflow==" + mlflow.__version__, "scikit-learn==" + sys.modules["sklearn"].__version__,
+                      "numpy==" + sys.modules["numpy"].__version__],
+)
+"""
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("version", "day", "dated"), [("2.9.2", "2024-01-10", True), ("2.14.3", "2024-07-20", False)])
+def test_a_model_logged_by_an_old_mlflow_serves(client, name, tmp_path, version, day, dated):
+    """One was logged back then. The other is logged today, in an environment from back then."""
+    needs = requiring(tmp_path, f"mlflow=={version}", day=day)
+    subprocess.run([environments.build(needs, "3.11"), "-c", LOG_A_MODEL, "model"], cwd=tmp_path, check=True)
+    if dated:
+        file = tmp_path / "model/MLmodel"
+        file.write_text(yaml.safe_dump({**yaml.safe_load(file.read_text()), "utc_time_created": f"{day} 08:00:00.1"}))
+    client.create_deployment(name, str(tmp_path / "model"))
+    assert client.predict(name, pd.DataFrame({"x": [5.0]}))["predictions"] == pytest.approx([10])
 
 
 def test_an_interrupted_build_is_done_again_and_racing_builds_run_once(tmp_path):

@@ -107,8 +107,8 @@ def _find_python() -> tuple[str, str, Path]:
                 return python, *found
     log.info("Installing Python 3.12 for the server.")
     what = "install Python 3.12. Install a Python 3.10 to 3.12 that has libpython (Debian: libpython3.X)"
-    interpreters.run([uv.find_uv_bin(), "python", "install", "--no-bin", "3.12"], what)
-    python = interpreters.run(
+    interpreters.run_uv([uv.find_uv_bin(), "python", "install", "--no-bin", "3.12"], what)
+    python = interpreters.run_uv(
         [uv.find_uv_bin(), "python", "find", "--system", "--managed-python", "3.12"], what
     ).strip()
     if not (found := _shared_library(python)):
@@ -120,16 +120,17 @@ def _install(folder: Path, lock: int) -> None:
     python, minor, library = _find_python()
     log.info("Installing the Triton server (about 80 MB, once) with Python %s.", minor)
     folder.mkdir()
-    (folder / "wheel.txt").write_text(WHEEL)
+    pinned = folder / "wheel.txt"
+    pinned.write_text(WHEEL)
     install = ["pip", "install", "--python", str(folder / "venv/bin/python")]
     for arguments in (
         ["venv", "-q", "--no-project", "--python", python, str(folder / "venv")],
         [*install, "--compile-bytecode", *PACKAGES],
-        [*install, "--no-deps", "--require-hashes", "--target", str(folder / "wheel"), "-r", "wheel.txt"],
+        [*install, "--no-deps", "--require-hashes", "--target", str(folder / "wheel"), "-r", str(pinned)],
     ):
         # uv draws its progress on our standard error.
         command, variables = [uv.find_uv_bin(), *arguments], interpreters.installer_environment()
-        if subprocess.run(command, cwd=folder, env=variables, stdout=2, pass_fds=[lock]).returncode:
+        if subprocess.run(command, cwd=interpreters.ROOT, env=variables, stdout=2, pass_fds=[lock]).returncode:
             raise RuntimeError("uv failed, as printed above. Check the network and pip's index settings.")
     server = folder / "wheel/pytriton/tritonserver"
     shutil.copytree(server / "backends", folder / "backends")

@@ -2,33 +2,43 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
+import logging
+import re
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from .. import model_config, runtime
 from ..errors import InvalidInput
+from ..options import Options
 from ..record import CONFIG, Files
+from ..runtime import local_packages, needs
 from ..runtime.tensors import wire_shape
 from ..sources import Source
 from . import ports, wheels
 from .base import Job, Layout, own_config, signature
 
+log = logging.getLogger(__name__)
+
 ROW_WISE = ("mlflow.sklearn", "mlflow.xgboost", "mlflow.lightgbm", "mlflow.catboost")
+CPU_FLAVORS = (
+    *ROW_WISE,
+    *("mlflow.statsmodels", "mlflow.prophet", "mlflow.pmdarima", "mlflow.diviner"),
+    *("mlflow.h2o", "mlflow.spark", "mlflow.openai"),
+)
 DEFAULT_MAX_BATCH_SIZE = 1_000_000  # only a ceiling for one request: Triton never waits to fill a batch
 
 
 def lay_out(job: Job) -> Layout:
-    source, options, schema = job.source, job.options, signature(job.source)
+    source, schema = job.source, signature(job.source)
     inputs, outputs = (
         ports.from_schema(schema["inputs"], "input"),
         ports.from_schema(schema["outputs"], "output"),
     )
-    config = _config(job, inputs, outputs)
+    config, options = _config(job, inputs, outputs)
     model_config.set_parameters(config, {model_config.SIGNATURE: json.dumps(schema)})
-    manifest = {
+    manifest: dict[str, Any] = {
         "format": runtime.FORMAT,
         "python": python_minor(source),
         "inputs": inputs,
@@ -38,22 +48,27 @@ def lay_out(job: Job) -> Layout:
         "predict_timeout_s": options.predict_timeout,
         **options.model_dump(include={"env", "device", "threads", "inter_op_threads", "check_example"}),
     }
-    if options.env in ("build", "packed") and "requirements.txt" not in source.files:
-        raise InvalidInput("The model has no requirements.txt. Log it again, or set env=<a Python on the server>.")
+    packed: dict[str, Path] = {}
+    environment = f"env={options.env}"
+    if options.env == "build":
+        manifest["needs"] = dataclasses.asdict(_needs(source))
+    elif options.env == "packed":
+        manifest["architecture"] = options.architecture or wheels.guess_architecture(job.server)
+        packed = wheels.collect(source, _needs(source), manifest["python"], manifest["architecture"])
+        environment += f", architecture={manifest['architecture']}"
     code = Path(runtime.__file__).parent
     release: Files = {
         "manifest.json": json.dumps(manifest, indent=1).encode(),
         **runtime_files(),
         **{f"model/{name}": path for name, path in source.files.items()},
+        **{f"wheels/{name}": path for name, path in packed.items()},
     }
-    if options.env == "packed":
-        release.update({f"wheels/{name}": path for name, path in wheels.collect(source, manifest["python"]).items()})
     # Triton imports "<version>.<file name>", so the entry file cannot lie in a subfolder.
     files: Files = {f"1/{job.release}.py": code / "model.py", CONFIG: model_config.dumps(config)}
     files.update({f"1/{job.release}/{name}": file for name, file in release.items()})
     batching = f"on, up to {config.max_batch_size:,} rows" if config.max_batch_size else "off"
     note = (
-        f"Runs in a worker: Python {manifest['python']}, env={options.env}, instances={options.instances or 1}, "
+        f"Runs in a worker: Python {manifest['python']}, {environment}, {model_config.describe_instances(config)}, "
         f"device={options.device}, threads={options.threads or 'all'}, dynamic batching {batching}."
     )
     return Layout(files, True, [note], details={"python": manifest["python"]})
@@ -64,14 +79,36 @@ def runtime_files() -> Files:
     return {f"{runtime.PACKAGE}/{file.name}": file for file in code if file.stem not in ("model", "convert", "native")}
 
 
+def _needs(source: Source) -> needs.Needs:
+    try:
+        found = needs.read(source.path)
+        local_packages.relocated(found, source.path, str)  # refuses a path that leads out of the model
+    except RuntimeError as error:
+        raise InvalidInput(str(error)) from error
+    if missing := needs.only_in_conda(source.path, found):
+        log.warning(
+            "Only the model's conda.yaml names %s, which will not be installed. If the model needs that, log it "
+            "again with pip_requirements, or set env=<a conda environment's Python on the server>.",
+            ", ".join(missing),
+        )
+    return found
+
+
 def python_minor(source: Source) -> str:
-    version = source.flavors["python_function"].get("python_version")
-    if not version and "python_env.yaml" in source.files:
-        version = (yaml.load(source.files["python_env.yaml"].read_bytes(), yaml.BaseLoader) or {}).get("python")
-    parts = str(version).split(".")[:2]
-    if len(parts) < 2 or not all(part.isdigit() for part in parts) or [*map(int, parts)] < [3, 9]:
-        raise InvalidInput(f"The model was logged with Python {version}. A worker needs Python 3.9 or later.")
-    return ".".join(parts)
+    version = source.flavors["python_function"].get("python_version") or needs.python_version(source.path)
+    text = str(version) if isinstance(version, (str, float)) else "of an unknown version"
+    found = re.match(r"3\.([1-9][0-9]?)(\.|$)", text)
+    if not found or int(found[1]) < 9:
+        raise InvalidInput(f"The model was logged with Python {text[:40]}. A worker needs Python 3.9 or later.")
+    return f"3.{found[1]}"
+
+
+def placed(source: Source, options: Options) -> Options:
+    """Keep a CPU flavor on the CPU, unless a GPU was asked for. Triton would start a copy on each GPU."""
+    on_cpu = source.flavors["python_function"].get("loader_module") in CPU_FLAVORS
+    if on_cpu and options.device == "auto" and not options.gpus:
+        return options.model_copy(update={"device": "cpu"})
+    return options
 
 
 def is_row_wise(source: Source) -> bool:
@@ -79,7 +116,10 @@ def is_row_wise(source: Source) -> bool:
     return flavor.get("loader_module") in ROW_WISE and flavor.get("predict_fn") != "score"
 
 
-def _config(job: Job, inputs: list[dict[str, Any]], outputs: list[dict[str, Any]]) -> model_config.Config:
+def _config(
+    job: Job, inputs: list[dict[str, Any]], outputs: list[dict[str, Any]]
+) -> tuple[model_config.Config, Options]:
+    """The config, and the options with the device that it was made for."""
     fixed = [port["tensor"] for port in inputs + outputs if port["shape"][:1] != [-1]]
     max_batch_size = job.options.max_batch_size
     if max_batch_size and fixed:
@@ -107,5 +147,6 @@ def _config(job: Job, inputs: list[dict[str, Any]], outputs: list[dict[str, Any]
     model_config.add_tensor(config.output, runtime.RESPONSE, "BYTES", [1, 1], batched)
     if batched:
         config.dynamic_batching.SetInParent()
-    model_config.apply_options(config, job.options)
-    return config
+    options = job.options if config.instance_group else placed(job.source, job.options)
+    model_config.apply_options(config, options)
+    return config, options

@@ -1,51 +1,174 @@
-"""`env=packed`: the wheels of a model's requirements, for a server with no network."""
+"""`env=packed`: the wheels of a model's requirements, for a server with no network.
+
+A model can choose this option itself, so nothing here may run its code or hand it this machine's variables.
+"""
 
 from __future__ import annotations
 
+import dataclasses
 import logging
+import os
 import platform
+import re
+import shutil
 import sys
 import tempfile
 from pathlib import Path
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
 
 import uv
+from packaging.markers import Marker
+from packaging.requirements import Requirement
 
 from ..errors import InvalidInput
-from ..runtime import environments, interpreters
+from ..runtime import interpreters, local_packages
+from ..runtime.needs import Needs
+from ..runtime.redaction import redact
+from ..runtime.requirement_files import SOURCES, expanded, file_name, parse, without_hashes
+from ..runtime.resolution import Resolver
 from ..sources import Source, walk
+from ..transports.protocol import Transport
 
 log = logging.getLogger(__name__)
 _GLIBC_MINOR = 35  # NVIDIA's containers and the embedded server have at least glibc 2.35
+_TAGS = (*(f"manylinux_2_{minor}" for minor in range(_GLIBC_MINOR, 4, -1)), "manylinux2014", "manylinux2010", "linux")
+_OWN_INDEXES = ("UV_INDEX_URL", "UV_DEFAULT_INDEX", "UV_EXTRA_INDEX_URL", "UV_INDEX", "UV_FIND_LINKS")
+_FOR_UV = re.compile(
+    r"UV_(?!PUBLISH).*|XDG_.*|SSL_.*|LC_.*|.*_PROXY|(DY)?LD_LIBRARY_PATH|NETRC|PATH|HOME|LANG|TMPDIR|TE?MP"
+    r"|SYSTEM(ROOT|DRIVE)|USERPROFILE|(LOCAL)?APPDATA",
+    re.IGNORECASE,
+)
 
 
-def collect(source: Source, minor: str) -> dict[str, Path]:
+def guess_architecture(server: Transport | None) -> str:
+    """Triton does not tell its processor. A server that is given the wrong wheels says so."""
+    return architecture_for(server.address.host if server else "localhost", sys.platform, platform.machine())
+
+
+def architecture_for(host: str, system: str, machine: str) -> str:
+    """A container on this machine has its processor. A laptop's says nothing about a server elsewhere."""
+    alike = system == "linux" or host in ("localhost", "127.0.0.1", "::1")
+    return "aarch64" if alike and machine.lower() in ("aarch64", "arm64") else "x86_64"
+
+
+def collect(source: Source, needs: Needs, minor: str, architecture: str) -> dict[str, Path]:
     """Resolve for the server's Linux and Python, whatever this machine runs, and download."""
-    log.info("Downloading the wheels of the model's requirements for Python %s.", minor)
-    machine = "aarch64" if (sys.platform, platform.machine()) == ("linux", "aarch64") else "x86_64"
+    log.info("Downloading the wheels of the model's requirements for Python %s on %s.", minor, architecture)
     work = Path(tempfile.mkdtemp(dir=source.scratch))
-    beside, pinned, folder = work / "beside.txt", work / "pinned.txt", work / "wheels"
-    beside.write_text("\n".join(environments.needed_beside(list(environments.requirement_lines(str(source.path))))))
-    resolve = [uv.find_uv_bin(), "pip", "compile", "-q", "requirements.txt", str(beside), "-o", str(pinned)]
-    resolve += [
-        "--python",
-        sys.executable,
-        "--python-version",
-        minor,
-        "--emit-index-url",
-        "--emit-find-links",
-    ]
-    resolve += ["--python-platform", f"{machine}-manylinux_2_{_GLIBC_MINOR}", "--only-binary", ":all:"]
-    tags = [f"manylinux_2_{n}" for n in range(_GLIBC_MINOR, 4, -1)] + [
-        "manylinux2014",
-        "manylinux2010",
-        "linux",
-    ]
+    named, folder = work / "named", work / "wheels"
+    named.mkdir()
     download = [sys.executable, "-m", "pip", "download", "-q", "--no-deps", "--only-binary", ":all:"]
-    download += ["--python-version", minor, *(f"--platform={tag}_{machine}" for tag in tags)]
+    download += ["--python-version", minor, *(f"--platform={tag}_{architecture}" for tag in _TAGS)]
+    target = ["--python", sys.executable, "--python-version", minor, "--only-binary", ":all:"]
+    target += ["--python-platform", f"{architecture}-manylinux_2_{_GLIBC_MINOR}"]
     try:
-        interpreters.run(resolve, "resolve the model's requirements to wheels", cwd=source.path)
-        interpreters.run([*download, "-d", str(folder), "-r", str(pinned)], "download the wheels", cwd=source.path)
+        needs = local_packages.relocated(needs, source.path, Path.as_uri)
+        needs = _from_indexes(needs, _markers(minor, architecture), named, download)
+        pins = _resolve(needs, work, target)
+        # An index may have another wheel with the name and version of one that the model names.
+        own = {parse(wheel.name).name: wheel for wheel in named.iterdir()}
+        options = [line for line in needs.options if line.startswith(("--trusted-host", "--no-index"))]
+        wanted = work / "wanted.txt"
+        wanted.write_text("\n".join([*(line for line in pins if parse(line).name not in own), *options]), "utf-8")
+        interpreters.run([*download, "-d", str(folder), "-r", str(wanted)], "download the wheels")
         interpreters.run([*download, "-d", str(folder / "installer"), "uv"], "download uv")
     except RuntimeError as error:
         raise InvalidInput(f"{error}\nenv=packed needs a wheel for every requirement.") from error
-    return walk(folder.resolve())
+    resolved = {parse(line).name for line in pins}
+    return {**walk(folder.resolve()), **{wheel.name: wheel for name, wheel in own.items() if name in resolved}}
+
+
+def _resolve(needs: Needs, work: Path, target: list[str]) -> list[str]:
+    """uv expands ${VARIABLE} in a wheel's dependencies too, and prints the result. So it gets only its own."""
+    variables = {name: text for name, text in interpreters.installer_environment().items() if _FOR_UV.fullmatch(name)}
+    what = "resolve the model's requirements to wheels"
+    try:
+        pinned = Resolver(uv.find_uv_bin(), needs, work, target, what, variables=variables).pins(
+            "--emit-index-url", "--emit-find-links"
+        )
+    except RuntimeError as error:
+        message = str(error)
+        for name, text in variables.items():
+            if text and name.endswith(("_PASSWORD", "_TOKEN")):
+                message = message.replace(text, "***")
+        raise RuntimeError(message) from None
+    return pinned.read_text(encoding="utf-8").splitlines()
+
+
+def _markers(minor: str, architecture: str) -> dict[str, str]:
+    linux = {"os_name": "posix", "sys_platform": "linux", "platform_system": "Linux", "platform_machine": architecture}
+    return {**linux, "python_version": minor, "python_full_version": f"{minor}.0"}
+
+
+def _from_indexes(needs: Needs, server: dict[str, str], named: Path, download: list[str]) -> Needs:
+    """The same needs with no path or URL of a package. The wheels that had one go into the folder `named`.
+
+    uv follows the URLs in the dependencies of a wheel that it is given by path, but not of one that it finds.
+    """
+
+    def by_name(line: str) -> str:
+        found = parse(line)
+        if "${" in line:
+            raise _refusal(line, "reads a variable of this machine")
+        if found.location:
+            _fetch(line, found.location, named, download)
+            line = f"{found.name}{found.extras}=={found.pin}"
+        return str(Requirement(without_hashes(line)))
+
+    def for_server(lines: list[str]) -> list[str]:
+        kept = []
+        for line in lines:
+            try:
+                if not (marker := parse(line).marker) or Marker(marker).evaluate(server):
+                    kept.append(by_name(line))
+            except ValueError as error:
+                raise _refusal(line, "is not a requirement") from error
+        return kept
+
+    options = [_checked_option(line) for line in needs.options if not _is_own_index(line)]
+    return dataclasses.replace(
+        needs,
+        options=[*options, f"--find-links {named.as_uri()}"],
+        packages=for_server(needs.packages),
+        constraints=for_server(needs.constraints),
+        build_dependencies=for_server(needs.build_dependencies),
+    )
+
+
+def _fetch(line: str, location: str, named: Path, download: list[str]) -> None:
+    url = urlsplit(location)
+    path = url2pathname(url.path) if url.scheme else location
+    if not (parse(line).pin and path.endswith(".whl")) or url.scheme not in ("", "file", "http", "https"):
+        raise _refusal(line, "is not a wheel, and building it would run its code on this machine")
+    if url.scheme in ("http", "https"):
+        interpreters.run([*download, "-d", str(named), location], "download a wheel")
+    elif os.path.isfile(path):
+        shutil.copyfile(path, named / file_name(location))
+    else:
+        raise _refusal(line, "is not a file")
+
+
+def _is_own_index(line: str) -> bool:
+    """Whether the line uses variables, and with them names an index that this machine is set up for anyway."""
+    flag, _, value = line.partition(" ")
+    variables = interpreters.installer_environment()
+    own = {url.rstrip("/") for name in _OWN_INDEXES for url in variables.get(name, "").split()}
+    return flag in SOURCES and "${" in value and expanded(value).rstrip("/") in own
+
+
+def _checked_option(line: str) -> str:
+    flag, _, value = line.partition(" ")
+    if "${" in value:
+        raise _refusal(line, "reads a variable of this machine. Name that index in PIP_EXTRA_INDEX_URL to allow it")
+    if flag == "--no-binary" and value != ":none:":
+        raise _refusal(line, "asks for a build from source")
+    if flag in SOURCES and os.path.isabs(value):
+        return f"{flag} {Path(value).as_uri()}"
+    if re.search(r"[\s\\'\"]", value):
+        raise _refusal(line, "has a value that an installer would read as several")
+    return "" if flag == "--only-binary" else line  # `:none:` would undo ours
+
+
+def _refusal(line: str, reason: str) -> InvalidInput:
+    return InvalidInput(f"env=packed cannot take the model's {redact(line)!r}: it {reason}. Or set env=build.")

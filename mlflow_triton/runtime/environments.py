@@ -2,104 +2,106 @@
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
+import json
 import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
+from datetime import date
 from pathlib import Path
 from typing import Any, Callable
 
-from .interpreters import installed_pythons, run
+from . import local_packages
+from .caches import cache_folder
+from .interpreters import installed_pythons, on_path, run, run_uv
+from .needs import Needs, read, requirement_lines
+from .resolution import Resolver
 
-MAX_INCLUDE_DEPTH = 16
+__all__ = ["build", "cache_folder", "once", "python_for", "requirement_lines"]
+
+SHARED_WITHIN_DAYS = 7
+_MARKER = ".complete"
+_INSTALLING = "install the model's requirements"
 
 
 def python_for(release: str, manifest: dict[str, Any]) -> str:
     """The interpreter that runs this release's worker."""
-    if manifest["env"] not in ("build", "packed"):
-        python = shutil.which(os.path.expanduser(manifest["env"]))
-        if python is None:
-            raise RuntimeError(f"env={manifest['env']} is not a Python on the server. Use its path there.")
-        return python
-    wheels = Path(release, "wheels") if manifest["env"] == "packed" else None
-    return build(Path(release, "model"), manifest["python"], wheels)
+    if manifest["env"] == "build":
+        return _from_index(Path(release, "model"), manifest["python"], Needs(**manifest["needs"]))
+    if manifest["env"] == "packed":
+        packed, own = manifest["architecture"], os.uname().machine
+        if packed != own:
+            raise RuntimeError(f"The wheels are for {packed}, and the server is {own}. Set architecture={own}.")
+        return _from_wheels(Path(release, "wheels"), manifest["python"])
+    python = shutil.which(os.path.expanduser(manifest["env"]))
+    if python is None:
+        raise RuntimeError(f"env={manifest['env']} is not a Python on the server. Use its path there.")
+    return python
 
 
 def build(model: Path, minor: str, wheels: Path | None = None, extra: tuple[str, ...] = ()) -> str:
     """The interpreter of an environment with the model's requirements, and `extra` beside them."""
-    if wheels:
-        packages = sorted(str(wheel) for wheel in wheels.glob("*.whl"))
-        arguments = ["--offline", "--no-index", "--no-deps", *packages]
-        content = [_file_identity(Path(wheel)) for wheel in packages]
-    else:
-        lines = list(requirement_lines(str(model), constraints=True))
-        arguments = ["-r", "requirements.txt", *needed_beside(lines), *extra]
-        content = [*sorted(_line_identity(model, line) for line in lines), *extra]
-    key = hashlib.sha256("\n".join([minor, os.uname().machine, *content]).encode()).hexdigest()[:20]
+    return _from_wheels(wheels, minor) if wheels else _from_index(model, minor, read(model), extra)
+
+
+def _from_wheels(wheels: Path, minor: str) -> str:
+    files = sorted(wheels.absolute().glob("*.whl"))
 
     def install(folder: Path, lock: int) -> None:
-        uv = _uv(wheels)
-        python = next(installed_pythons(minor), minor)  # failing that, uv downloads one
-        what = f"find Python {minor}, which the model needs. Install it on the server, or set env=<a Python>"
-        run([uv, "venv", "-q", "--no-project", "--python", python, str(folder)], what, keep=(lock,))
-        command = [uv, "pip", "install", "-q", "--python", str(folder / "bin/python"), *arguments]
-        run(command, "install the model's requirements", cwd=model, keep=(lock,))
+        uv = _uv(wheels.absolute())
+        python = _create(uv, folder, minor, lock)
+        command = [uv, "pip", "install", "-q", "--python", python, "--offline", "--no-index", "--no-deps"]
+        run_uv([*command, *map(str, files)], _INSTALLING, (lock,))
 
-    return str(once(cache_folder() / "environments" / f"py{minor}-{key}", install, "bin/python") / "bin/python")
-
-
-def needed_beside(lines: list[str]) -> list[str]:
-    """What the worker imports, and what MLflow 2 needs but does not say."""
-    mlflow = [line for line in lines if line.lower().startswith("mlflow")]
-    needed = ["numpy", "pandas"] if mlflow else ["numpy", "pandas", "mlflow"]
-    return [*needed, "sqlalchemy<2.1"] if any(line.startswith("mlflow==2.") for line in mlflow) else needed
+    folder = _folder(minor, [local_packages.identity(file) for file in files])
+    return str(once(folder, install, "bin/python") / "bin/python")
 
 
-def requirement_lines(
-    folder: str, file: str = "requirements.txt", constraints: bool = False, depth: int = 0
-) -> Iterator[str]:
-    if depth > MAX_INCLUDE_DEPTH:
-        raise RuntimeError(f"The model's requirements include each other over {MAX_INCLUDE_DEPTH} deep.")
-    for raw in Path(folder, file).read_text(encoding="utf-8-sig").splitlines():
-        line = f" {raw}".partition(" #")[0].strip()
-        flag, _, included = line.partition(" ")
-        if flag in ("-r", "-c") and Path(folder, included.strip()).is_file():
-            if flag == "-r" or constraints:
-                nested = requirement_lines(folder, included.strip(), constraints, depth + 1)
-                yield from (each if flag == "-r" else f"-c {each}" for each in nested)
-        elif line:
-            yield line
+def _from_index(model: Path, minor: str, needs: Needs, extra: tuple[str, ...] = ()) -> str:
+    def install(folder: Path, lock: int) -> None:
+        uv = _uv(None)
+        python = _create(uv, folder, minor, lock)
+        with tempfile.TemporaryDirectory(dir=folder) as work:
+            copied = local_packages.relocated(needs, model, lambda path: _copy(path, work))
+            resolver = Resolver(uv, copied, Path(work), ["--python", python], _INSTALLING, extra, (lock,))
+            resolver.run("install", "-c", str(resolver.pins()))
+
+    same = local_packages.relocated(needs, model, local_packages.identity)
+    content = [sorted(same.packages), sorted(same.constraints), same.options, same.build_dependencies, needs.beside()]
+    folder = _folder(minor, [*content, extra])
+    return str(once(_near(folder, needs.day) if needs.day else folder, install, "bin/python") / "bin/python")
 
 
-def _line_identity(model: Path, line: str) -> str:
-    return _file_identity(model / line) if os.path.isfile(model / line) else line
+def _copy(path: Path, work: str) -> str:
+    """A source tree is built where it lies, and that must not be the model's folder."""
+    if (path / "pyproject.toml").exists() or (path / "setup.py").exists():
+        path = shutil.copytree(path, Path(tempfile.mkdtemp(dir=work), "package"))
+    return path.as_uri()
 
 
-def _file_identity(path: Path) -> str:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        for block in iter(lambda: file.read(1 << 20), b""):
-            digest.update(block)
-    return f"{path.name} {digest.hexdigest()}"
+def _folder(minor: str, content: list[Any]) -> Path:
+    key = hashlib.sha256(json.dumps([os.uname().machine, content]).encode()).hexdigest()[:20]
+    return cache_folder() / "environments" / f"py{minor}-{key}"
 
 
-def cache_folder() -> Path:
-    if os.environ.get("MLFLOW_TRITON_CACHE"):
-        return Path(os.environ["MLFLOW_TRITON_CACHE"]).expanduser().absolute()
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "mlflow-triton")
-    with contextlib.suppress(OSError):
-        usual.mkdir(parents=True, exist_ok=True)
-    if os.access(usual, os.W_OK):
-        return usual
-    # Containers often run as a user without a home.
-    fallback = Path(tempfile.gettempdir(), f"mlflow-triton-{os.getuid()}")
-    fallback.mkdir(mode=0o700, exist_ok=True)
-    if fallback.lstat().st_uid != os.getuid():
-        raise RuntimeError(f"{fallback} belongs to another user. Set MLFLOW_TRITON_CACHE for the server.")
-    return fallback
+def _near(stem: Path, day: str) -> Path:
+    """The environment of this day, or of a day close to it. The first built is taken, so a restart takes the same."""
+    own = Path(f"{stem}-{day}")
+    if (own / _MARKER).exists():
+        return own
+    for marker in sorted(stem.parent.glob(f"{stem.name}-*/{_MARKER}"), key=os.path.getmtime):
+        apart = date.fromisoformat(marker.parent.name.removeprefix(f"{stem.name}-")) - date.fromisoformat(day)
+        if abs(apart.days) <= SHARED_WITHIN_DAYS:
+            return marker.parent
+    return own
+
+
+def _create(uv: str, folder: Path, minor: str, lock: int) -> str:
+    python = next(installed_pythons(minor), minor)  # failing that, uv downloads one
+    what = f"find Python {minor}, which the model needs. Install it on the server, or set env=<a Python>"
+    run_uv([uv, "venv", "-q", "--no-project", "--python", python, str(folder)], what, (lock,))
+    return str(folder / "bin/python")
 
 
 def once(folder: Path, make: Callable[[Path, int], None], proof: str) -> Path:
@@ -109,7 +111,7 @@ def once(folder: Path, make: Callable[[Path, int], None], proof: str) -> Path:
     """
     import fcntl
 
-    marker = folder / ".complete"
+    marker = folder / _MARKER
     if marker.exists() and (folder / proof).exists():
         return folder
     folder.parent.mkdir(parents=True, exist_ok=True)
@@ -130,12 +132,13 @@ def once(folder: Path, make: Callable[[Path, int], None], proof: str) -> Path:
 def _uv(wheels: Path | None) -> str:
     """uv, installed with pip if the server has none, as NVIDIA's container does not."""
     beside = os.path.join(os.path.dirname(sys.executable), "uv")  # when the client builds one, to compile
-    found = shutil.which(os.environ.get("MLFLOW_TRITON_UV") or "uv") or shutil.which(beside)
-    if found:
+    named = os.environ.get("MLFLOW_TRITON_UV") or "uv"
+    found = shutil.which(named) if os.path.dirname(named) else next(iter(on_path(named)), None)
+    if found := found or shutil.which(beside):
         return found
 
     def install(folder: Path, lock: int) -> None:
-        pip = shutil.which("pip3") or shutil.which("pip")
+        pip = next(iter(on_path("pip3") + on_path("pip")), None)
         if pip is None:
             raise RuntimeError("The server has neither uv nor pip. Install one, or set env=<a Python>.")
         source = ["--no-index", "--find-links", str(wheels / "installer")] if wheels else []

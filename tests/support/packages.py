@@ -1,0 +1,128 @@
+"""Tiny packages, an index that serves them, and models that require them."""
+
+import contextlib
+import functools
+import http.server
+import io
+import json
+import subprocess
+import sys
+import tarfile
+import threading
+import zipfile
+
+import yaml
+
+from .models import new_path, write_files
+
+OWN = f"{sys.version_info[0]}.{sys.version_info[1]}"
+
+
+def wheel(name, version, requires=(), origin=""):
+    """Its file name and its content. Its module says where it comes from."""
+    info, content = f"{name}-{version}.dist-info", io.BytesIO()
+    metadata = [f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}", *(f"Requires-Dist: {r}" for r in requires)]
+    with zipfile.ZipFile(content, "w") as archive:
+        archive.writestr(f"{name}.py", f"ORIGIN = {origin!r}\n")
+        archive.writestr(f"{info}/METADATA", "\n".join(metadata) + "\n")
+        archive.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+        archive.writestr(f"{info}/RECORD", "")
+    return f"{name}-{version}-py3-none-any.whl", content.getvalue()
+
+
+def source_tree(name, proof, origin=""):
+    """The files of a package whose build creates `proof`, and a file in its own folder."""
+    file, content = wheel(name, "1.0", origin=origin)
+    backend = (
+        f"import pathlib\npathlib.Path({str(proof)!r}).touch()\npathlib.Path('built').touch()\n"
+        "def build_wheel(folder, *rest, **more):\n"
+        f"    pathlib.Path(folder, {file!r}).write_bytes({content!r})\n    return {file!r}\n"
+        "build_editable = build_wheel\n"
+    )
+    project = '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]\n'
+    return {"pyproject.toml": project, "backend.py": backend}
+
+
+def sdist(name, proof):
+    content = io.BytesIO()
+    with tarfile.open(fileobj=content, mode="w:gz") as archive:
+        for path, text in source_tree(name, proof).items():
+            member = tarfile.TarInfo(f"{name}-1.0/{path}")
+            member.size = len(text)
+            archive.addfile(member, io.BytesIO(text.encode()))
+    return f"{name}-1.0.tar.gz", content.getvalue()
+
+
+class Index:
+    """A package index on loopback. It gives the upload time of the files that have a day."""
+
+    def __init__(self):
+        self.files, self.asked = {}, []
+        self.server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(_Handler, self))
+        self.root = f"http://127.0.0.1:{self.server.server_port}"
+        self.url = f"{self.root}/simple"
+
+    def add(self, file, day=None):
+        self.files[file[0]] = file[1], day
+        return f"{self.root}/files/{file[0]}"
+
+    def page(self, project):
+        files = [
+            {"filename": name, "url": f"/files/{name}", "hashes": {}}
+            | ({"upload-time": f"{day}T12:00:00Z"} if day else {})
+            for name, (_, day) in self.files.items()
+            if name.startswith(f"{project}-")
+        ]
+        return files and json.dumps({"meta": {"api-version": "1.1"}, "name": project, "files": files}).encode()
+
+    def __enter__(self):
+        threading.Thread(target=self.server.serve_forever, args=(0.01,), daemon=True).start()
+        return self
+
+    def __exit__(self, *error):
+        self.server.shutdown()
+        self.server.server_close()
+
+
+class _Handler(http.server.BaseHTTPRequestHandler):
+    def __init__(self, index, *rest):
+        self.index = index
+        super().__init__(*rest)
+
+    def do_GET(self):
+        self.index.asked.append(f"{self.path} {self.headers}")
+        name = self.path.rstrip("/").rpartition("/")[2]
+        is_file = name in self.index.files
+        body = self.index.files[name][0] if is_file else self.index.page(name) or b""
+        self.send_response(200 if body else 404)
+        self.send_header("Content-Type", "application/zip" if is_file else "application/vnd.pypi.simple.v1+json")
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        if self.command == "GET":
+            with contextlib.suppress(ConnectionError):  # uv hangs up on a server that takes no ranges
+                self.wfile.write(body)
+
+    do_HEAD = do_GET
+
+    def log_message(self, *message):
+        pass
+
+
+def requiring(parent, requirements, files=None, day="2024-03-01", python=f"{OWN}.0", **metadata):
+    """A model folder that is good for building its environment, and for a dry run."""
+    flavor = {"loader_module": "nothing", "python_version": python}
+    mlmodel = {"flavors": {"python_function": flavor}, "utc_time_created": f"{day} 08:00:00.000000"}
+    own = {"MLmodel": yaml.safe_dump({**mlmodel, "metadata": metadata})}
+    if requirements is not None:
+        own["requirements.txt"] = requirements
+    return write_files(new_path(parent), {**own, **(files or {})})
+
+
+def installed(python):
+    script = "import importlib.metadata as m, json; print(json.dumps({d.name: d.version for d in m.distributions()}))"
+    return json.loads(subprocess.check_output([python, "-I", "-c", script]))
+
+
+def origin(python, module):
+    script = f"import {module}; print({module}.ORIGIN)"
+    return subprocess.check_output([python, "-I", "-c", script], text=True).strip()
