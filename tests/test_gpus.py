@@ -114,5 +114,5 @@ def test_a_cpu_flavor_stores_no_option_and_an_update_changes_nothing(client, nam
 
 
 def test_a_gpu_that_the_server_lacks_is_refused(client, name, models):
-    with pytest.raises(LoadFailed, match="(?i)gpu"):
+    with pytest.raises(LoadFailed, match="unsupported gpu id 99"):
         client.create_deployment(name, models["onnx"], config={"gpus": 99})

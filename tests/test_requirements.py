@@ -235,6 +235,12 @@ def test_requirements_are_read_as_pip_reads_them(tmp_path, encoding):
     assert installed(build(requiring(tmp_path, text.encode(encoding), files)))["lib"] == "2.0"
 
 
+@pytest.mark.parametrize(("text", "limit"), [("a" * 70_000, "65,536 characters"), ("a\n" * (3 << 20), "4 MB")], ids=len)
+def test_requirements_past_the_limits_are_refused(tmp_path, dry_run, text, limit):
+    with pytest.raises(InvalidInput, match=limit):
+        dry_run(requiring(tmp_path, text))
+
+
 def test_a_wrong_hash_stops_the_build(tmp_path):
     with pytest.raises(RuntimeError, match="(?i)hash mismatch"):
         build(requiring(tmp_path, f"lib==1.0 \\\n  --hash=sha256:{'0' * 64}"))
@@ -297,6 +303,15 @@ def test_a_mirror_without_upload_times_gives_its_newest(tmp_path, versions, inde
 def test_an_extra_index_without_upload_times_leaves_the_rest_as_of_the_day(tmp_path, other):
     other.add(wheel("private", "1.0", ["lib"]))
     assert installed(build(requiring(tmp_path, f"--extra-index-url {other.url}\nprivate")))["lib"] == "1.0"
+
+
+def test_our_converters_are_todays_and_leave_the_models_packages_alone(tmp_path, index):
+    index.add(wheel("converter", "1.0", ["lib", "helper"]), "2025-01-01")
+    index.add(wheel("helper", "1.0"), "2024-01-01")
+    index.add(wheel("helper", "2.0"), "2025-01-01")
+    found = installed(environments.build(requiring(tmp_path, "lib"), OWN, extra=("converter",)))
+    assert found["helper"] == "2.0"
+    assert found["lib"] == "1.0"
 
 
 def test_models_of_one_week_share_an_environment(tmp_path):

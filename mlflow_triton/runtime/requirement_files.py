@@ -16,7 +16,7 @@ from urllib.parse import unquote
 
 MAX_FILE_BYTES = 4 << 20
 MAX_INCLUDE_DEPTH = 16
-MAX_REQUIREMENT_CHARS = 4096
+MAX_LINE_CHARS = 65536
 
 INCLUDES = ("--requirement", "--constraint")
 SOURCES = ("--index-url", "--extra-index-url", "--find-links")
@@ -113,7 +113,9 @@ def flatten(model: Path, text: str) -> Iterator[str]:
 
 def _lines(text: str) -> Iterator[str]:
     uncommented = (re.split(r"(?:^|\s)#", line)[0].strip() for line in text.replace("\0", "").splitlines())
-    for line in re.sub(r"\\+(\n|$)", " ", "\n".join(uncommented)).splitlines():
+    for line in re.sub(r"\\(\n|$)", " ", "\n".join(uncommented)).splitlines():
+        if len(line) > MAX_LINE_CHARS:
+            raise RuntimeError(f"A line of the model's requirements is longer than {MAX_LINE_CHARS:,} characters.")
         requirement, *rest = re.split(r"(?:^|\s)(?=-)", line, maxsplit=1)
         hashes = ""
         for flag, value in _options("".join(rest)):
@@ -123,8 +125,6 @@ def _lines(text: str) -> Iterator[str]:
                 requirement = value
             else:
                 yield f"{flag} {value}".strip()
-        if len(requirement) > MAX_REQUIREMENT_CHARS:
-            raise RuntimeError(f"One of the model's requirements is longer than {MAX_REQUIREMENT_CHARS} characters.")
         if requirement.strip():
             yield requirement.strip() + hashes
 

@@ -6,7 +6,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime, timezone
 from pathlib import Path
 
@@ -86,7 +86,10 @@ class Resolver:
             return
         end = f"{day}T23:59:59Z"
         named = [parse(line) for line in [*needs.packages, *needs.constraints, *needs.build_dependencies]]
-        free = {each.name for each in named if each.pin} | {parse(line).name for line in self.extra} | self._undated()
+        dated = self._has_upload_times()
+        free = {each.name for each in named if each.pin} | {name for name in dated if not dated[name]}
+        if self.extra:  # today's tools need today's dependencies
+            free |= dated.keys() - replace(self, extra=())._has_upload_times().keys()
         mlflow = needs.mlflow()
         if day >= _FIRST_DAY_OF_A_TESTED_MLFLOW or (mlflow and mlflow.pin):
             yield [f"--exclude-newer={end}", *(f"--exclude-newer-package={name}=false" for name in sorted(free))]
@@ -94,14 +97,14 @@ class Resolver:
         if limited := {parse(line).name for line in needs.packages} - free - {"", *MLFLOW}:
             yield [f"--exclude-newer-package={name}={end}" for name in sorted(limited)]
 
-    def _undated(self) -> set[str]:
-        """The packages whose index gives no upload times. Under a date limit, uv would pass that index over."""
+    def _has_upload_times(self) -> dict[str, bool]:
+        """For each package, whether its index gives them. Under a date limit, uv passes over one that does not."""
         try:
             lock = self.run("compile", "--format=pylock.toml")
         except RuntimeError:
-            return set()  # the last attempt reports why
+            return {}  # the last attempt reports why
         packages = re.findall(r'^\[\[packages\]\]\nname = "(.+)"\n((?:.+\n)*)', lock, re.MULTILINE)
-        return {name for name, files in packages if "upload-time = " not in files}
+        return {name: "upload-time = " in files for name, files in packages}
 
 
 def _is_pinned(line: str) -> bool:
