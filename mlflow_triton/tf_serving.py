@@ -18,10 +18,11 @@ from google.protobuf import text_format
 from mlflow.models import Model, ModelSignature
 from mlflow.types import Schema, TensorSpec
 
-from . import flavor, options, saved_models, sources
+from . import flavor, options, saved_models, sources, text
 from .errors import InvalidInput
 from .model_config import Port
 from .protobufs import message_class
+from .runtime import BadInput
 from .transports.tensors import DTYPES
 
 log = logging.getLogger(__name__)
@@ -77,9 +78,8 @@ def _batching_file(path: Path) -> dict[str, int]:
     try:
         with path.open("rb") as file:
             content = file.read(1 << 20)
-        text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace")
-        text_format.Parse(text, message, allow_unknown_field=True)
-    except (text_format.ParseError, RecursionError) as error:
+        text_format.Parse(text.decode(content, path), message, allow_unknown_field=True)
+    except (text_format.ParseError, BadInput, RecursionError) as error:
         raise InvalidInput(f"{path} is not a TF Serving batching file: {error}") from error
     found = {field.name: number.value for field, number in message.ListFields()}
     if not found:
@@ -93,10 +93,10 @@ def deployment_options(batching_file: Path | None) -> dict[str, int]:
     switched_off = os.environ.get("SAGEMAKER_TFS_ENABLE_BATCHING", "").lower() == "false"
     for name in (*([] if switched_off else _BATCHING), *_THREADS):
         variable = f"SAGEMAKER_TFS_{name.upper()}"
-        text = os.environ.get(variable, "").strip()
-        if text and not text.isdecimal():
-            raise InvalidInput(f"{variable} must be a whole number, not {text!r}.")
-        given.update({name: int(text)} if text else {})
+        value = os.environ.get(variable, "").strip()
+        if value and not value.isdecimal():
+            raise InvalidInput(f"{variable} must be a whole number, not {value!r}.")
+        given.update({name: int(value)} if value else {})
     given.update(_batching_file(batching_file) if batching_file else {})
     size = given.get("max_batch_size", _SAGEMAKER_BATCH_SIZE if given.keys() & set(_BATCHING) else 0)
     mapped = {

@@ -9,6 +9,9 @@ from typing import Any
 import click
 
 from ..inference.images import SCALINGS
+from ..inference.results import dumps
+from ..runtime import BadInput
+from ..text import check_encoding, printable
 
 target_option = click.option(
     "-t", "--target", default="triton", show_default=True, help="triton, triton://ADDRESS or triton:/local."
@@ -23,12 +26,20 @@ def _json_object(context: click.Context, parameter: click.Parameter, text: str |
         raise click.BadParameter('it must be a JSON object, such as {"threshold": 0.7}') from error
 
 
+def _encoding(context: click.Context, parameter: click.Parameter, name: str | None) -> str | None:
+    try:
+        return name and check_encoding(name)
+    except BadInput as error:
+        raise click.BadParameter(str(error)) from error
+
+
 def reading_options(command: Callable[..., None]) -> Callable[..., None]:
     """The options of the commands that score files."""
     for option in (
         click.option("--params", callback=_json_object, help="The model's params, as a JSON object."),
         click.option("--header/--no-header", default=None, help="Whether CSV files have one. Default: detected."),
         click.option("--date-format", help="How dates are written, such as %d/%m/%Y."),
+        click.option("--encoding", callback=_encoding, help="Of text files, such as windows-1251. Default: detected."),
         click.option("--scaling", type=click.Choice(list(SCALINGS)), default="none", help="How to scale pixels."),
         click.option("--top-k", type=click.IntRange(1), help="Give the best classes, with score, index and label."),
     ):
@@ -37,11 +48,11 @@ def reading_options(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def print_json(value: Any) -> None:
-    click.echo(json.dumps(value, indent=2))
+    click.echo(dumps(value, indent=2))
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
-    cells = [[" ".join(str(cell or "").split()) for cell in row] for row in (header, *rows)]
+    cells = [[printable(" ".join(str(cell or "").split())) for cell in row] for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*cells)]
     for row in cells:
         click.echo("  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip())

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-import json
+import functools
 from pathlib import Path
 from typing import IO, Any
 
 import click
 
 from ..deployments import TritonPlugin
-from ..errors import InvalidInput, translated
+from ..errors import InvalidInput, ModelFailed, translated
 from ..files import readers
 from ..files.pieces import Reading
 from ..inference import results
 from ..runtime import BadInput
+from ..text import warn_about
 from .common import json_option, reading_options, target_option
 
 PIECE_BYTES = 64 << 20
@@ -39,6 +40,7 @@ def predict(
     as_json: bool,
     header: bool | None,
     date_format: str | None,
+    encoding: str | None,
     scaling: str,
     params: dict[str, Any] | None,
     outputs: str | None,
@@ -57,14 +59,28 @@ def predict(
     lines = []
     if pictures:
         for file, answer in client.predict_images(name, pictures, scaling, params=params, **options).items():
-            lines.append(
-                json.dumps(
-                    {"file": file, "outputs" if isinstance(answer, dict) else "predictions": results.jsonable(answer)}
-                )
-            )
-    for path in () if pictures else files:
+            key = "outputs" if isinstance(answer, dict) else "predictions"
+            lines.append(results.dumps({"file": file, key: results.jsonable(answer)}))
+
+    def model_takes(data: Any) -> bool:
         try:
-            data, own = readers.read_whole(path, Reading(model, PIECE_BYTES, header=header, date_format=date_format))
+            client.predict(name, data, params=params, **options)
+        except (InvalidInput, ModelFailed):
+            return False
+        return True
+
+    for path in () if pictures else files:
+        reading = Reading(
+            model,
+            PIECE_BYTES,
+            header=header,
+            date_format=date_format,
+            encoding=encoding,
+            warn=functools.partial(warn_about, path),
+            model_takes=model_takes,
+        )
+        try:
+            data, own = readers.read_whole(path, reading)
             lines.append(
                 client.predict(name, data, params={**(own or {}), **(params or {})} or None, **options).to_json()
             )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import base64
-import datetime as dt
 import decimal
 import json
 import re
@@ -13,6 +12,8 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+
+from . import dates
 
 MISSING = (
     "",
@@ -39,15 +40,13 @@ _BOOLEANS = {
 }
 _NUMBER = re.compile(r"[+-]?(([0-9]+\.?[0-9]*|\.[0-9]+)(e[+-]?[0-9]{1,4})?|inf|infinity)", re.IGNORECASE)
 _GROUPED = re.compile(r"([+-]?[1-9][0-9]{0,2}(?P<mark>[,. '’\u00a0\u202f])[0-9]{3}(?:(?P=mark)[0-9]{3})*)([.,][0-9]+)?")
-_DAY_OR_MONTH_FIRST = re.compile(r"([0-9]{1,2})([/.-])([0-9]{1,2})\2([0-9]{2,4})\b(.*)")
-_YEAR_FIRST = re.compile(r"[0-9]{4}([/.-])[0-9]{1,2}\1[0-9]{1,2}\b.*|[0-9]{8}(T.*)?")
-_MONTH_BY_NAME = re.compile(r"(?=.*[A-Za-z]{3})(?=.*\b[0-9]{4}\b)(?=.*\b[0-9]{1,2}(?:st|nd|rd|th)?\b).*")
 
 
 @dataclass(frozen=True)
 class Style:
     decimal_comma: bool = False
     date_format: str | None = None
+    date_order: dates.Order | None = None
 
 
 def is_missing(text: str) -> bool:
@@ -70,27 +69,7 @@ def number_text(text: str, decimal_comma: bool) -> str:
     return text
 
 
-def _moment(text: str, date_format: str | None) -> pd.Timestamp:
-    text = text.strip()
-    if date_format:
-        moment = pd.Timestamp(dt.datetime.strptime(text, date_format))
-    elif found := _DAY_OR_MONTH_FIRST.fullmatch(text):
-        first, second = int(found[1]), int(found[3])
-        if len(found[4]) < 4 or (first != second and max(first, second) <= 12):
-            raise ValueError("the date is ambiguous; write it as YYYY-MM-DD, or give --date-format")
-        moment = pd.Timestamp(f"{found[4]}-{min(first, second)}-{max(first, second)}{found[5]}")
-    elif found := _YEAR_FIRST.fullmatch(text.replace("T", " ", 1) if len(text) > 10 and text[10] == "T" else text):
-        if found[1] and int(text.split(found[1])[1]) > 12:
-            raise ValueError("its month is above 12")
-        moment = pd.Timestamp(text)
-    elif _MONTH_BY_NAME.fullmatch(text):
-        moment = pd.Timestamp(text)
-    else:
-        raise ValueError("it is not a date; write it as YYYY-MM-DD, or give --date-format")
-    return (moment.tz_convert(None) if moment.tzinfo else moment).as_unit("ns")
-
-
-def read(text: str, kind: str, style: Style) -> Any:
+def read(text: str, kind: str, style: Style, column: object = None) -> Any:
     """Raises ValueError with the reason."""
     if kind == "text":
         return text or None
@@ -103,7 +82,7 @@ def read(text: str, kind: str, style: Style) -> Any:
     if kind == "json":
         return json.loads(text)
     if kind == "datetime":
-        return _moment(text, style.date_format)
+        return dates.read(text, column, style.date_format, style.date_order)
     if kind == "bool":
         if text.strip().lower() not in _BOOLEANS:
             raise ValueError("it is neither true nor false")

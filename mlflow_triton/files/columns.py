@@ -117,15 +117,19 @@ def _places(same: Callable[[object], str], header: tuple[object, ...]) -> dict[s
     return places
 
 
-def find(name: object, header: Sequence[object]) -> int | None:
+def places_of(name: object, header: Sequence[object]) -> list[int]:
     """Where a column is: by its exact name, or else whatever its case, spacing and punctuation."""
     for same in (str, _folded, _plain):
-        places = _places(same, tuple(header)).get(same(name), [])
-        if len(places) > 1:
-            raise BadInput(f"The column {name!r} is there twice: {[header[place] for place in places]}.")
-        if places:
-            return places[0]
-    return None
+        if places := _places(same, tuple(header)).get(same(name)):
+            return places
+    return []
+
+
+def find(name: object, header: Sequence[object]) -> int | None:
+    places = places_of(name, header)
+    if len(places) > 1:
+        raise BadInput(f"The column {name!r} is there twice: {[header[place] for place in places]}.")
+    return places[0] if places else None
 
 
 def match(columns: Columns, header: Sequence[object], keep: Sequence[str]) -> tuple[dict[int, Column], dict[str, int]]:

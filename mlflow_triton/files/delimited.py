@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -14,27 +14,55 @@ import pyarrow as pa
 import pyarrow.csv
 
 from ..runtime import BadInput
-from . import cells, columns, dialects, text
+from ..text import SAMPLE_BYTES
+from . import cells, columns, dates, dialects, lines
 from .dialects import Dialect
 from .pieces import Piece, Reading, Rows
 
 _MISSING = sorted({form for word in cells.MISSING for form in (word, word.upper(), word.title())} | {"NaN"})
+MAX_EMPTY_BYTES = 64 << 20
 
 
 def pieces(file: BinaryIO, reading: Reading, delimiter: str = ",") -> Iterator[Piece]:
-    source, wanted = text.chunks(file, reading.max_bytes), columns.of(reading.model)
+    source, wanted = lines.chunks(file, reading), columns.of(reading.model)
     start = next(source, b"")
     while start.count(b"\n") < 3 and len(start) <= reading.max_bytes and (more := next(source, b"")):
         start += more
-    whole_lines = start[: text.last_line_end(start)] if len(start) >= text.SAMPLE_BYTES // 4 else start
-    dialect = dialects.detect(text.as_utf8(whole_lines or start).decode(), wanted, reading, delimiter)
+    sample = start[: lines.last_line_end(start)] if len(start) >= SAMPLE_BYTES // 4 else start
+    dialect = dialects.detect((sample or start).decode(), wanted, reading, delimiter)
     if dialect is None:
         return
     rest = b"".join(start.split(b"\n", dialect.skipped_lines)[dialect.skipped_lines :])
     last_end = functools.partial(_last_record_end, delimiter=dialect.delimiter + " " * dialect.spaced)
-    found = text.blocks(itertools.chain([rest], source), reading.max_bytes, last_end, dialect.skipped_lines + 1)
-    for line, block in itertools.chain([next(found, (1, b""))], found):
-        yield functools.partial(_parse, block, line, dialect, wanted)
+    found = lines.blocks(itertools.chain([rest], source), reading, last_end, dialect.skipped_lines + 1)
+
+    @functools.cache
+    def takes_empty() -> bool:
+        values, _, bad = _cell_by_cell([[""] * dialect.width], dialect)
+        return not bad and reading.model_takes(_for_model(values, dialect, wanted))
+
+    for line, block, is_end in _with_empty_end_apart(itertools.chain([next(found, (1, b""))], found), dialect):
+        yield functools.partial(_parse, block, line, dialect, wanted, (lambda: False) if is_end else takes_empty)
+
+
+def _with_empty_end_apart(blocks: Iterator[lines.Block], dialect: Dialect) -> Iterator[tuple[int, bytes, bool]]:
+    """Spreadsheets end a file with lines of delimiters. Such lines wait here until it is known what follows."""
+    waiting: list[lines.Block] = []
+    is_first = True
+    for line, block in blocks:
+        end = len(block.rstrip(f"{dialect.delimiter} \t\n".encode()))
+        end = (block.find(b"\n", end) + 1 or len(block)) if end else 0
+        if end:
+            yield from ((*each, False) for each in waiting)
+            waiting = []
+        if end or is_first:
+            yield line, block[:end], False
+        if block[end:].strip(b"\n"):
+            waiting.append((line + block.count(b"\n", 0, end), block[end:]))
+        if sum(len(each) for _, each in waiting) > MAX_EMPTY_BYTES:
+            raise BadInput(f"From line {waiting[0][0]}, over {MAX_EMPTY_BYTES >> 20} MB of lines have no values.")
+        is_first = False
+    yield from ((*each, True) for each in waiting)
 
 
 def _open_quote(block: bytes, end: int, delimiter: str) -> int | None:
@@ -47,31 +75,49 @@ def _open_quote(block: bytes, end: int, delimiter: str) -> int | None:
 
 
 def _last_record_end(block: bytes, delimiter: str) -> int:
-    end = text.last_line_end(block)
+    end = lines.last_line_end(block)
     while (opened := _open_quote(block, end, delimiter)) is not None:
         end = block.rfind(b"\n", 0, opened) + 1
     return end
 
 
-def _parse(block: bytes, line: int, dialect: Dialect, wanted: columns.Columns) -> Rows:
-    block = text.as_utf8(block, line)
+def _parse(block: bytes, line: int, dialect: Dialect, wanted: columns.Columns, takes_empty: Callable[[], bool]) -> Rows:
     opened = _open_quote(block, len(block), dialect.delimiter + " " * dialect.spaced)
     if opened is not None:
         line += block.count(b"\n", 0, opened)
         raise BadInput(f"The quote that opens at line {line} never closes.")
 
+    def is_record(row: list[str]) -> bool:
+        if not dialects.is_empty(row):
+            return True
+        is_blank = dialect.width == 1 and any(each.kind != "text" for each in dialect.places.values())
+        return len(row) == dialect.width and not is_blank and takes_empty()
+
     @functools.cache
-    def slowly() -> tuple[list[dialects.Record], list[str]]:
-        return dialects.records(block.decode(), dialect.delimiter, dialect.spaced), block.decode().split("\n")
+    def slowly() -> tuple[list[dialects.Record], int]:
+        """The records, and how many lines without values were left out."""
+        found = list(dialects.records(block.decode(), dialect.delimiter, dialect.spaced, line))
+        records = [each for each in found if is_record(each[2])]
+        return records, len(found) - len(records)
+
+    texts = functools.cache(lambda: block.decode().split("\n"))
 
     def locate(row: int) -> tuple[str, str]:
-        (first, last, _), lines = slowly()[0][row], slowly()[1]
-        return f"line {line + first - 1}", "\n".join(lines[first - 1 : last])
+        first, last, _ = slowly()[0][row]
+        return f"line {line + first - 1}", "\n".join(texts()[first - 1 : last])
 
-    values, kept, bad = _with_arrow(block, dialect) or _cell_by_cell([row for *_, row in slowly()[0]], dialect)
+    parsed, empty_lines = _with_arrow(block, dialect), 0
+    if parsed is None:
+        records, empty_lines = slowly()
+        parsed = _cell_by_cell([row for *_, row in records], dialect)
+    values, kept, bad = parsed
+    data = _for_model(values, dialect, wanted)
+    return Rows(len(values) + len(bad), data, locate, bad, pa.table(kept) if kept else None, dialect, empty_lines)
+
+
+def _for_model(values: pd.DataFrame, dialect: Dialect, wanted: columns.Columns) -> Any:
     names = [position if each.name is None else each.name for position, each in enumerate(dialect.places.values())]
-    frame = values.set_axis(names, axis=1)
-    return Rows(len(frame) + len(bad), wanted.shaped(frame), locate, bad, pa.table(kept) if kept else None, dialect)
+    return wanted.shaped(values.set_axis(names, axis=1))
 
 
 Parsed = tuple[pd.DataFrame, dict[str, Any], dict[int, str]]
@@ -86,6 +132,8 @@ def _with_arrow(block: bytes, dialect: Dialect) -> Parsed | None:
     ):
         return None
     if dialect.spaced and (dialect.kept or "text" in kinds.values()):  # pyarrow trims only numbers
+        return None
+    if dialect.width == 1 and b"\r" in block:  # pyarrow would make two records of one
         return None
     special = {"text": pa.string(), "datetime": pa.timestamp("ns")}
     types = {str(place): special.get(kind) or pa.from_numpy_dtype(np.dtype(kind)) for place, kind in kinds.items()}
@@ -102,7 +150,7 @@ def _with_arrow(block: bytes, dialect: Dialect) -> Parsed | None:
                 column_types=types,
                 include_columns=list(types),
                 null_values=_MISSING,
-                decimal_point=".,"[dialect.style.decimal_comma],
+                decimal_point="," if dialect.style.decimal_comma else ".",
             ),
         )
 
@@ -115,7 +163,7 @@ def _with_arrow(block: bytes, dialect: Dialect) -> Parsed | None:
     arrays = [table[str(place)] for place in kinds]
     whole = (array for array, kind in zip(arrays, kinds.values()) if kind.startswith(("int", "uint", "bool")))
     numbers = [array for array, kind in zip(arrays, kinds.values()) if kind != "text"]
-    # An empty row is no record, and pyarrow would give it missing values.
+    # A line without values may be no record, and pyarrow would give it missing values.
     may_be_empty = all(array.null_count for array in numbers) and re.search(
         rb'(?m)^[ \t"%b]+$' % re.escape(dialect.delimiter.encode()), block
     )
@@ -146,7 +194,10 @@ def _cell_by_cell(records: list[list[str]], dialect: Dialect) -> Parsed:
         values = []
         for place, column in dialect.places.items():
             try:
-                values.append(cells.read(record[place], column.kind, dialect.style))
+                label = place + 1 if column.name is None else column.name
+                values.append(cells.read(record[place], column.kind, dialect.style, label))
+            except dates.MixedOrder:
+                raise
             except (ValueError, ArithmeticError, RecursionError) as error:
                 name = f"Column {place + 1}" if column.name is None else f"The column {column.name!r}"
                 bad[number] = f"{name} holds {record[place][:80]!r}: {error}."

@@ -8,15 +8,13 @@ import csv
 import dataclasses
 import io
 import itertools
-import logging
 import re
+from collections.abc import Iterator
 
 from ..runtime import BadInput
 from . import cells, columns
 from .columns import Column, Columns
 from .pieces import Reading
-
-log = logging.getLogger(__name__)
 
 MAX_TITLE_ROWS = 50
 SAMPLE_ROWS = 1000
@@ -37,19 +35,29 @@ class Dialect:
     """Whether a space follows each delimiter."""
 
 
-def records(text: str, delimiter: str, spaced: bool = False) -> list[Record]:
-    """Those that are not empty."""
+def records(text: str, delimiter: str, spaced: bool = False, first_line: int = 1) -> Iterator[Record]:
+    """All but blank lines. `first_line` is for errors."""
     csv.field_size_limit(max(csv.field_size_limit(), len(text) + 1))
     reader = csv.reader(io.StringIO(text, newline="\n"), delimiter=delimiter, skipinitialspace=spaced)
-    found, last = [], 0
+    last = 0
     try:
         for row in reader:
-            if any(map(str.strip, row)) or (row == [""]):  # pandas writes a lone missing value as ""
-                found.append((last + 1, reader.line_num, row))
+            if row:
+                yield last + 1, reader.line_num, row
             last = reader.line_num
     except csv.Error as error:
-        raise BadInput(f"It is not valid CSV: {error}") from error
-    return found
+        line = first_line + reader.line_num - 1
+        raise BadInput(f"Line {line} has a carriage return outside quotes, or a NUL. Quote such cells.") from error
+
+
+def is_empty(row: list[str]) -> bool:
+    """Whether it holds only delimiters and spaces. pandas writes a lone missing value as "", which is a value."""
+    return row != [""] and not any(map(str.strip, row))
+
+
+def _filled(sample: str, delimiter: str, spaced: bool = False) -> list[Record]:
+    filled = (each for each in records(sample, delimiter, spaced) if not is_empty(each[2]))
+    return list(itertools.islice(filled, SAMPLE_ROWS))
 
 
 def _usual_width(rows: list[Record]) -> tuple[int, int]:
@@ -59,7 +67,16 @@ def _usual_width(rows: list[Record]) -> tuple[int, int]:
 
 
 def _names_in(row: list[str], wanted: Columns) -> int:
-    return sum(columns.find(each.name, row) is not None for each in wanted.each) if wanted.named else 0
+    return sum(bool(columns.places_of(each.name, row)) for each in wanted.each) if wanted.named else 0
+
+
+def _as_header(row: list[str], line: int, wanted: Columns) -> tuple[int, int, int]:
+    """How well a row does as the header. Names match whatever their punctuation, which a wrong delimiter leaves in."""
+    names = _names_in(row, wanted)
+    if not names:
+        return 0, 0, 0
+    spelt_so = {cell.strip(" ").casefold() for cell in row} & {str(each.name).casefold() for each in wanted.each}
+    return names, len(spelt_so), -line
 
 
 def _is_value(text: str) -> bool:
@@ -74,14 +91,16 @@ def _is_value(text: str) -> bool:
 
 def detect(sample: str, wanted: Columns, reading: Reading, preferred: str) -> Dialect | None:
     """None if the file has no records."""
-    readings = {each: records(sample, each)[:SAMPLE_ROWS] for each in dict.fromkeys([preferred, ",", ";", "\t", "|"])}
+    readings = {each: _filled(sample, each) for each in dict.fromkeys([preferred, ",", ";", "\t", "|"])}
     if not all(readings.values()):
         return None
 
     def merit(delimiter: str) -> tuple[object, ...]:
         rows = readings[delimiter]
-        (width, count), names = _usual_width(rows), max(_names_in(row, wanted) for *_, row in rows[:MAX_TITLE_ROWS])
-        fits = width - len(reading.keep) == len(wanted.each) or width == len(wanted.each)
+        width, count = _usual_width(rows)
+        names = max(_as_header(row, line, wanted) for line, _, row in rows[:MAX_TITLE_ROWS])
+        has_index = len(rows[0][2]) == width and not rows[0][2][0]  # pandas gives it no name
+        fits = len(wanted.each) in (width, width - len(reading.keep), width - has_index)
         # Decimal commas split a row evenly too, so the rarer delimiter wins a tie.
         return names, fits, width > 1, count, width > 1 and delimiter != ","
 
@@ -89,7 +108,7 @@ def detect(sample: str, wanted: Columns, reading: Reading, preferred: str) -> Di
     rows = readings[delimiter]
     position, has_header = _first_row(rows, wanted, reading)
     spaced = len(rows[position][2]) > 1 and all(cell.startswith(" ") for cell in rows[position][2][1:])
-    rows = records(sample, delimiter, spaced)[:SAMPLE_ROWS] if spaced else rows
+    rows = _filled(sample, delimiter, spaced) if spaced else rows
     first, last, row = rows[position]
     body = [each for *_, each in rows[position + has_header :]]
     if has_header:
@@ -104,12 +123,13 @@ def detect(sample: str, wanted: Columns, reading: Reading, preferred: str) -> Di
         for each in body
         if place < len(each) and column.kind[:3] in ("flo", "int", "uin", "")
     ]
-    style = cells.Style(_has_decimal_commas(numbers, delimiter), reading.date_format)
+    style = cells.Style(_has_decimal_commas(numbers, delimiter), reading.date_format, reading.date_order)
     if not (wanted.each or wanted.kind):
-        log.warning("The model has no signature, so the columns' types are guessed from the first rows.")
+        reading.warn("The model has no signature, so the columns' types are guessed from the first rows.")
         for place, column in places.items():
             places[place] = Column(column.name, cells.guess([each[place] for each in body if place < len(each)], style))
-    return Dialect(delimiter, last if has_header else first - 1, has_header, len(row), places, kept, style, spaced)
+    skipped_lines = last if has_header else first - 1 if position else 0
+    return Dialect(delimiter, skipped_lines, has_header, len(row), places, kept, style, spaced)
 
 
 def _first_row(rows: list[Record], wanted: Columns, reading: Reading) -> tuple[int, bool]:
@@ -117,7 +137,7 @@ def _first_row(rows: list[Record], wanted: Columns, reading: Reading) -> tuple[i
     top = [row for *_, row in rows[:MAX_TITLE_ROWS]]
     names = [_names_in(row, wanted) for row in top]
     if reading.header is not False and max(names):
-        return names.index(max(names)), True
+        return _named_header(rows, names.index(max(names)), wanted, reading), True
     width = _usual_width(rows)[0]
 
     def is_title(row: list[str]) -> bool:
@@ -125,20 +145,58 @@ def _first_row(rows: list[Record], wanted: Columns, reading: Reading) -> tuple[i
         return width > 1 and not any(map(_is_value, filled[:1])) and (len(filled) == 1 or len(row) * 2 <= width)
 
     position = 0 if reading.header is False else len(list(itertools.takewhile(is_title, top[:-1])))
-    if reading.header is not None:
-        return position, reading.header
     row, below = top[position], top[position + 1 :]
     if position and any(_is_value(cell) for cell in row if cell.strip()):
-        position = 0 if len(top[0]) == width else position  # with no header under it, it was a bad record
+        # With no header under it, it was no title: a record with gaps, or a header such as pandas' ",a".
+        is_index_header = len(top[0]) == width == 2 and not top[0][0] and len(wanted.each) == 1
+        return 0 if len(top[0]) == width else position, bool(reading.header) or is_index_header
+    if reading.header is not None:
+        return position, reading.header
+    if row == [""]:
         return position, False
-    if row == [str(number) for number in range(len(row))] and any("." in cell for each in below for cell in each):
-        return position, True  # pandas' header for unnamed columns
+    if row == [str(number) for number in range(len(row))]:  # pandas' header for unnamed columns
+        has_header = any("." in cell for each in below for cell in each)
+        role, flag = ("the header", "--no-header") if has_header else ("a record", "--header")
+        reading.warn(f"Its first row, {row[:5]}, was taken for {role}. If that is wrong, give {flag}.")
+        if has_header:
+            return position, True
     kinds = {each.kind for each in wanted.each} or {wanted.kind or ""}
     if kinds <= {"text", "binary", "json"} and not any(columns.find(name, row) is not None for name in reading.keep):
         if row[0].lstrip().startswith(("[", "{")):
             return position, False
         raise BadInput(f"Its first row, {row[:5]}, could be a header or data. Say which with --header or --no-header.")
     return position, not any(_is_value(cell) for cell in row if cell.strip())
+
+
+def _named_header(rows: list[Record], position: int, wanted: Columns, reading: Reading) -> int:
+    """The row at `position` names the model's columns. Below rows that could be records, it may be one itself."""
+    line, _, header = rows[position]
+    places = {place: each for each in wanted.each if (place := columns.find(each.name, header)) is not None}
+    above = [row for *_, row in rows[:position] if _could_be_record(row, len(header), places)]
+    if not above:
+        return position
+    is_spelt_so = all(header[place].strip().casefold() == str(each.name).casefold() for place, each in places.items())
+    follows_gap = line > rows[position - 1][1] + 1 or rows[position - 1][2] == [""]
+    are_labels = len(places) > 1 and not any(_is_value(row[0]) for row in above)
+    are_comments = all(row[0].startswith(("# ", "sep=")) for row in above)
+    if are_labels or are_comments or (follows_gap and (is_spelt_so or len(places) > 1)):
+        reading.warn(f"The header is on line {line}, so the lines above it were skipped as a title.")
+        return position
+    if reading.header and not is_spelt_so:
+        return 0
+    raise BadInput(
+        f"Line {line}, {header[:5]}, could be the header, but the lines above it could be records. If they are a "
+        "title, remove them. If not, put the model's column names in the first line, or give --no-header."
+    )
+
+
+def _could_be_record(row: list[str], width: int, places: dict[int, Column]) -> bool:
+    filled = [cell for cell in row if cell.strip()]
+    is_index_header = width == 2 and not row[0]  # as pandas writes it over one column
+    is_padded_title = width > 1 and len(filled) == 1 and not _is_value(filled[0]) and not is_index_header
+    if len(row) != width or is_padded_title:
+        return False
+    return all(each.kind in ("text", "json", "binary") or _is_value(row[place]) for place, each in places.items())
 
 
 def _has_decimal_commas(numbers: list[str], delimiter: str) -> bool:

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO
 
 import pyarrow as pa
 
 from ..inference import documents
 from ..runtime import BadInput, rows
-from . import cells, columns, text
-from .pieces import Piece, Reading, Rows, too_large
+from . import cells, columns, dates
+from .lines import blocks, chunks, last_line_end
+from .pieces import SMALL_TEXT_BYTES, Piece, Reading, Rows, check_unpacked, too_large
 
 _SPACE = re.compile(r"\s*")
 Record = tuple[int, str]
@@ -22,47 +24,49 @@ Record = tuple[int, str]
 
 def lines(file: BinaryIO, reading: Reading) -> Iterator[Piece]:
     def parse(line: int, block: bytes) -> Rows:
-        numbered = enumerate(text.as_utf8(block, line).decode().split("\n"), line)
+        numbered = enumerate(block.decode().split("\n"), line)
         return from_records([(f"line {number}", each) for number, each in numbered if each.strip()], reading)
 
-    for line, block in text.blocks(text.chunks(file, reading.max_bytes), reading.max_bytes, text.last_line_end):
+    for line, block in blocks(chunks(file, reading), reading, last_line_end):
         yield functools.partial(parse, line, block)
 
 
 def document(file: BinaryIO, reading: Reading) -> Iterator[Piece]:
     """A list streams. Any other document, such as {"inputs": ...}, is read whole."""
-    blocks = _text_blocks(file, reading.max_bytes)
-    held = next(blocks, "")
-    if not held.lstrip().startswith("["):
-        for block in blocks:
-            held += block
-            if len(held) > documents.MAX_FILE_BYTES:
-                raise BadInput("A JSON object is read whole, and this one is too large. Use JSON Lines.")
-        if held.strip():
-            yield from _whole(held, reading)
-        return
-    records: list[tuple[str, str]] = []
+    source = (data.decode() for data in chunks(file, reading))
+    start = next(source, "")
+    if start.lstrip().startswith("["):
+        items = _items(start, source, reading.max_bytes)
+        yield from _in_pieces(((f"line {line}", record) for line, record in items), reading)
+    elif (content := whole_text(itertools.chain([start], source), reading)).strip():
+        yield from _whole(content, reading)
+
+
+def whole_text(source: Iterable[str], reading: Reading) -> str:
+    parts, size = [], 0
+    for part in source:
+        parts.append(part)
+        size += len(part)
+        check_unpacked(size, reading.packed_bytes or size, SMALL_TEXT_BYTES)
+        if size > documents.MAX_FILE_BYTES:
+            raise BadInput("It has to be read whole, and it is too large for that. Use JSON Lines.")
+    return "".join(parts)
+
+
+def _in_pieces(records: Iterable[tuple[str, str]], reading: Reading) -> Iterator[Piece]:
+    group: list[tuple[str, str]] = []
     size = 0
-    for line, record in _items(held, blocks, reading.max_bytes):
-        if records and size + len(record) > reading.max_bytes:
-            yield functools.partial(from_records, records, reading)
-            records, size = [], 0
-        records.append((f"line {line}", record))
+    for place, record in records:
+        if group and (size + len(record) > reading.max_bytes or len(group) == reading.max_records):
+            yield functools.partial(from_records, group, reading)
+            group, size = [], 0
+        group.append((place, record))
         size += len(record)
-    yield functools.partial(from_records, records, reading)
+    yield functools.partial(from_records, group, reading)
 
 
-def _text_blocks(file: BinaryIO, size: int) -> Iterator[str]:
-    held = b""
-    for data in text.chunks(file, size):
-        held += data
-        end = len(held.rstrip(bytes(range(128, 256))))  # not within a character
-        yield text.as_utf8(held[:end]).decode()
-        held = held[end:]
-    yield text.as_utf8(held).decode()
-
-
-def _items(held: str, blocks: Iterator[str], max_bytes: int) -> Iterator[Record]:
+def _items(held: str, source: Iterator[str], max_bytes: int) -> Iterator[Record]:
+    """The json module parses each item. Unlike ijson, it reads the NaN that Python writes, and gives positions."""
     decode, position = json.JSONDecoder().raw_decode, held.index("[") + 1
     line, first = 1 + held.count("\n", 0, position), True
     while True:
@@ -76,7 +80,7 @@ def _items(held: str, blocks: Iterator[str], max_bytes: int) -> Iterator[Record]
             if held[after] not in ",]":
                 raise ValueError("a comma is missing")
         except (ValueError, IndexError, RecursionError) as error:
-            more = next(blocks, None) if len(held) - start <= max_bytes else None
+            more = next(source, None) if len(held) - start <= max_bytes else None
             if more is not None:
                 held, position = held[position:] + more, 0
                 continue
@@ -89,7 +93,7 @@ def _items(held: str, blocks: Iterator[str], max_bytes: int) -> Iterator[Record]
         line += held.count("\n", position, after)
         position, first = after + 1, False
         if held[after] == "]":
-            if held[position:].strip() or any(map(str.strip, blocks)):
+            if held[position:].strip() or any(map(str.strip, source)):
                 raise BadInput(f"More follows the list that ends at line {line}. For JSON Lines, name the file .jsonl.")
             return
 
@@ -103,8 +107,8 @@ def _whole(content: str, reading: Reading) -> Iterator[Piece]:
         loaded[key] for key in ("dataframe_records", "instances") if isinstance(loaded, dict) and list(loaded) == [key]
     ]
     if listed and isinstance(listed[0], list):
-        records = [(f"record {number}", json.dumps(each)) for number, each in enumerate(listed[0], 1)]
-        yield functools.partial(from_records, records, reading)
+        records = ((f"record {number}", json.dumps(each)) for number, each in enumerate(listed[0], 1))
+        yield from _in_pieces(records, reading)
         return
     data, params = documents.interpret(loaded, reading.model)
     if params or reading.keep:
@@ -114,7 +118,7 @@ def _whole(content: str, reading: Reading) -> Iterator[Piece]:
 
 def from_records(records: list[tuple[str, str]], reading: Reading) -> Rows:
     """`records` are the place and the JSON text of each."""
-    wanted, style = columns.of(reading.model), cells.Style(date_format=reading.date_format)
+    wanted, style = columns.of(reading.model), cells.Style(False, reading.date_format, reading.date_order)
     matched = functools.cache(lambda keys: columns.match(wanted, keys, reading.keep))
     good, bad = [], {}
     kept: dict[str, list[Any]] = {name: [] for name in reading.keep}
@@ -128,6 +132,8 @@ def from_records(records: list[tuple[str, str]], reading: Reading) -> Rows:
             elif reading.keep:
                 raise BadInput("--keep needs records with named fields.")
             good.append(value)
+        except dates.MixedOrder:
+            raise
         except (ValueError, ArithmeticError, RecursionError) as error:
             bad[number] = (
                 f"It is not valid JSON: {error.msg}." if isinstance(error, json.JSONDecodeError) else str(error)
@@ -154,7 +160,9 @@ def _features(
         value = values[place]
         if isinstance(value, str) and column.kind not in ("text", "json", "binary"):
             try:
-                value = cells.read(value, column.kind, style)
+                value = cells.read(value, column.kind, style, position + 1 if column.name is None else column.name)
+            except dates.MixedOrder:
+                raise
             except ValueError as error:
                 raise BadInput(f"The field {list(record)[place]!r} holds {value[:80]!r}: {error}.") from error
         features[position if column.name is None else column.name] = value

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,6 +11,13 @@ import pyarrow as pa
 
 from ..inference.spec import ModelSpec
 from ..runtime import BadInput
+from . import dates
+
+log = logging.getLogger(__name__)
+
+MAX_RATIO = 100
+SMALL_TEXT_BYTES = 16 << 20
+SMALL_ARRAY_BYTES = 256 << 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +30,15 @@ class Reading:
     header: bool | None = None
     date_format: str | None = None
     scaling: str = "none"
+    encoding: str | None = None
+    max_records: int = 200_000
+    """In a piece. Tiny records take far more memory than their bytes."""
+    warn: Callable[[str], object] = log.warning
+    model_takes: Callable[[Any], bool] = lambda data: True
+    """Tries an input on the model itself. A signature does not say whether a row may have no values."""
+    date_order: dates.Order | None = None
+    packed_bytes: int | None = None
+    """The size on disk of a gzipped file."""
 
 
 @dataclasses.dataclass
@@ -36,9 +53,29 @@ class Rows:
     kept: pa.Table | None = None
     dialect: Any = None
     """How a delimited file was written, so that its output can follow."""
+    empty_lines: int = 0
+    """Lines without values that were skipped, and are not in `count`."""
+    unpacked_bytes: int = 0
+    """For formats whose records can be far larger than what the file stores."""
 
 
 Piece = Callable[[], Rows]
+
+
+def skipped_empty_lines(count: int) -> str:
+    return (
+        f"Skipped {count:,} {'line' if count == 1 else 'lines'} without values, which the model cannot take or "
+        "the file ends with."
+    )
+
+
+def check_unpacked(size: int, packed: int, always_allowed: int) -> None:
+    """For a packed file that has to be in memory all at once."""
+    if size > max(always_allowed, MAX_RATIO * packed):
+        raise BadInput(
+            f"It has to be read whole, and it unpacks to over {MAX_RATIO} times its size. Save it unpacked, or "
+            "give its records to `mlflow-triton transform` as CSV, JSON Lines, a JSON list or Parquet."
+        )
 
 
 def too_large(place: str, max_bytes: int) -> BadInput:

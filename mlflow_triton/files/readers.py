@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import functools
 import gzip
+import io
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path, PurePath
@@ -14,8 +17,8 @@ import numpy as np
 from ..inference import documents, images
 from ..inference.spec import ModelSpec
 from ..runtime import BadInput, rows
-from . import delimited, json_files, parquet, recordio, text
-from .pieces import Piece, Reading
+from . import dates, delimited, json_files, lines, parquet, recordio
+from .pieces import SMALL_ARRAY_BYTES, SMALL_TEXT_BYTES, Piece, Reading, check_unpacked, skipped_empty_lines
 
 READERS: dict[str, Callable[[BinaryIO, Reading], Iterator[Piece]]] = {
     "csv": delimited.pieces,
@@ -43,6 +46,13 @@ def format_of(name: str) -> str | None:
     return _SUFFIXES.get(PurePath(name.lower().removesuffix(".gz")).suffix)
 
 
+def why_unknown(name: str) -> str:
+    """For a file that `transform` has no reader for."""
+    if name.lower().endswith((".xlsx", ".xlsm", ".xls", ".ods")):
+        return "it is a spreadsheet. Save it as CSV."
+    return "its name shows no known format. --content-type can name one."
+
+
 def format_named(content_type: str) -> str:
     """The format that a media type, or just an extension, stands for."""
     kind, _, subtype = content_type.partition(";")[0].strip().lower().rpartition("/")
@@ -60,11 +70,26 @@ def unzipped(file: BinaryIO) -> BinaryIO:
     return cast(BinaryIO, gzip.GzipFile(fileobj=file)) if zipped else file
 
 
-def pieces(file: BinaryIO, kind: str, reading: Reading) -> Iterator[Piece]:
+@contextlib.contextmanager
+def _opened(file: BinaryIO, reading: Reading) -> Iterator[tuple[BinaryIO, Reading]]:
+    size = file.seek(0, io.SEEK_END)
+    file.seek(0)
+    content = unzipped(file)
     try:
-        yield from READERS[kind](unzipped(file), reading)
+        yield content, reading if content is file else dataclasses.replace(reading, packed_bytes=size)
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise BadInput(f"Its gzip data is damaged or cut short: {error}") from error
+
+
+def pieces(file: BinaryIO, kind: str, reading: Reading) -> Iterator[Piece]:
+    def read_for_dates(note: dates.Order) -> None:
+        quiet = dataclasses.replace(reading, date_order=note, warn=lambda message: None)
+        with open(file.name, "rb") as again, _opened(again, quiet) as opened:
+            for piece in READERS[kind](*opened):
+                piece()
+
+    with _opened(file, dataclasses.replace(reading, date_order=dates.FileOrder(read_for_dates))) as opened:
+        yield from READERS[kind](*opened)
 
 
 def model_input(data: Any, model: ModelSpec) -> Any:
@@ -80,39 +105,52 @@ def read_whole(path: Path, reading: Reading) -> tuple[Any, dict[str, Any] | None
         raise BadInput(f"It is larger than {documents.MAX_FILE_BYTES >> 30} GB. Use `mlflow-triton transform`.")
     with path.open("rb") as file:
         if kind in ("npy", "npz"):
-            return _arrays(file, reading.model), None
+            return _arrays(file, path.stat().st_size), None
         if kind == "json":
-            content = unzipped(file)
-            return documents.loads(
-                text.as_utf8(content.read(documents.MAX_FILE_BYTES))
-                if _is_narrow(content)
-                else content.read(documents.MAX_FILE_BYTES),
-                reading.model,
-            )
-        parts = []
+            with _opened(file, reading) as (content, own):
+                document = json_files.whole_text((data.decode() for data in lines.chunks(content, own)), own)
+            return documents.loads(document, reading.model)
+        _check_size(file, reading)
+        parts: list[Any] = []
+        empty_lines = size = 0
         for piece in pieces(file, kind, reading):
             found = piece()
             for row, reason in found.bad.items():
                 raise BadInput(f"At {found.locate(row)[0]}: {reason}")
-            parts.append(model_input(found.data, reading.model))
+            empty_lines += found.empty_lines
+            size += found.unpacked_bytes
+            check_unpacked(size, path.stat().st_size, SMALL_ARRAY_BYTES)
+            if found.count or not parts:
+                parts.append(model_input(found.data, reading.model))
+    if empty_lines:
+        reading.warn(skipped_empty_lines(empty_lines))
     if not parts:
         raise BadInput("It holds no records.")
     return parts[0] if len(parts) == 1 else rows.join(parts), None
 
 
-def _is_narrow(file: BinaryIO) -> bool:
-    start = file.read(4)
-    file.seek(0)
-    return 0 not in start
+def _check_size(file: BinaryIO, reading: Reading) -> None:
+    """Unpacking alone is quick, so a gzip bomb is refused before any of it is parsed."""
+    with _opened(file, reading) as (content, own):
+        while own.packed_bytes and content.read(1 << 20):
+            check_unpacked(content.tell(), own.packed_bytes, SMALL_TEXT_BYTES)
+            if content.tell() > documents.MAX_FILE_BYTES:
+                raise BadInput(
+                    f"It unpacks to over {documents.MAX_FILE_BYTES >> 30} GB. Use `mlflow-triton transform`."
+                )
 
 
-def _arrays(file: BinaryIO, model: ModelSpec) -> Any:
+def _arrays(file: BinaryIO, size: int) -> Any:
     try:
         loaded = np.load(file, allow_pickle=False)
-        if isinstance(loaded, np.ndarray):
-            return loaded
-        if sum(member.file_size for member in loaded.zip.infolist()) > documents.MAX_FILE_BYTES:
-            raise ValueError(f"it unpacks to over {documents.MAX_FILE_BYTES >> 30} GB")
-        return loaded["arr_0"] if list(loaded) == ["arr_0"] else dict(loaded)
+        if not isinstance(loaded, np.ndarray):
+            unpacked = sum(member.file_size for member in loaded.zip.infolist())
+            check_unpacked(unpacked, size, SMALL_ARRAY_BYTES)
+            if unpacked > documents.MAX_FILE_BYTES:
+                raise BadInput(f"It unpacks to over {documents.MAX_FILE_BYTES >> 30} GB.")
+            loaded = loaded["arr_0"] if list(loaded) == ["arr_0"] else dict(loaded)
+        return loaded
+    except BadInput:
+        raise
     except Exception as error:
         raise BadInput(f"It is not a NumPy file without pickles: {error}") from error

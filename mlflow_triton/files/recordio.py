@@ -8,7 +8,7 @@ import itertools
 import json
 import struct
 from collections.abc import Iterator
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -21,12 +21,24 @@ from .pieces import Piece, Reading, Rows, too_large
 
 MAGIC = struct.pack("<I", 0xCED7230A)
 MAX_FEATURES = 1 << 24
+_BYTES_PER_CHARACTER = 6  # of JSON numbers, once they are Python floats
 _IMAGE_STARTS = (b"\xff\xd8\xff", b"\x89PNG", b"GIF8", b"RIFF")
 _IMAGE_HEADER = struct.Struct("<IfQQ")  # MXNet's im2rec: the number of further labels, a label, two ids
 
 
 class Images(list[Any]):
     """Decoded images, which are stacked when sent."""
+
+
+class Record(NamedTuple):
+    place: str
+    payload: bytes
+    as_json: str
+
+    @property
+    def size(self) -> int:
+        """A sparse record counts as much as its dense row would in a CSV file."""
+        return max(len(self.payload), 2 * self.as_json.count(","))
 
 
 def records(file: BinaryIO, max_bytes: int) -> Iterator[bytes]:
@@ -55,15 +67,17 @@ def pieces(file: BinaryIO, reading: Reading) -> Iterator[Piece]:
     if first is None:
         return
     is_image = _image(first) is not None
-    group: list[tuple[str, bytes]] = []
-    size, most = 0, images.format_of(reading.model, reading.scaling).batch if is_image else None
+    group: list[Record] = []
+    size = 0
+    most = images.format_of(reading.model, reading.scaling).batch if is_image else reading.max_records
     parse = _images if is_image else _values
     for number, payload in enumerate(itertools.chain([first], source), 1):
-        if group and (size + len(payload) > reading.max_bytes or len(group) == most):
+        record = Record(f"record {number}", payload, "" if is_image else _as_json(payload))
+        if group and (size + record.size > reading.max_bytes or len(group) == most):
             yield functools.partial(parse, group, reading)
             group, size = [], 0
-        group.append((f"record {number}", payload))
-        size += len(payload)
+        group.append(record)
+        size += record.size
     yield functools.partial(parse, group, reading)
 
 
@@ -71,7 +85,7 @@ def image_file(file: BinaryIO, reading: Reading) -> Iterator[Piece]:
     content = file.read(reading.max_bytes + 1)
     if len(content) > reading.max_bytes:
         raise too_large("record 1", reading.max_bytes)
-    yield functools.partial(_images, [("record 1", content)], reading)
+    yield functools.partial(_images, [Record("record 1", content, "")], reading)
 
 
 def _image(payload: bytes) -> bytes | None:
@@ -81,22 +95,23 @@ def _image(payload: bytes) -> bytes | None:
     )
 
 
-def _images(group: list[tuple[str, bytes]], reading: Reading) -> Rows:
+def _images(group: list[Record], reading: Reading) -> Rows:
     form, good, bad = images.format_of(reading.model, reading.scaling), Images(), {}
-    for row, (_, payload) in enumerate(group):
+    for row, (_, payload, _) in enumerate(group):
         try:
             good.append(form.read(_image(payload) or payload))
         except BadInput as error:
             bad[row] = str(error)
-    return Rows(len(group), good, lambda row: (group[row][0], ""), bad)
+    return Rows(len(group), good, lambda row: (group[row].place, ""), bad)
 
 
-def _values(group: list[tuple[str, bytes]], reading: Reading) -> Rows:
-    found = json_files.from_records([(place, _as_json(payload)) for place, payload in group], reading)
+def _values(group: list[Record], reading: Reading) -> Rows:
+    found = json_files.from_records([(each.place, each.as_json) for each in group], reading)
+    found.unpacked_bytes = sum(len(each.as_json) for each in group) * _BYTES_PER_CHARACTER
     found.bad = dict.fromkeys(
         found.bad, "It is not SageMaker's protobuf, JSON or a row of numbers that fits the model."
     )
-    found.locate = lambda row: (group[row][0], base64.b64encode(group[row][1]).decode())
+    found.locate = lambda row: (group[row].place, base64.b64encode(group[row].payload).decode())
     return found
 
 

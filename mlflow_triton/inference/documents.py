@@ -12,6 +12,7 @@ import click
 import numpy as np
 import pandas as pd
 
+from .. import text
 from ..runtime import BadInput, casts
 from .spec import ModelSpec
 
@@ -34,10 +35,10 @@ def read(path: Path, spec: ModelSpec) -> tuple[Any, dict[str, Any] | None]:
     """The data and the params in a JSON file."""
     if path.stat().st_size > MAX_FILE_BYTES:
         raise BadInput(f"{path} is larger than {MAX_FILE_BYTES >> 30} GB. Use `mlflow-triton transform`.")
-    return loads(path.read_bytes(), spec)
+    return loads(text.decode(path.read_bytes(), path), spec)
 
 
-def loads(content: bytes, spec: ModelSpec) -> tuple[Any, dict[str, Any] | None]:
+def loads(content: str | bytes, spec: ModelSpec) -> tuple[Any, dict[str, Any] | None]:
     try:
         document = json.loads(content)
     except (ValueError, RecursionError) as error:
@@ -126,6 +127,16 @@ def _for_pyfunc(form: str, data: Any, spec: ModelSpec) -> Any:
     return _typed_frame(data, columns) if isinstance(data, pd.DataFrame) else data
 
 
+def _dates(column: pd.Series, label: Any) -> pd.Series:
+    try:
+        return pd.to_datetime(column, format="ISO8601")
+    except ValueError:  # a value is no such date, or the zones differ
+        moments = pd.to_datetime(column, format="ISO8601", errors="coerce", utc=True)
+    unread = (moments.isna() & column.notna()).to_numpy()
+    casts.refuse(column.to_numpy(object), unread, label, "dates written as YYYY-MM-DD (ISO 8601)")
+    return moments.dt.tz_localize(None)
+
+
 def _typed_frame(frame: pd.DataFrame, columns: list[dict[str, Any]]) -> pd.DataFrame:
     """Give JSON's values the types that JSON lacks. The worker casts the numbers."""
     kinds = {str(column.get("name", position)): column["type"] for position, column in enumerate(columns)}
@@ -136,7 +147,7 @@ def _typed_frame(frame: pd.DataFrame, columns: list[dict[str, Any]]) -> pd.DataF
     for label, column in frame.items():
         kind = kinds.get(str(label))
         if kind == "datetime":
-            column = pd.to_datetime(column, format="ISO8601")
+            column = _dates(column, label)
         elif kind == "binary":
             column = column.map(lambda cell: base64.b64decode(cell) if isinstance(cell, str) else cell)
         elif kind in ("float", "double", "integer", "long"):

@@ -19,6 +19,8 @@ from .spec import ModelSpec, TensorSpec
 
 SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
 MAX_PIXELS = 170_000_000
+SMALL_PIXELS = 50_000_000
+MAX_PIXELS_PER_BYTE = 100
 BATCH = 32
 DEFAULT_SIDE = 224
 # Each is (pixel - offset) / divisor, for RGB and for grey.
@@ -59,7 +61,10 @@ class Format:
             opened = Image.open(io.BytesIO(content))
             if opened.width * opened.height > MAX_PIXELS:
                 raise ValueError(f"it has over {MAX_PIXELS:,} pixels")
-            image = ImageOps.exif_transpose(opened)
+            if opened.width * opened.height > max(SMALL_PIXELS, MAX_PIXELS_PER_BYTE * len(content)):
+                raise ValueError(f"it has over {SMALL_PIXELS:,} pixels, and over {MAX_PIXELS_PER_BYTE} for each byte")
+            image: Any = opened
+            ImageOps.exif_transpose(image, in_place=True)
             if image.mode.startswith("I"):  # 16-bit grey, which convert() would clip
                 image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
             if image.has_transparency_data:

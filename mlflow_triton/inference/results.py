@@ -1,4 +1,4 @@
-"""The two shapes of a result, each with a `to_json` that loses nothing."""
+"""The two shapes of a result, each with a `to_json` that keeps every digit."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import dataclasses
 import enum
 import functools
 import json
+import math
 import os
 import re
 from typing import Any
@@ -14,6 +15,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from mlflow.deployments import PredictionsResponse
+
+# The whole of a refusal by runtime/casts.py. A worker can send it only as text.
+_REFUSAL = re.compile(r"(Input [^\n]+? takes [^,\n]+, but )row ([0-9]+)( holds [^\n]*\.)")
 
 
 class Predictions(PredictionsResponse):
@@ -44,11 +48,34 @@ def outputs(arrays: dict[str, np.ndarray]) -> Outputs:
 
 def renumbered(message: str, offset: int) -> str:
     """A refusal of one piece of a request, with the row counted from the start of the whole."""
-    return re.sub(r"but row (\d+) holds", lambda found: f"but row {int(found[1]) + offset} holds", message, count=1)
+    found = _REFUSAL.fullmatch(message)
+    return f"{found[1]}row {int(found[2]) + offset}{found[3]}" if found else message
+
+
+def unnumbered(message: str) -> str:
+    """A refusal of a request of one row."""
+    found = _REFUSAL.fullmatch(message)
+    return f"{found[1]}it{found[3]}" if found else message
+
+
+def dumps(value: Any, **options: Any) -> str:
+    """`json.dumps`, with null for NaN and the infinities, which JSON does not have."""
+    try:
+        return json.dumps(value, allow_nan=False, default=jsonable, **options)
+    except ValueError:
+        return json.dumps(_finite(jsonable(value)), **options)
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _write(value: Any, target: Any) -> str | None:
-    text = json.dumps(value, separators=(",", ":"))
+    text = dumps(value, separators=(",", ":"))
     if target is None:
         return text
     if isinstance(target, (str, os.PathLike)):

@@ -1,0 +1,107 @@
+"""Users' bytes as text, and users' text as something that is safe to print."""
+
+from __future__ import annotations
+
+import codecs
+import io
+import logging
+import re
+from collections.abc import Callable, Iterator
+from typing import BinaryIO
+
+import chardet
+
+from .runtime import BadInput
+
+log = logging.getLogger(__name__)
+
+SAMPLE_BYTES = 1 << 18
+_WESTERN = ["utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be", "cp1252"]
+_OTHER_SCRIPTS = ["cp1251", "cp1253", "cp932", "cp949", "gb18030"]
+_NOT_TEXT = {
+    b"PK\x03\x04": "a spreadsheet (.xlsx, .ods) or a zip file",
+    b"\xd0\xcf\x11\xe0": "a spreadsheet (.xls)",
+    b"PAR1\x15": "a Parquet file",
+    b"%PDF-": "a PDF file",
+    b"BZh91AY": "packed with bzip2",
+    b"\xfd7zXZ": "packed with xz",
+    b"\x28\xb5\x2f\xfd": "packed with zstd",
+}
+_CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: object) -> str:
+    """One line, with what a terminal would act on spelt out, as in `\\x1b`."""
+    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], str(text))
+
+
+def warn_about(name: object, message: str) -> None:
+    log.warning("%s", printable(f"{name}: {message}"))
+
+
+def decode(content: bytes, name: object, encoding: str | None = None) -> str:
+    """A whole file as text. `name` is for the warning about a guessed code page. Raises BadInput."""
+    parts = as_utf8(io.BytesIO(content), len(content), encoding, lambda message: warn_about(name, message))
+    return b"".join(parts).decode()
+
+
+def check_encoding(encoding: str) -> str:
+    try:
+        "a".encode(encoding)
+    except (LookupError, ValueError) as error:
+        raise BadInput(f"There is no encoding {encoding!r}. Use a name such as utf-8 or windows-1251.") from error
+    return encoding
+
+
+def as_utf8(file: BinaryIO, size: int, encoding: str | None, warn: Callable[[str], object]) -> Iterator[bytes]:
+    """The file in parts of whole characters, without a byte order mark."""
+    data, is_start = file.read(SAMPLE_BYTES), True
+    for magic, what in _NOT_TEXT.items():
+        if data.startswith(magic):
+            raise BadInput(f"It is {what}, not text. Save or unpack it as CSV or JSON.")
+    is_wide = 8 * data[:200].count(0) > len(data[:200])  # UTF-16 and UTF-32 can pass for ASCII
+    if not encoding and not is_wide:
+        while data and data.isascii():  # the first letter that shows the encoding can come late
+            yield data
+            data, is_start = file.read(size), False
+    more = file.read(SAMPLE_BYTES)
+    data += more
+    if not encoding:
+        encoding = _guess(data, is_wide, is_all=len(more) < SAMPLE_BYTES)
+        if not encoding.lower().startswith("utf"):
+            warn(f"It is not UTF-8, so it was read as {encoding}. If that is wrong, give --encoding.")
+    decoder = codecs.getincrementaldecoder(check_encoding(encoding))()
+    while data:
+        following = file.read(size)
+        try:
+            part = decoder.decode(data, final=not following).encode()
+        except UnicodeError as error:
+            unread = len(following) + len(getattr(error, "object", data)) - getattr(error, "start", 0)
+            raise BadInput(
+                f"At line {_line_at(file, file.tell() - unread)}, the text is not {encoding}. "
+                "Save it as UTF-8, or name its encoding with --encoding."
+            ) from error
+        yield part.removeprefix(codecs.BOM_UTF8) if is_start else part
+        data, is_start = following, False
+
+
+def _guess(sample: bytes, is_wide: bool, is_all: bool) -> str:
+    if not is_wide:
+        try:
+            codecs.utf_8_decode(sample, "strict", is_all)
+            return "utf-8"  # chardet would believe a `<meta charset>` in a cell
+        except UnicodeDecodeError:
+            sample = b"".join(line for line in sample.splitlines(True) if not line.isascii())[:SAMPLE_BYTES]
+    # chardet takes a lone "é" or "€" for Cyrillic. Other scripts fill whole words.
+    runs = [len(run) for run in re.findall(rb"[\x80-\xff]+", sample)]
+    other_script = 2 * sum(run for run in runs if run >= 4) > sum(runs)
+    candidates = _WESTERN + _OTHER_SCRIPTS if other_script else _WESTERN
+    return chardet.detect(sample, include_encodings=candidates)["encoding"] or "utf-8"
+
+
+def _line_at(file: BinaryIO, offset: int) -> int:
+    file.seek(0)
+    line = 1
+    for start in range(0, offset, SAMPLE_BYTES):
+        line += file.read(min(SAMPLE_BYTES, offset - start)).count(b"\n")
+    return line
