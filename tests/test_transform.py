@@ -236,6 +236,5 @@ def test_a_long_job_through_a_kill_a_restart_and_an_update(tmp_path):
         triton.client().rollback_deployment("m")
         gate.touch()
         job.join(60)
-    said = f"Release {second} scored 1.csv.\nRelease {second} and then {first} scored 2.csv.\n"
-    said += f"Release {first} scored 3.csv."
-    assert said in log.read_text()
+    assert f"Release {second} scored 1.csv.\nRelease {first} scored 2.csv, 3.csv." in log.read_text()
+    assert (output / "2.csv.out").read_text() == "20,0,0,0\n"  # the rollback came during its request

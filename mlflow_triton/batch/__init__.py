@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import importlib
 import logging
 import os
@@ -16,9 +17,12 @@ from tqdm import tqdm
 
 from ..errors import InvalidInput, InvalidState, NotFound, translated
 from ..files import readers
+from ..repositories.protocol import Busy
+from ..text import check_encoding, printable
 from . import writers
 from .job import FileResult, Job, connections, score_file
 from .places import STATE_FOLDER, File, Place
+from .scoring import Unproven
 
 __all__ = ["Summary", "transform"]
 log = logging.getLogger(__name__)
@@ -52,12 +56,12 @@ class Summary:
         ]
         by_release: dict[str, list[str]] = {}
         for file in self.files:
-            by_release.setdefault(" and then ".join(file.releases), []).append(file.path)
+            by_release.setdefault(" and ".join(file.releases), []).append(file.path)
         lines += [
             f"Release {key} scored {', '.join(paths) if len(by_release) > 1 else 'every file'}."
             for key, paths in by_release.items()
         ]
-        return "\n".join(lines)
+        return "\n".join(map(printable, lines))
 
 
 @translated
@@ -81,23 +85,30 @@ def transform(name: str, input: Location, output: Location, *, engine: str = "lo
         raise InvalidInput(f"Bad option {error.errors()[0]['loc'][0]}: {error.errors()[0]['msg']}.") from error
     if engine not in ENGINES or (job.accept and readers.format_named(job.accept) not in writers.FORMATS):
         raise InvalidInput(f"The engine must be one of {ENGINES}, and the output format one of {writers.FORMATS}.")
+    if job.encoding:
+        check_encoding(job.encoding)
     client, source, destination = connections(job, run)
     client.describe(name)  # a wrong name or address must fail now, and not be waited for
     files = _inputs(job, source, destination)
-    if engine == "local":
-        results = _locally(job, run, files)
-    else:
+    score_files = _locally
+    if engine != "local":
         job = job.model_copy(update={"target": client.portable_target()})
         try:
-            module = importlib.import_module(f".{engine}", __name__)
+            score_files = importlib.import_module(f".{engine}", __name__).score_files
         except ImportError as error:
             raise InvalidState(f"This engine needs mlflow-triton[{engine}]: {error}") from error
-        results = module.score_files(job, run, files)
+    try:
+        with destination.lock():
+            results = score_files(job, run, files)
+    except Busy as error:
+        raise InvalidState(
+            f"Another transform is writing to {destination.address()}. Wait for it, or choose another output."
+        ) from error
     return Summary(sorted(results, key=lambda result: result.path), time.monotonic() - started)
 
 
 def _inputs(job: Job, source: Place, destination: Place) -> list[File]:
-    found, files = source.files(), []
+    found, files, left_out = source.files(), [], []
     nested = destination.address().startswith(f"{source.address()}/")
     for file in found:
         hidden = any(part.startswith((".", "~$", "_SUCCESS")) for part in file.path.split("/"))
@@ -111,9 +122,11 @@ def _inputs(job: Job, source: Place, destination: Place) -> list[File]:
         if job.kind_of(file.path):
             files.append(file)
         else:
-            log.warning("Leaving out %s: its name shows no known format. --content-type can name one.", file.path)
+            left_out.append(printable(f"Leaving out {file.path}: {readers.why_unknown(file.path)}"))
     if not files:
-        raise NotFound(f"There is nothing to score at {job.input}.")
+        raise NotFound(" ".join([f"There is nothing to score at {job.input}.", *left_out[:3]]))
+    for message in left_out:
+        log.warning("%s", message)
     return files
 
 
@@ -121,10 +134,20 @@ def _locally(job: Job, run: str, files: list[File]) -> list[FileResult]:
     """Small files run side by side; a large one runs alone, with its pieces side by side."""
     small = [file for file in files if file.size <= job.max_bytes / 8]
     with tqdm(total=sum(file.size for file in files), unit="B", unit_scale=True, delay=1, mininterval=0.5) as bar:
+        postponed: list[File] = []
+
+        def score(file: File, concurrency: int) -> FileResult | None:
+            try:
+                return score_file(job, run, file, concurrency, bar.update).reported()
+            except Unproven:  # another file may show that the model works
+                postponed.append(file)
+                return None
+
         pool = ThreadPoolExecutor(job.concurrency)
         try:
-            results = list(pool.map(lambda file: score_file(job, run, file, 1, bar.update), small))
+            results = list(pool.map(functools.partial(score, concurrency=1), small))
         finally:
             pool.shutdown(cancel_futures=True)
-        large = (file for file in files if file.size > job.max_bytes / 8)
-        return results + [score_file(job, run, file, job.concurrency, bar.update) for file in large]
+        results += [score(file, job.concurrency) for file in files if file.size > job.max_bytes / 8]
+        results += [score_file(job, run, file, job.concurrency, bar.update).reported() for file in postponed]
+        return [result for result in results if result]

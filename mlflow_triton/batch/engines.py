@@ -72,5 +72,5 @@ def collected(outcomes: Iterable[FileResult | MlflowException]) -> list[FileResu
     for outcome in outcomes:
         if isinstance(outcome, MlflowException):
             raise outcome
-        results.append(outcome)
+        results.append(outcome.reported())
     return results

@@ -6,28 +6,30 @@ import collections
 import contextlib
 import dataclasses
 import functools
-import hashlib
 import json
 import os
+import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, BinaryIO, Literal
 
 import pydantic
-from mlflow.exceptions import MlflowException
 
 from ..deployments import TritonPlugin
 from ..errors import InvalidInput, translated
 from ..files import readers
-from ..files.pieces import Piece, Reading, Rows
-from ..inference.spec import ModelSpec
+from ..files.pieces import Piece, Reading, Rows, skipped_empty_lines
 from ..runtime import BadInput
+from ..text import warn_about
 from . import writers
 from .places import STATE_FOLDER, File, Place, open_place
-from .scoring import Scorer, patiently
+from .releases import Replicas, digest
+from .scoring import Health, ScoreAgain, Scored, Scorer, patiently
 
 STATE_VERSION = 1
 WHOLE_FILE_BYTES = 1 << 30
+_LATER_OPTIONS = ("encoding", "escape_formulas")
+"""Left out of the stored digest while at their defaults, so that state from before them still counts."""
 
 
 class Job(pydantic.BaseModel, frozen=True, extra="forbid"):
@@ -49,6 +51,13 @@ class Job(pydantic.BaseModel, frozen=True, extra="forbid"):
     date_format: str | None = None
     scaling: str = "none"
     top_k: int | None = None
+    encoding: str | None = None
+    escape_formulas: bool = True
+
+    def digest(self) -> str:
+        """Of the options that shape the output."""
+        unused = {key for key in _LATER_OPTIONS if getattr(self, key) == Job.model_fields[key].default}
+        return digest(self.model_dump(exclude={"input", "output", "target", "concurrency", *unused}))
 
     @property
     def max_bytes(self) -> int:
@@ -67,8 +76,15 @@ class FileResult:
     rows: int
     rejected: int
     releases: list[str]
-    """Two if the deployment was updated while the file was being scored."""
+    """Those that scored its rows. There are several if the deployment changed meanwhile."""
     skipped: bool = False
+    warnings: list[str] = dataclasses.field(default_factory=list)
+
+    def reported(self) -> FileResult:
+        """Log the warnings. An engine's driver does it, since nobody sees the logs of its tasks."""
+        for message in self.warnings:
+            warn_about(self.path, message)
+        return self
 
 
 @functools.lru_cache(maxsize=8)
@@ -81,42 +97,37 @@ def connections(job: Job, run: str) -> tuple[TritonPlugin, Place, Place]:
     return _connections(job.target, job.input, job.output, os.getpid(), run)
 
 
-def live_release(client: TritonPlugin, name: str) -> tuple[ModelSpec, str]:
-    model = client.describe(name)
-    if model.release:
-        return model, model.release
-    with contextlib.suppress(MlflowException):  # a user's own config loses its mark at a restart
-        return model, client.target().existing(name).live.id
-    config = dict(model.config)
-    with contextlib.suppress(MlflowException):
-        config["versions"] = client.server().call(lambda replica: replica.metadata(name)).get("versions")
-    return model, f"config-{_digest(config)[:8]}"
-
-
-def _digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
+@functools.lru_cache(maxsize=8)
+def _watchers(client: TritonPlugin, name: str) -> tuple[Replicas, Health]:
+    """Shared by the files of a run, as its client is."""
+    return Replicas(client, name), Health()
 
 
 @translated
 def score_file(job: Job, run: str, file: File, concurrency: int, advance: Callable[[int], object] = int) -> FileResult:
     client, source, output = connections(job, run)
-    model, release = patiently(lambda: live_release(client, job.name))
-    shaping = job.model_dump(exclude={"input", "output", "target", "concurrency"})
-    state = {"format_version": STATE_VERSION, "input": file.stamp, "options": _digest(shaping), "releases": [release]}
+    replicas, _ = _watchers(client, job.name)
+    state = {"format_version": STATE_VERSION, "input": file.stamp, "options": job.digest()}
     state_path, out_path = f"{STATE_FOLDER}/{file.path}.json", f"{file.path}.out"
     before = _stored(output, state_path)
-    if state.items() <= before.items() and before.get("size") == output.size(out_path):
+    is_finished = state.items() <= before.items() and before.get("size") == output.size(out_path)
+    if is_finished and before.get("releases") == [patiently(replicas.live_release)]:
         advance(file.size)
-        return FileResult(file.path, before["rows"], before["rejected"], [release], skipped=True)
+        return FileResult(file.path, before["rows"], before["rejected"], before["releases"], skipped=True)
     try:
         with source.reading(file.path) as reader, output.writing(out_path) as writer:
-            result = _score(job, client, model, file, reader, writer, output, concurrency, advance)
+            try:
+                result = _score(job, client, file, reader, writer, output, concurrency, advance)
+            except ScoreAgain:
+                writer.seek(0)
+                writer.truncate()
+                result = _score(job, client, file, reader, writer, output, concurrency, int)
             size = writer.tell()
             if before:  # it must not vouch for the new output if we are killed next
                 output.remove(state_path)
     except BadInput as error:
         raise InvalidInput(f"{source.address(file.path)}: {error}") from error
-    result.releases = list(dict.fromkeys([release, patiently(lambda: live_release(client, job.name))[1]]))
+    result.releases = result.releases or [patiently(replicas.live_release)]
     with output.writing(state_path) as writer:
         done = {"releases": result.releases, "rows": result.rows, "rejected": result.rejected, "size": size}
         writer.write(json.dumps({**state, **done}).encode())
@@ -133,7 +144,6 @@ def _stored(output: Place, path: str) -> dict[str, Any]:
 def _score(
     job: Job,
     client: TritonPlugin,
-    model: ModelSpec,
     file: File,
     reader: BinaryIO,
     target: BinaryIO,
@@ -141,24 +151,35 @@ def _score(
     concurrency: int,
     advance: Callable[[int], object],
 ) -> FileResult:
-    kind = job.kind_of(file.path) or ""
+    kind, result = job.kind_of(file.path) or "", FileResult(file.path, 0, 0, [])
+    reader.seek(0)
     if job.split == "none" and len(readers.unzipped(reader).read(job.max_bytes + 1)) > job.max_bytes:
         raise BadInput(
             f"With --split none it is one record, and larger than {job.max_payload_mb:g} MB. Raise --max-payload-mb."
         )
-    reader.seek(0)
-    max_bytes = WHOLE_FILE_BYTES if job.split == "none" and kind == "parquet" else job.max_bytes
-    reading = Reading(model, max_bytes, job.keep, job.header, job.date_format, job.scaling)
+    model = patiently(lambda: client.predictor(job.name).describe())
     one_at_a_time = model.kind != "pyfunc" and any(each.shape[0] == 1 for each in model.inputs.values())
     single = job.split != "none" and (job.strategy == "single" or (job.strategy is None and one_at_a_time))
-    scorer = Scorer(
-        client, job.name, reading, {"params": job.params, "top_k": job.top_k}, single, job.on_error == "skip"
+    options = {"params": job.params, "top_k": job.top_k}
+    scorer = Scorer(*_watchers(client, job.name), model, job.scaling, options, single, job.on_error == "skip")
+    reading = Reading(
+        model,
+        WHOLE_FILE_BYTES if job.split == "none" and kind == "parquet" else job.max_bytes,
+        job.keep,
+        job.header,
+        job.date_format,
+        job.scaling,
+        job.encoding,
+        max_records=sys.maxsize if job.split == "none" else Reading.max_records,
+        warn=result.warnings.append,
+        model_takes=scorer.takes,
     )
     accept = readers.format_named(job.accept) if job.accept else kind if kind in writers.FORMATS else "jsonl"
-    writer, result, position = writers.Writer(target, accept, job.assemble_with), FileResult(file.path, 0, 0, []), 0
+    writer = writers.Writer(target, accept, job.assemble_with, job.escape_formulas)
+    position = empty_lines = 0
     with contextlib.ExitStack() as stack:
         rejects, rejects_path = None, f"{file.path}.rejects"
-        for found, table in _in_order(readers.pieces(reader, kind, reading), scorer, concurrency):
+        for found, scored in _in_order(readers.pieces(reader, kind, reading), scorer, concurrency):
             for row, reason in sorted(found.bad.items()):
                 place, record = found.locate(row)
                 if not scorer.skip:
@@ -166,28 +187,34 @@ def _score(
                 rejects = rejects or stack.enter_context(output.writing(rejects_path))
                 rejects.write(f"{json.dumps({'at': place, 'reason': reason, 'record': record})}\n".encode())
             writer.header = found.dialect is None or found.dialect.has_header
-            writer.write(found.kept, table, found.count)
+            writer.write(found.kept, scored.table, found.count)
             result.rows, result.rejected = result.rows + found.count, result.rejected + len(found.bad)
-            advance(-position + (position := reader.tell()))
+            result.releases = list(dict.fromkeys([*result.releases, *scored.releases]))
+            empty_lines += found.empty_lines
+            advance(reader.tell() - position)
+            position = reader.tell()
+        scorer.check_rejects()
         writer.close()
     advance(file.size - position)
+    if empty_lines:
+        result.warnings.append(skipped_empty_lines(empty_lines))
     if not result.rejected:
         output.remove(rejects_path)
     return result
 
 
-def _in_order(pieces: Iterator[Piece], scorer: Scorer, concurrency: int) -> Iterator[tuple[Rows, Any]]:
+def _in_order(pieces: Iterator[Piece], scorer: Scorer, concurrency: int) -> Iterator[tuple[Rows, Scored]]:
     """Parse and score side by side, holding only a few pieces at a time."""
 
-    def work(piece: Piece) -> tuple[Rows, Any]:
+    def work(piece: Piece) -> tuple[Rows, Scored]:
         found = piece()
-        table, found.data = scorer(found), None
-        return found, table
+        scored, found.data = scorer(found), None
+        return found, scored
 
     if concurrency == 1:
         yield from map(work, pieces)
         return
-    pool, running = ThreadPoolExecutor(concurrency), collections.deque[Future[tuple[Rows, Any]]]()
+    pool, running = ThreadPoolExecutor(concurrency), collections.deque[Future[tuple[Rows, Scored]]]()
     try:
         for piece in pieces:
             running.append(pool.submit(work, piece))

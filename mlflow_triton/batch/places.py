@@ -6,15 +6,20 @@ import contextlib
 import os
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import BinaryIO, Protocol
 
-from ..errors import InvalidInput
+import filelock
+
+from ..errors import InvalidInput, InvalidState
+from ..repositories.protocol import Busy
 from ..sources import scratch_folder
+from ..text import printable
 
 STATE_FOLDER = ".mlflow-triton"
+LOCK = f"{STATE_FOLDER}/.lock"
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,9 @@ class Place(Protocol):
     def remove(self, path: str) -> None: ...
     def writing(self, path: str) -> contextlib.AbstractContextManager[BinaryIO]:
         """The file appears when the block ends without an error."""
+
+    def lock(self) -> contextlib.AbstractContextManager[None]:
+        """Hold the place against other transforms, or raise Busy. A dead holder's lock frees itself."""
 
 
 def _file(path: str, found: os.stat_result) -> File:
@@ -65,8 +73,6 @@ class Folder:
     @contextlib.contextmanager
     def writing(self, path: str) -> Iterator[BinaryIO]:
         target, stem = self._root / path, self._root / STATE_FOLDER / path.removeprefix(f"{STATE_FOLDER}/")
-        if self._only:
-            raise InvalidInput(f"The output {self._root / self._only} must be a folder, not a file.")
         for folder in (target.parent, stem.parent):
             folder.mkdir(parents=True, exist_ok=True)
         # In a folder of its own, so that what a killed run left is found without listing all outputs.
@@ -82,6 +88,23 @@ class Folder:
         finally:
             shutil.rmtree(partials, ignore_errors=True)
 
+    @contextlib.contextmanager
+    def lock(self) -> Iterator[None]:
+        if self._only:
+            raise InvalidInput(f"The output {self._root / self._only} must be a folder, not a file.")
+        (self._root / STATE_FOLDER).mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(self._root / LOCK)
+        try:
+            lock.acquire(timeout=0)
+        except filelock.Timeout as error:
+            raise Busy from error
+        try:
+            yield
+        finally:
+            with contextlib.suppress(OSError):
+                os.unlink(lock.lock_file)  # a run that has just opened it notices, and locks a new file
+            lock.release()
+
 
 class Prefix:
     """Objects pass through a temporary file: readers can then seek, and memory stays flat."""
@@ -90,6 +113,7 @@ class Prefix:
         from ..repositories.s3_bucket import Bucket
 
         self._bucket = Bucket(address)
+        self._is_ours: Callable[[], bool] = lambda: True  # an engine's task relies on its driver's lease
         self._address, self._root, self._only = self._bucket.address, self._bucket.root, None
         if is_input and self._root and not address.endswith("/") and self._size(self._root[:-1]) is not None:
             self._only = PurePosixPath(self._root).name
@@ -132,7 +156,17 @@ class Prefix:
         with scratch_folder() as folder:
             with (folder / "file").open("w+b") as file:
                 yield file
-            self._bucket.upload(path, {self._root + path: folder / "file"})
+            if not self._is_ours():
+                raise InvalidState(f"This run has lost its lock on {self._address}. Run it again.")
+            self._bucket.upload(printable(path), {self._root + path: folder / "file"})
+
+    @contextlib.contextmanager
+    def lock(self) -> Iterator[None]:
+        from ..repositories.s3_lease import hold
+
+        with self._bucket.errors(), hold(self._bucket.client, self._bucket.name, self._root + LOCK, 0) as lease:
+            self._is_ours = lease.held
+            yield
 
 
 def open_place(address: str, is_input: bool = False) -> Place:

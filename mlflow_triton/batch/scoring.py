@@ -1,96 +1,198 @@
-"""Scoring the rows of one piece: riding out a restart, and finding the records at fault."""
+"""Scoring the rows of one piece: riding out a restart, and telling bad records from a model that is down."""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import logging
 import time
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
 
-from ..deployments import TritonPlugin
 from ..errors import InvalidInput, ModelFailed, NotFound, Unavailable
 from ..files import readers
-from ..files.pieces import Reading, Rows
+from ..files.pieces import Rows
 from ..files.recordio import Images
-from ..inference import images
+from ..inference import images, results
+from ..inference.predictor import Predictor
+from ..inference.spec import ModelSpec
 from ..runtime import BadInput, rows
 from . import tables
+from .releases import Replicas
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 WAIT_FOR_SERVER_S = 600
+MAX_UNPROVEN_FAILURES = 1000
+_SINGLES_PER_CHECK = 64
+
+
+class Unproven(ModelFailed):
+    """The model failed on a file's records, and has not yet answered anything."""
+
+
+class ScoreAgain(Exception):
+    """Records were rejected before the model had answered anything. Now it has, so they get another try."""
 
 
 def patiently(call: Callable[[], T], wait_s: float = WAIT_FOR_SERVER_S) -> T:
     """For a model that has been seen, so its absence means a restart."""
-    deadline, told = time.monotonic() + wait_s, False
+    deadline = None
     while True:
         try:
             return call()
         except (Unavailable, NotFound) as error:
+            if deadline is None:
+                deadline = time.monotonic() + wait_s
+                log.warning("Waiting up to %d s for the server: %s", wait_s, error.message)
             if time.monotonic() > deadline:
                 raise
-            if not told:
-                log.warning("Waiting up to %d s for the server: %s", wait_s, error.message.partition(". ")[0])
-            told = True
             time.sleep(0.5)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
+class Health:
+    """What a run has seen of the model."""
+
+    witness: Callable[[Predictor], object] | None = None
+    """A call that has worked. If it fails now, the model is at fault and not a record."""
+    unproven_failures: int = 0
+
+
+class Scored(NamedTuple):
+    table: pa.Table | None
+    """One row for each record, with no values in the bad ones. None if there is nothing to write."""
+    releases: list[str]
+
+
+@dataclasses.dataclass
 class Scorer:
-    client: TritonPlugin
-    name: str
-    reading: Reading
+    """For one file."""
+
+    replicas: Replicas
+    health: Health
+    model: ModelSpec
+    scaling: str
     options: dict[str, Any]
     single: bool
     skip: bool
+    _unproven: Exception | None = None
 
-    def __call__(self, found: Rows) -> pa.Table | None:
-        """One row for each record, with no values in those that `found.bad` then lists."""
+    def __call__(self, found: Rows) -> Scored:
+        """Adds the records that the model refuses to `found.bad`."""
         good = np.delete(np.arange(found.count), list(found.bad))
+        # A record below one that stops the job need not be scored.
+        count = len(good) if self.skip or not found.bad else int(np.searchsorted(good, min(found.bad)))
+        parts, releases = [], []
+        step = _SINGLES_PER_CHECK if self.single else max(count, 1)
+        for start in range(0, count, step):
+            work = functools.partial(self._score_span, found.data, len(good), start, min(start + step, count))
+            (scored, refused), release = patiently(functools.partial(self.replicas.on_one_release, work))
+            parts += scored
+            releases.append(release)
+            found.bad.update({int(good[row]): reason for row, reason in refused.items()})
+            if refused and not self.skip:
+                break
+        if not parts or (found.bad and not self.skip):
+            return Scored(None, releases)
+        if not found.bad:
+            return Scored(tables.join(parts), releases)
+        is_scored = np.ones(found.count, bool)
+        is_scored[list(found.bad)] = False
+        return Scored(tables.join(parts).take(pa.array(np.cumsum(is_scored) - 1, mask=~is_scored)), releases)
+
+    def takes(self, data: Any) -> bool:
+        """Whether the model answers this one record."""
+        work = functools.partial(self._score_span, data, 1, 0, 1)
+        (_, refused), _ = patiently(lambda: self.replicas.on_one_release(work))
+        return not refused
+
+    def check_rejects(self) -> None:
+        """At the end of the file: a failure counts against a record only if the model was seen to work."""
+        if self._unproven and self.health.witness:
+            raise ScoreAgain
+        if self._unproven:
+            raise Unproven(_outage("has not answered any record", self._unproven))
+
+    def _score_span(
+        self, data: Any, total: int, start: int, stop: int, predictor: Predictor
+    ) -> tuple[list[pa.Table], dict[int, str]]:
+        """The results in order, and the reason for each refused row, which is found by halving."""
         parts: list[pa.Table] = []
-        step = 1 if self.single else max(len(good), 1)
+        refused: dict[int, str] = {}
         # Last first, since they are taken from the end.
-        spans = [(start, start + step) for start in reversed(range(0, len(good), step))]
-        while spans and (self.skip or not found.bad or good[spans[-1][0]] < min(found.bad)):
+        spans = [(row, row + 1) for row in reversed(range(start, stop))] if self.single else [(start, stop)]
+        while spans and (self.skip or not refused):
             start, stop = spans.pop()
-            data = found.data if stop - start == len(good) else _cut(found.data, start, stop)
+            part = data if stop - start == total else _cut(data, start, stop)
             try:
-                parts.append(self._score(data, stop - start))
+                answer = self._answer(part, predictor) if stop - start > 1 else self._answer_one(part, predictor)
+            except _Outage as outage:
+                raise ModelFailed(str(outage)) from outage.__cause__
             except (BadInput, InvalidInput, ModelFailed) as error:
                 if stop - start > 1:
                     spans += [((start + stop) // 2, stop), (start, (start + stop) // 2)]
                 else:
-                    found.bad[int(good[start])] = str(error).partition("\n\n")[0].replace("row 0 holds", "it holds")
-        if not parts or (found.bad and not self.skip):
-            return None
-        if not found.bad:
-            return tables.join(parts)
-        scored = np.ones(found.count, bool)
-        scored[list(found.bad)] = False
-        return tables.join(parts).take(pa.array(np.cumsum(scored) - 1, mask=~scored))
+                    refused[start] = results.unnumbered(_without_traceback(error))
+            else:
+                parts.append(tables.from_answer(answer, stop - start))
+                if self.skip and (len(parts) == 1 or self.health.witness is None):
+                    self.health.witness = functools.partial(self._answer, _cut(part, 0, 1) if total > 1 else part)
+        return parts, refused
 
-    def _score(self, data: Any, count: int) -> pa.Table:
+    def _answer_one(self, data: Any, predictor: Predictor) -> Any:
+        """A record that fails gets a second try, since a model that was down fails good records too."""
         try:
-            answer = patiently(lambda: self._answer(data))
-        except ModelFailed:
-            if count > 1:
-                raise
-            answer = patiently(lambda: self._answer(data))  # a server that is going down fails good records too
-        return tables.from_answer(answer, count)
+            return self._answer(data, predictor)
+        except (InvalidInput, ModelFailed) as error:
+            if self.skip:
+                self._check_model(error, predictor)
+        return self._answer(data, predictor)
 
-    def _answer(self, data: Any) -> Any:
-        model = self.reading.model
+    def _check_model(self, failure: InvalidInput | ModelFailed, predictor: Predictor) -> None:
+        if self.health.witness:
+            try:
+                self.health.witness(predictor)
+            except (InvalidInput, ModelFailed) as error:
+                raise _Outage(_outage("now fails on an input that it has answered", error)) from error
+        elif self._answers_example(predictor):
+            self.health.witness = self._example
+        elif isinstance(failure, ModelFailed) or self.model.kind == "pyfunc":  # its own code can refuse any input
+            self._unproven = failure
+            self.health.unproven_failures += 1
+            if self.health.unproven_failures >= MAX_UNPROVEN_FAILURES:
+                raise _Outage(_outage(f"failed on the first {MAX_UNPROVEN_FAILURES:,} records", failure)) from failure
+
+    def _answers_example(self, predictor: Predictor) -> bool:
+        try:
+            return self.model.kind == "pyfunc" and self._example(predictor) is not None
+        except (InvalidInput, ModelFailed):  # no proof of an outage: MLflow stores some examples with a loss
+            return False
+
+    def _example(self, predictor: Predictor) -> Any:
+        return predictor.ask_worker({"example": True, "params": self.options["params"]})["predictions"]["answer"]
+
+    def _answer(self, data: Any, predictor: Predictor) -> Any:
         if not isinstance(data, Images):
-            return tables.answer_of(self.client.predict(self.name, readers.model_input(data, model), **self.options))
-        form = images.format_of(model, self.reading.scaling)
-        answer = images.predict_batch(self.client.predictor(self.name), form, data, **self.options)
-        return tables.decoded(answer) if model.kind in (None, "onnx") else answer
+            return tables.answer_of(predictor.predict(readers.model_input(data, self.model), **self.options))
+        answer = images.predict_batch(predictor, images.format_of(self.model, self.scaling), data, **self.options)
+        return tables.decoded(answer) if self.model.kind in (None, "onnx") else answer
+
+
+class _Outage(Exception):
+    """Passes the handlers that would hold a failure against a record."""
+
+
+def _outage(sign: str, error: Exception) -> str:
+    return f"The job stops, since the model {sign}. Run it again once the model works. The last error: {error}"
+
+
+def _without_traceback(error: Exception) -> str:
+    return str(error).partition("\n\n")[0]
 
 
 def _cut(data: Any, start: int, stop: int) -> Any:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-import functools
+import dataclasses
 import os
+import pickle
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import pyarrow as pa
@@ -14,6 +16,8 @@ from pyspark.sql.pandas.types import from_arrow_type, to_arrow_type
 from . import engines, tables
 from .job import FileResult, Job
 from .places import File
+
+MAX_TASKS = 1000
 
 
 def predict_udf(target: str, name: str, params: dict[str, Any] | None = None, result_type: Any = None) -> Any:
@@ -42,9 +46,18 @@ def score_files(job: Job, run: str, files: list[File]) -> list[FileResult]:
     session = SparkSession.getActiveSession()
     if session is None:
         builder = SparkSession.builder.appName(f"mlflow-triton transform {job.name}")
-        if "PYSPARK_GATEWAY_PORT" not in os.environ and "--master" not in os.environ.get("PYSPARK_SUBMIT_ARGS", ""):
+        has_cluster = "PYSPARK_GATEWAY_PORT" in os.environ or "SPARK_REMOTE" in os.environ
+        if not has_cluster and "--master" not in os.environ.get("PYSPARK_SUBMIT_ARGS", ""):
             os.environ.setdefault("SPARK_LOCAL_IP", "127.0.0.1")  # local mode needs no open port
             builder = builder.config("spark.ui.enabled", "false")
         session = builder.getOrCreate()
-    tasks = session.sparkContext.parallelize(files, min(len(files), 8 * session.sparkContext.defaultParallelism))
-    return engines.collected(tasks.map(functools.partial(engines.attempt, job, run)).collect())
+
+    def score(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        for batch in batches:
+            outcomes = [pickle.dumps(engines.attempt(job, run, File(**row))) for row in batch.to_pylist()]
+            yield pa.record_batch([pa.array(outcomes, pa.binary())], ["outcome"])
+
+    # As a DataFrame, since Spark Connect has no RDDs.
+    listing = session.createDataFrame([*map(dataclasses.astuple, files)], "path string, size long, stamp string")
+    tasks = listing.repartitionByRange(min(len(files), MAX_TASKS), "path").mapInArrow(score, "outcome binary")
+    return engines.collected(pickle.loads(row.outcome) for row in tasks.collect())

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ import pyarrow as pa
 
 from ..errors import InvalidState
 from ..inference.predictor import Predictor
-from ..inference.results import jsonable
+from ..inference.results import dumps, jsonable
 from ..runtime import rows
 from ..transports.tensors import DTYPES
 
@@ -79,7 +78,7 @@ def _column(values: Any) -> Any:
     try:
         array = pa.array(values)
     except (pa.ArrowException, OverflowError):  # of mixed types
-        return pa.array([None if each is None else json.dumps(each) for each in jsonable(values)], pa.string())
+        return pa.array([None if each is None else dumps(each) for each in jsonable(values)], pa.string())
     if pa.types.is_dictionary(array.type):
         array = array.cast(array.type.value_type)
     return array.cast(pa.string()) if pa.types.is_large_string(array.type) else array

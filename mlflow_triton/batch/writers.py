@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from typing import Any, BinaryIO
 
 import pyarrow as pa
@@ -11,15 +10,17 @@ import pyarrow.csv
 import pyarrow.parquet
 
 from ..errors import InvalidState
-from ..inference.results import jsonable
+from ..inference.results import dumps
 
 FORMATS = ("csv", "tsv", "jsonl", "json", "parquet")
+_NUMBER = r"^ *[+-]?[.,]?[0-9][0-9.,]*([eE][+-]?[0-9]+)? *$"
 
 
 class Writer:
     """Writes one file's results, piece by piece. A rejected record is a row without values."""
 
-    def __init__(self, file: BinaryIO, kind: str, assemble_with: str | None) -> None:
+    def __init__(self, file: BinaryIO, kind: str, assemble_with: str | None, escape_formulas: bool = True) -> None:
+        self._escape_formulas = escape_formulas
         self._file, self._kind, self._assemble_with = file, kind, assemble_with
         self._schema: pa.Schema | None = None
         self._waiting: list[tuple[pa.Table | None, int]] = []
@@ -69,7 +70,7 @@ class Writer:
         self._file.write(lines[:-1] if self._assemble_with == "none" else lines)
 
     def _flat(self, results: pa.Table) -> dict[str, Any]:
-        """Lists of one length become columns. Text that a spreadsheet would run is marked as text."""
+        """Lists of one length become columns."""
         if not set(results.column_names) <= set(self._widths):
             raise InvalidState("The model's results gain columns from record to record. Use --accept jsonl.")
         flat = {}
@@ -78,13 +79,14 @@ class Writer:
             if width and column.null_count < len(column) and _width(column) != width:
                 raise InvalidState(f"The length of {name!r} differs from record to record. Use --accept jsonl.")
             parts = {f"{name}_{n}": pc.list_element(column, n) for n in range(width)} if width else {name: column}
-            flat.update(
-                {_as_text(pa.array([label]))[0].as_py(): _as_text(_as_cells(part)) for label, part in parts.items()}
-            )
+            flat.update(parts)
         return flat
 
     def _write_csv(self, table: pa.Table) -> None:
-        table = pa.table([*map(_as_cells, table.columns)], table.column_names)
+        columns, labels = [*map(_as_cells, table.columns)], table.column_names
+        if self._escape_formulas:
+            columns, labels = [*map(_as_text, columns)], _as_text(pa.array(labels)).to_pylist()
+        table = pa.table(columns, labels)
         if table.num_columns == 1 and table[0].null_count:  # readers skip an empty line, which would shift the rest
             table = pa.table([table[0].cast(pa.string()).fill_null("")], table.column_names)
         sink, delimiter = pa.BufferOutputStream(), "\t" if self._kind == "tsv" else ","
@@ -98,9 +100,7 @@ class Writer:
         self._emit(sink.getvalue().to_pybytes())
 
     def _write_json(self, table: pa.Table) -> None:
-        lines = [
-            json.dumps(row, ensure_ascii=False, separators=(",", ":"), default=jsonable) for row in table.to_pylist()
-        ]
+        lines = [dumps(row, ensure_ascii=False, separators=(",", ":")) for row in table.to_pylist()]
         if lines and self._kind == "jsonl":
             self._emit("\n".join([*lines, ""]).encode())
         elif lines and self._assemble_with:
@@ -134,17 +134,18 @@ def _width(column: Any) -> int:
 
 def _as_cells(column: Any) -> Any:
     if pa.types.is_dictionary(column.type):
-        return column.cast(column.type.value_type)
-    if pa.types.is_nested(column.type) or pa.types.is_binary(column.type):
-        return pa.array(
-            [None if each is None else json.dumps(each, default=jsonable) for each in column.to_pylist()], pa.string()
-        )
+        return _as_cells(column.cast(column.type.value_type))
+    if str(column.type) in ("large_string", "string_view"):
+        return column.cast(pa.string())
+    if pa.types.is_nested(column.type) or "binary" in str(column.type):
+        return pa.array([None if each is None else dumps(each) for each in column.to_pylist()], pa.string())
     return column
 
 
 def _as_text(column: Any) -> Any:
+    """Marks what a spreadsheet would run as a formula."""
     if not pa.types.is_string(column.type):
         return column
     starts = pc.match_substring_regex(column, r"^([\t\r\n]|\s*[=+\-@])")
-    is_formula = pc.and_not(starts, pc.match_substring_regex(column, r"^[+-]?[0-9]+\.?[0-9]*$"))
+    is_formula = pc.and_not(starts, pc.match_substring_regex(column, _NUMBER))
     return pc.if_else(is_formula, pc.binary_join_element_wise("'", column, ""), column)

@@ -28,6 +28,11 @@ def _one_of(*words: str) -> click.Choice[str]:
 @click.option("--assemble-with", type=_one_of("line", "none"), help="What follows each reply in the output.")
 @click.option("--concurrency", type=int, help="Requests at once. Default: 3.")
 @click.option("--keep", metavar="COL,...", help="Columns to copy to the output, such as ids.")
+@click.option(
+    "--escape-formulas/--no-escape-formulas",
+    default=True,
+    help="Whether text in a CSV output that a spreadsheet would run gets a leading '. Default: it does.",
+)
 @click.option("--on-error", type=_one_of("stop", "skip"), help="skip puts bad records into FILE.rejects.")
 @click.option("--engine", type=_one_of(*batch.ENGINES), default="local", help="What spreads the files.")
 @reading_options

@@ -1,0 +1,81 @@
+"""Which release scores a transform's rows. Most replies do not say, so the server is asked before and after."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+from mlflow.exceptions import MlflowException
+
+from .. import model_config
+from ..deployments import TritonPlugin
+from ..errors import InvalidState
+from ..inference.predictor import Predictor
+from ..transports import Server
+
+T = TypeVar("T")
+
+MAX_ATTEMPTS = 10
+
+
+class Load(NamedTuple):
+    release: str
+    mark: str | None
+    """New at each load, so it also shows an update that was rolled back."""
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
+
+
+class Replicas:
+    """Gives work to one replica at a time, since replicas serve different releases during a change."""
+
+    def __init__(self, client: TritonPlugin, name: str) -> None:
+        self._client, self._name = client, name
+        server = client.server()
+        self._each = {
+            replica.address: Predictor(Server([replica.address]), name)
+            for replica in (server.replicas if server.has_replicas else ())
+        }
+
+    def live_release(self) -> str:
+        return self._next()[1].release
+
+    def on_one_release(self, work: Callable[[Predictor], T]) -> tuple[T, str]:
+        """The result, and the release that gave all of it. Work that a load interrupts is done again."""
+        for _ in range(MAX_ATTEMPTS):
+            predictor, before = self._next()
+            try:
+                result = work(predictor)
+            except MlflowException:
+                if self._load(predictor) == before:
+                    raise
+            else:
+                if self._load(predictor) == before:
+                    return result, before.release
+        raise InvalidState(f"{self._name!r} was loaded anew during each of {MAX_ATTEMPTS} attempts at the same rows.")
+
+    def _next(self) -> tuple[Predictor, Load]:
+        """The next replica that answers, and what it serves."""
+
+        def ask(predictor: Predictor) -> tuple[Predictor, Load]:
+            return predictor, self._load(predictor)
+
+        if not self._each:
+            return ask(self._client.predictor(self._name))
+        return self._client.server().call(lambda replica: ask(self._each[replica.address]))
+
+    def _load(self, predictor: Predictor) -> Load:
+        model = predictor.describe(refresh=True)
+        if model.release:
+            return Load(model.release, model_config.parameter(model.config, model_config.LOAD))
+        with contextlib.suppress(MlflowException):  # a user's own config loses its mark at a restart
+            return Load(self._client.target().existing(self._name).live.id, None)
+        config = dict(model.config)
+        with contextlib.suppress(MlflowException):
+            config["versions"] = predictor.server.call(lambda replica: replica.metadata(self._name)).get("versions")
+        return Load(f"config-{digest(config)[:8]}", None)
