@@ -39,9 +39,9 @@ def warn_about(name: object, message: str) -> None:
     log.warning("%s", printable(f"{name}: {message}"))
 
 
-def decode(content: bytes, name: object, encoding: str | None = None) -> str:
+def decode(content: bytes, name: object) -> str:
     """A whole file as text. `name` is for the warning about a guessed code page. Raises BadInput."""
-    parts = as_utf8(io.BytesIO(content), len(content), encoding, lambda message: warn_about(name, message))
+    parts = as_utf8(io.BytesIO(content), len(content), None, lambda message: warn_about(name, message))
     return b"".join(parts).decode()
 
 
@@ -53,7 +53,9 @@ def check_encoding(encoding: str) -> str:
     return encoding
 
 
-def as_utf8(file: BinaryIO, size: int, encoding: str | None, warn: Callable[[str], object]) -> Iterator[bytes]:
+def as_utf8(
+    file: BinaryIO, size: int, encoding: str | None, warn: Callable[[str], object], remedy: str = "save it as UTF-8"
+) -> Iterator[bytes]:
     """The file in parts of whole characters, without a byte order mark."""
     data, is_start = file.read(SAMPLE_BYTES), True
     for magic, what in _NOT_TEXT.items():
@@ -69,7 +71,7 @@ def as_utf8(file: BinaryIO, size: int, encoding: str | None, warn: Callable[[str
     if not encoding:
         encoding = _guess(data, is_wide, is_all=len(more) < SAMPLE_BYTES)
         if not encoding.lower().startswith("utf"):
-            warn(f"It is not UTF-8, so it was read as {encoding}. If that is wrong, give --encoding.")
+            warn(f"It is not UTF-8, so it was read as {encoding}. If that is wrong, {remedy}.")
     decoder = codecs.getincrementaldecoder(check_encoding(encoding))()
     while data:
         following = file.read(size)
@@ -78,8 +80,7 @@ def as_utf8(file: BinaryIO, size: int, encoding: str | None, warn: Callable[[str
         except UnicodeError as error:
             unread = len(following) + len(getattr(error, "object", data)) - getattr(error, "start", 0)
             raise BadInput(
-                f"At line {_line_at(file, file.tell() - unread)}, the text is not {encoding}. "
-                "Save it as UTF-8, or name its encoding with --encoding."
+                f"At line {_line_at(file, file.tell() - unread)}, the text is not {encoding}. Please {remedy}."
             ) from error
         yield part.removeprefix(codecs.BOM_UTF8) if is_start else part
         data, is_start = following, False

@@ -20,14 +20,12 @@ TEXT, NUMBERS, DATES = {"text": "string"}, {"a": "double", "b": "double"}, {"d":
 
 @pytest.fixture(scope="module")
 def read(tmp_path_factory):
-    """Gives the frame. Columns with numbers for keys have no names. The warnings of the last call are in `read.warnings`."""
+    """Gives the frame; a number as a key means an unnamed column. `read.warnings` has the last warnings."""
     folder = tmp_path_factory.mktemp("files")
 
     def read(content, kinds, name="f.csv", **options):
         (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        columns = [
-            {"name": key, "type": kind} if isinstance(key, str) else {"type": kind} for key, kind in kinds.items()
-        ]
+        columns = [{"type": kind} | ({"name": key} if isinstance(key, str) else {}) for key, kind in kinds.items()]
         signature = {"inputs": columns}
         model, read.warnings = ModelSpec("m", {}, {}, kind="pyfunc", signature=signature), []
         return readers.read_whole(folder / name, Reading(model, warn=read.warnings.append, **options))[0]

@@ -17,7 +17,8 @@ Block = tuple[int, bytes]
 def chunks(file: BinaryIO, reading: Reading) -> Iterator[bytes]:
     """The file as UTF-8 with "\\n" line ends."""
     held, lone_returns = b"", None
-    for data in text.as_utf8(file, reading.max_bytes, reading.encoding, reading.warn):
+    remedy = "name its encoding with --encoding, or save it as UTF-8"
+    for data in text.as_utf8(file, reading.max_bytes, reading.encoding, reading.warn, remedy):
         data, held = held + data, b""
         if lone_returns is None:
             lone_returns = b"\n" not in data
