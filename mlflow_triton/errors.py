@@ -87,6 +87,10 @@ class LoadFailed(TritonError):
     """A release did not load, or failed its checks."""
 
 
+class CannotBatch(LoadFailed):
+    """A row's answer depends on the rows beside it."""
+
+
 def translated(function: Callable[P, T]) -> Callable[P, T]:
     """Mark a public entry point: whatever goes wrong inside comes out as an MlflowException."""
 

@@ -41,7 +41,9 @@ def lay_out(job: Job, flavor: str) -> Layout:
     native = _module("native")
     try:
         layout = getattr(native, _NATIVE[backend])(job)
-        if job.lacks == backend or job.about_server().get("name") == EMBEDDED:
+        if job.not_native:
+            raise native.Unfit(job.not_native)
+        if job.about_server().get("name") == EMBEDDED:
             raise native.Unfit(f"the server has no {backend} backend")
     except native.Unfit as reason:
         layout = _module("pyfunc").lay_out(job)

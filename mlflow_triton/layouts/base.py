@@ -8,16 +8,19 @@ from pathlib import Path
 from typing import Any
 
 from mlflow.models import Model
+from mlflow.models.utils import EXAMPLE_DATA_KEY, EXAMPLE_PARAMS_KEY
 
 from .. import model_config
 from ..errors import Denied, InvalidInput, Unavailable
 from ..options import Options
 from ..record import CONFIG, Files
+from ..runtime.conversion.agreement import Reference
 from ..sources import Source
 from ..transports.protocol import Transport
 
 EMBEDDED = "mlflow-triton"
 """The name by which the embedded server calls itself."""
+MAX_EXAMPLE_BYTES = 512 << 20
 
 
 @dataclass(frozen=True)
@@ -29,8 +32,8 @@ class Job:
     server: Transport | None
     sample: Any = None
     """The rows of the option compile_data."""
-    lacks: str | None = None
-    """A backend that the server has turned out not to have."""
+    not_native: str | None = None
+    """Why a native backend has turned out not to serve the model."""
 
     def about_server(self) -> dict[str, Any]:
         """Its name and version, if it can be asked: a dry run needs no server."""
@@ -38,6 +41,13 @@ class Job:
             return self.server.server_metadata() if self.server else {}
         except (Denied, Unavailable):
             return {}
+
+    def triton_version(self) -> tuple[int, ...]:
+        """The embedded server has a newer runtime than its version tells, so it counts as the newest."""
+        about = self.about_server()
+        if about.get("name", EMBEDDED) == EMBEDDED:
+            return (99, 0)
+        return tuple(int(part) for part in about["version"].split(".")[:2])
 
 
 @dataclass
@@ -51,6 +61,8 @@ class Layout:
     """An input that the loaded model must answer."""
     details: dict[str, Any] = field(default_factory=dict)
     """Kept in the record."""
+    references: list[Reference] = field(default_factory=list)
+    """Answers that the loaded model must give."""
 
 
 def signature(source: Source) -> dict[str, list[dict[str, Any]]]:
@@ -59,9 +71,26 @@ def signature(source: Source) -> dict[str, list[dict[str, Any]]]:
 
 
 def input_example(job: Job) -> Any:
-    if not (job.options.check_example and job.source.mlmodel.get("saved_input_example_info")):
+    """MLflow's loader opens any path that MLmodel or the example names, so both are checked first."""
+    source, info = job.source, job.source.mlmodel.get("saved_input_example_info")
+    if not (job.options.check_example and info):
         return None
-    return Model.load(str(job.source.path)).load_input_example(str(job.source.path))
+    relative = source.inside(info.get("artifact_path"))
+    if relative not in source.files or source.files[relative].stat().st_size > MAX_EXAMPLE_BYTES:
+        raise _unreadable_example(f"{relative!r} is missing, or larger than {MAX_EXAMPLE_BYTES >> 20} MB")
+    try:
+        stored = json.loads(source.files[relative].read_bytes())
+        data = stored[EXAMPLE_DATA_KEY] if info.get(EXAMPLE_PARAMS_KEY) else stored
+    except (ValueError, LookupError, TypeError, RecursionError) as error:
+        raise _unreadable_example(f"{relative!r} is not the JSON that MLflow writes") from error
+    if isinstance(data, str) and info.get("type") != "json_object":
+        raise _unreadable_example(f"{relative!r} holds a text in place of its values")
+    model = Model.from_dict({**source.mlmodel, "saved_input_example_info": {**info, "artifact_path": relative}})
+    return model.load_input_example(str(source.path))
+
+
+def _unreadable_example(reason: str) -> InvalidInput:
+    return InvalidInput(f"The model's input example cannot be read: {reason}. Set check_example=false to go without.")
 
 
 def own_config(job: Job, logged: Path | None) -> bytes | None:

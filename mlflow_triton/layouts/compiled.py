@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import json
 import logging
+import os
+import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,7 @@ from .. import model_config, runtime
 from ..errors import InvalidInput, LoadFailed
 from ..record import CONFIG, Files
 from ..runtime import codec, environments, interpreters
+from ..runtime.conversion.agreement import Reference
 from . import onnx_graph, ports, pyfunc
 from .base import Job, Layout, input_example, signature
 from .onnx import warn_if_too_new
@@ -20,8 +23,9 @@ log = logging.getLogger(__name__)
 
 _TREES = ("onnxmltools", "skl2onnx")
 _CONVERTERS = {"sklearn": _TREES, "xgboost": _TREES, "lightgbm": _TREES, "pytorch": ("onnxscript",)}
+_CUDA_OPTIONS_SINCE = (2, 47)  # container 24.06; older ones refuse a config that has any
 _BOOT = (
-    "import importlib, importlib.util, sys; del sys.path[0];"
+    "import sys; sys.path[:] = filter(None, sys.path); import importlib, importlib.util;"
     "spec = importlib.util.spec_from_file_location(*sys.argv[1:3]);"
     "spec.loader.exec_module(sys.modules.setdefault(spec.name, importlib.util.module_from_spec(spec)));"
     "importlib.import_module(spec.name + '.convert').main(sys.argv[3])"
@@ -37,9 +41,12 @@ def lay_out(job: Job) -> Layout:
         raise _refusal("A compiled model takes no params, and its config is generated.")
     if job.sample is None and not source.mlmodel.get("saved_input_example_info"):
         raise _refusal("It has no input example to compare the answers on. Name a file with compile_data=PATH.")
-    folder = Path(tempfile.mkdtemp(dir=source.scratch))
+    folder = Path(tempfile.mkdtemp(dir=source.scratch)).absolute()
     report = _convert(job, flavor, folder, ports.from_schema(schema["inputs"], "input"))
     graph = onnx_graph.read(folder / "model.onnx")
+    file: Path | bytes = folder / "model.onnx"
+    if onnx_graph.use_builtin_locale(graph):
+        file = onnx_graph.portable(folder / "model.onnx")
     warn_if_too_new(job, graph)
     inputs, outputs = onnx_graph.interface(graph, folder)
     if options.max_batch_size is None and pyfunc.is_row_wise(source):
@@ -47,16 +54,22 @@ def lay_out(job: Job) -> Layout:
     config = model_config.for_tensors(
         job.name, job.release, "native", "onnxruntime", "model.onnx", inputs, outputs, options
     )
-    recipe = report.pop("recipe")
+    if options.device != "cpu" and job.triton_version() >= _CUDA_OPTIONS_SINCE:
+        # Else a GPU multiplies in TF32, which keeps three digits. Instances on a CPU ignore this.
+        accelerators = config.optimization.execution_accelerators
+        accelerators.gpu_execution_accelerator.add(name="cuda", parameters={"use_tf32": "0"})
+    recipe, generated = report.pop("recipe"), report.pop("rows_generated")
     model_config.set_parameters(
         config, {model_config.SIGNATURE: json.dumps(schema), model_config.RECIPE: json.dumps(recipe)}
     )
     note = (
         f"Compiled to ONNX. On {report['rows_compared']:,} rows, the largest difference from the original is "
-        f"{report['max_difference']:.3g}. Dynamic batching is {'on' if config.max_batch_size else 'off'}."
+        f"{report['max_difference']:.3g}. The answers also agree on {generated:,} rows generated from those. "
+        f"Dynamic batching is {'on' if config.max_batch_size else 'off'}."
     )
-    files: Files = {f"1/{job.release}/model.onnx": folder / "model.onnx", CONFIG: model_config.dumps(config)}
-    return Layout(files, True, [note], input_example(job), {**report, "tolerance": options.tolerance})
+    files: Files = {f"1/{job.release}/model.onnx": file, CONFIG: model_config.dumps(config)}
+    references = [Reference(*each) for each in codec.loads((folder / "references").read_bytes())]
+    return Layout(files, True, [note], input_example(job), {**report, "tolerance": options.tolerance}, references)
 
 
 def _refusal(reason: str) -> InvalidInput:
@@ -80,7 +93,12 @@ def _convert(job: Job, flavor: str, folder: Path, inputs: list[dict[str, Any]]) 
         if python in ("build", "packed"):
             extra = ("onnx", "onnxruntime", *_CONVERTERS[flavor])
             python = environments.build(source.path, pyfunc.python_minor(source), extra=extra)
-        interpreters.run([python, "-c", _BOOT, runtime.PACKAGE, runtime.__file__, str(folder)], "run the converter")
+        found = shutil.which(os.path.expanduser(python))
+        if found is None:
+            raise InvalidInput(f"env={python} is not a Python on this machine, where compile=onnx converts the model.")
+        # In a folder of ours, so that nothing in the user's or the model's is imported or read as a setting.
+        command = [os.path.abspath(found), "-c", _BOOT, runtime.PACKAGE, runtime.__file__, str(folder)]
+        interpreters.run(command, "run the converter", cwd=folder)
     except RuntimeError as error:
         raise LoadFailed(str(error)) from error
     report = json.loads((folder / "report.json").read_text())

@@ -8,13 +8,11 @@ import posixpath
 from pathlib import Path
 from typing import Any
 
-import onnx
-
 from .. import model_config, sources
 from ..errors import InvalidInput
 from ..record import CONFIG, Files
 from . import onnx_graph
-from .base import EMBEDDED, Job, Layout, input_example, own_config, signature
+from .base import Job, Layout, input_example, own_config, signature
 
 log = logging.getLogger(__name__)
 
@@ -44,11 +42,12 @@ def lay_out(job: Job) -> Layout:
             raise InvalidInput(f"The model keeps weights in {location!r}, which was not logged with it.")
         graph[source.inside(location)] = source.files[stored]
     classes, notes = onnx_graph.remove_zipmaps(model), []
+    if onnx_graph.use_builtin_locale(model):
+        notes.append(f"Its text steps use the locale {onnx_graph.BUILTIN_LOCALE}, which every server has.")
     if classes:
-        whole = onnx.load(path, load_external_data=False)
-        onnx_graph.remove_zipmaps(whole)
-        graph["model.onnx"] = whole.SerializeToString()
         notes.append(f"Triton has no map type, so {', '.join(classes)} is a [rows, classes] tensor.")
+    if notes:
+        graph["model.onnx"] = onnx_graph.portable(path)
     beside = {**sources.logged_beside(source), **source.files}
     labels = {
         name: file
@@ -60,7 +59,7 @@ def lay_out(job: Job) -> Layout:
     if job.options.config or CONFIG in beside:
         files = _with_own_config(own_config(job, beside.get(CONFIG)) or b"", graph)
         return Layout({**labels, **files}, False, notes, input_example(job))
-    inputs, outputs = onnx_graph.interface(model, path.parent)
+    inputs, outputs = onnx_graph.interface(model, path.parent, bool(job.options.max_batch_size))
     config = model_config.for_tensors(
         job.name, job.release, "onnx", "onnxruntime", "model.onnx", inputs, outputs, job.options
     )
@@ -103,13 +102,7 @@ def _label_file(output: model_config.Port, outputs: int, labels: dict[str, Path]
 
 
 def warn_if_too_new(job: Job, model: Any) -> None:
-    about = job.about_server()
-    # The embedded server has a newer runtime than its Triton version tells: judge by the last container.
-    version = (
-        (99, 0)
-        if about.get("name", EMBEDDED) == EMBEDDED
-        else tuple(int(part) for part in about["version"].split(".")[:2])
-    )
+    version = job.triton_version()
     _, container, max_ir, max_opset = next(row for row in _READABLE if version >= row[0])
     opset = max((each.version for each in model.opset_import if each.domain in ("", "ai.onnx")), default=0)
     if model.ir_version > max_ir or opset > max_opset:

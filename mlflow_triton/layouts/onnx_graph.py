@@ -17,6 +17,8 @@ from ..transports.tensors import datatype_of
 
 _GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9
 _LARGE = 1 << 16
+BUILTIN_LOCALE = "C.UTF-8"
+_OWN_CASE_RULES = ("C", "POSIX", "tr_", "az_", "crh_", "ku_")  # ASCII only, or with a dotless i
 
 
 def _varint(file: BinaryIO) -> int:
@@ -66,18 +68,49 @@ def read(path: Path) -> Any:
     return model
 
 
-def _tensors(graph: Any) -> Iterator[Any]:
-    yield from graph.initializer
-    for attribute in (attribute for node in graph.node for attribute in node.attribute):
-        yield from (attribute.t, *attribute.tensors)
-        for inner in (attribute.g, *attribute.graphs):
-            yield from _tensors(inner)
+def _graphs(model: Any) -> Iterator[Any]:
+    """The main graph, the functions, and the bodies of their loops and branches."""
+    waiting = [model.graph, *model.functions]
+    while waiting:
+        graph = waiting.pop()
+        yield graph
+        for attribute in (attribute for node in graph.node for attribute in node.attribute):
+            waiting += [attribute.g] if attribute.HasField("g") else attribute.graphs
+
+
+def _tensors(model: Any) -> Iterator[Any]:
+    for graph in _graphs(model):
+        yield from getattr(graph, "initializer", ())  # a function has none
+        sparse = list(getattr(graph, "sparse_initializer", ()))
+        for attribute in (attribute for node in graph.node for attribute in node.attribute):
+            yield from (attribute.t, *attribute.tensors)
+            sparse += [attribute.sparse_tensor, *attribute.sparse_tensors]
+        yield from (part for tensor in sparse for part in (tensor.values, tensor.indices))
 
 
 def external_files(model: Any) -> set[str]:
-    return {
-        entry.value for tensor in _tensors(model.graph) for entry in tensor.external_data if entry.key == "location"
-    }
+    return {entry.value for tensor in _tensors(model) for entry in tensor.external_data if entry.key == "location"}
+
+
+def portable(path: Path) -> bytes:
+    """The whole file, without what NVIDIA's image cannot load."""
+    model = onnx.load(path, format="protobuf", load_external_data=False)
+    remove_zipmaps(model)
+    use_builtin_locale(model)
+    return model.SerializeToString()
+
+
+def use_builtin_locale(model: Any) -> bool:
+    """StringNormalizer needs its locale installed, en_US.UTF-8 unless it names one. Returns whether any changed."""
+    changed = False
+    for node in (node for graph in _graphs(model) for node in graph.node if node.op_type == "StringNormalizer"):
+        named = [attribute for attribute in node.attribute if attribute.name == "locale"]
+        if named and named[0].s.decode(errors="replace").startswith(_OWN_CASE_RULES):
+            continue
+        locale = named[0] if named else node.attribute.add()
+        locale.CopyFrom(onnx.helper.make_attribute("locale", BUILTIN_LOCALE))
+        changed = True
+    return changed
 
 
 def remove_zipmaps(model: Any) -> dict[str, list[str]]:
@@ -105,7 +138,7 @@ def remove_zipmaps(model: Any) -> dict[str, list[str]]:
     return labels
 
 
-def interface(model: Any, folder: Path) -> tuple[list[Port], list[Port]]:
+def interface(model: Any, folder: Path, batched: bool = False) -> tuple[list[Port], list[Port]]:
     weights = {tensor.name for tensor in model.graph.initializer}
     inputs = [info for info in model.graph.input if info.name not in weights]
     for info in inputs:
@@ -114,8 +147,14 @@ def interface(model: Any, folder: Path) -> tuple[list[Port], list[Port]]:
     shapes = _output_shapes(_weightless(model, folder))
     return (
         [_port(info, _declared_shape(info)) for info in inputs],
-        [_port(info, shapes.get(info.name) or _declared_shape(info)) for info in model.graph.output],
+        [_port(info, shapes[info.name] or _rankless(info, batched)) for info in model.graph.output],
     )
+
+
+def _rankless(info: Any, batched: bool) -> list[int]:
+    """The backend takes an output of unknown rank for a scalar, and wants dims [1]. Its real shape comes through."""
+    is_scalar = info.type.tensor_type.HasField("shape") and not _declared_shape(info)
+    return [-1, 1] if batched and not is_scalar else [1]
 
 
 def _unservable(reason: str) -> InvalidInput:
@@ -123,8 +162,6 @@ def _unservable(reason: str) -> InvalidInput:
 
 
 def _declared_shape(info: Any) -> list[int]:
-    if not info.type.tensor_type.HasField("shape"):
-        return [-1]
     return [dim.dim_value if dim.dim_value > 0 else -1 for dim in info.type.tensor_type.shape.dim]
 
 

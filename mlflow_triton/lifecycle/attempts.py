@@ -7,7 +7,7 @@ import logging
 from pathlib import Path
 
 from .. import layouts, sources
-from ..errors import LoadFailed, NoBackend
+from ..errors import CannotBatch, LoadFailed, NoBackend
 from ..layouts.base import Job, Layout
 from ..options import Options
 from ..record import CONFIG, Record, Release, content
@@ -22,18 +22,25 @@ log = logging.getLogger(__name__)
 
 
 def until_live(target: Target, record: Record, release: Release, job: Job) -> Outcome:
-    while True:  # only a load can show these two, and each is put right once
+    while True:  # only a load can show these, and each is put right once
         try:
             return _release(target, record, release, job)
-        except NoBackend:
-            if not release.details.get("backend") or job.lacks:
+        except (NoBackend, LoadFailed) as error:
+            cannot_batch = isinstance(error, CannotBatch)
+            cannot_batch = cannot_batch or ROWS_INTERACT in error.message
+            if cannot_batch and job.options.max_batch_size is None:
+                log.warning("The rows of %r are not independent, so dynamic batching is off.", record.name)
+                job = dataclasses.replace(job, options=job.options.model_copy(update={"max_batch_size": 0}))
+            elif release.details.get("backend") and not job.not_native and not cannot_batch:
+                job = dataclasses.replace(job, not_native=_not_native(release.details["backend"], error))
+            else:
                 raise
-            job = dataclasses.replace(job, lacks=release.details["backend"])
-        except LoadFailed as error:
-            if ROWS_INTERACT not in error.message or job.options.max_batch_size is not None:
-                raise
-            log.warning("The rows of %r are not independent, so dynamic batching is off.", record.name)
-            job = dataclasses.replace(job, options=job.options.model_copy(update={"max_batch_size": 0}))
+
+
+def _not_native(backend: str, error: NoBackend | LoadFailed) -> str:
+    if isinstance(error, NoBackend):
+        return f"the server has no {backend} backend"
+    return f"it failed on the {backend} backend ({error.message.splitlines()[0]})"
 
 
 def config_digest(chosen: Options) -> str | None:
@@ -43,7 +50,7 @@ def config_digest(chosen: Options) -> str | None:
 
 def _release(target: Target, record: Record, release: Release, job: Job) -> Outcome:
     layout = layouts.lay_out(job, release.flavor)
-    if release.flavor == "onnx" and layout.example is not None:
+    if release.flavor == "onnx" and layout.example is not None and not job.options.dry_run:
         checks.rehearse_onnx(job.source, layout.example)
     if job.options.config:
         layout.details["config_digest"] = config_digest(job.options)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import json
 import logging
+import threading
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from mlflow.exceptions import MlflowException
 
-from ..errors import InvalidInput, LoadFailed, ModelFailed
+from ..errors import CannotBatch, InvalidInput, LoadFailed, ModelFailed
 from ..files import readers
 from ..files.pieces import Reading
 from ..inference import inputs
@@ -20,6 +21,7 @@ from ..layouts.base import Layout, signature
 from ..options import Options
 from ..record import Release
 from ..runtime import ROWS_INTERACT, BadInput, rows
+from ..runtime.conversion import agreement
 from ..sources import Source
 from ..transports import Server
 from ..transports.protocol import Transport
@@ -28,6 +30,7 @@ from ..transports.tensors import datatype_of
 log = logging.getLogger(__name__)
 
 REHEARSE_UP_TO_BYTES = 64 << 20
+REHEARSE_UP_TO_S = 10
 
 
 def predictor(replica: Transport, name: str) -> Predictor:
@@ -42,12 +45,30 @@ def loaded_release(replica: Transport, name: str, release: Release, layout: Layo
     release.interface = interface(spec)
     if example is not None:
         _try_example(model, example, batched=bool(spec.kind and spec.max_batch_size))
+    for reference in layout.references if layout else []:
+        _compare(model, reference, spec.max_batch_size)
     if spec.kind == "pyfunc" and release.options.get("env", "build") not in ("build", "packed"):
         *mismatches, python = model.ask_worker({"mismatches": True})["predictions"]
         if python != f"Python {release.details['python']}":
             mismatches.append(f"it is {python}, not {release.details['python']}")
         if mismatches:
             log.warning("env=%s differs from the model's own: %s.", release.options["env"], "; ".join(mismatches))
+
+
+def _compare(model: Predictor, reference: agreement.Reference, max_rows: int) -> None:
+    """The server has its own runtime and devices, which may compute otherwise than the converter's."""
+    count = rows.count(reference.data) or 0
+    step = max_rows or count  # one batch at a time, which a short queue still takes
+    try:
+        answers = [model.predict(rows.cut(reference.data, start, start + step)) for start in range(0, count, step)]
+        difference = agreement.difference(np.concatenate([each["predictions"] for each in answers]), reference)
+    except (InvalidInput, ModelFailed) as error:
+        difference = error.message
+    if difference:
+        raise LoadFailed(
+            f"On the server, the compiled model does not answer as the original does. {difference}\n"
+            "Try device=cpu or a larger tolerance. Without compile, it runs in a worker."
+        )
 
 
 def sample(source: Source, chosen: Options) -> Any:
@@ -71,6 +92,7 @@ def rehearse_onnx(source: Source, example: Any) -> None:
     """Try the example here if that is cheap, so that a broken model never gets traffic.
 
     Triton's own model_warmup would be the place, but one that fails crashes Triton 2.51.
+    Only onnxruntime's built-in operators run here, and none of them opens a file or a connection.
     """
     if sum(path.stat().st_size for path in source.files.values()) > REHEARSE_UP_TO_BYTES:
         return
@@ -89,10 +111,16 @@ def rehearse_onnx(source: Source, example: Any) -> None:
         feed = inputs.to_arrays(example, ModelSpec("", specs, {}, signature=signature(source)))
     except Exception:  # the server has the last word
         return
+    run = onnxruntime.RunOptions()
+    timer = threading.Timer(REHEARSE_UP_TO_S, setattr, (run, "terminate", True))
+    timer.start()
     try:
-        session.run(None, feed)
+        session.run(None, feed, run)
     except Exception as error:
-        raise _fails_example(error) from error
+        if not run.terminate:
+            raise _fails_example(error) from error
+    finally:
+        timer.cancel()
 
 
 def _try_example(model: Predictor, example: Any, batched: bool) -> None:
@@ -107,7 +135,7 @@ def _try_example(model: Predictor, example: Any, batched: bool) -> None:
     size = rows.count(example) or 0
     for row in range(min(size, 16) if batched and size > 1 else 0):
         if not rows.agree(rows.cut(whole, row, row + 1), answer(rows.cut(example, row, row + 1))):
-            raise LoadFailed(f"The model cannot be batched: {ROWS_INTERACT}. Set max_batch_size=0.")
+            raise CannotBatch(f"The model cannot be batched: {ROWS_INTERACT}. Set max_batch_size=0.")
 
 
 def interface(spec: ModelSpec) -> dict[str, str]:

@@ -2,7 +2,9 @@
 
 A recipe, stored in the config, has "inputs" and a "result". Each input is {"tensor", "dtype"} with the
 "columns" that it packs, or the "key" that it comes under, and "column" if its values need a second
-dimension. The result has a "style" and, for one output, "output", "dtype", "flat" and "part".
+dimension. Under "refuses", it has the kinds of number that the model does not take, each with the
+places of those columns, or None for all. The result has a "style" and, for one output, "output",
+"dtype", "flat" and "part".
 """
 
 from __future__ import annotations
@@ -16,6 +18,13 @@ from . import BadInput, casts
 from .frames import is_numeric_block
 
 Recipe = dict[str, Any]
+
+_REFUSABLE: dict[str, Any] = {
+    "missing": np.isnan,
+    "infinite": np.isinf,
+    "fractional": lambda values: values > np.floor(values),
+    "negative": lambda values: values < 0,
+}
 
 
 def feed(data: Any, recipe: Recipe) -> dict[str, np.ndarray]:
@@ -35,7 +44,29 @@ def feed(data: Any, recipe: Recipe) -> dict[str, np.ndarray]:
     elif len(inputs) > 1:
         raise BadInput(f"The model takes the inputs {[each['key'] for each in inputs]}. Name each.")
     named = isinstance(data, (dict, pd.DataFrame))
-    return {each["tensor"]: _array(data[each["key"]] if named and "key" in each else data, each) for each in inputs}
+    arrays = {each["tensor"]: _array(data[each["key"]] if named and "key" in each else data, each) for each in inputs}
+    for each in inputs:
+        if "refuses" in each:
+            _check(np.atleast_2d(arrays[each["tensor"]]), each)
+    return arrays
+
+
+def column_name(entry: dict[str, Any], place: int | None) -> Any:
+    """What the caller calls a column of an input, or the whole input."""
+    if place is not None and place < len(entry.get("columns", ())):
+        return entry["columns"][place]
+    return entry.get("key", "input")
+
+
+def _check(array: np.ndarray, entry: dict[str, Any]) -> None:
+    for kind, places in entry["refuses"].items():
+        if places and max(places) >= array.shape[-1]:
+            continue  # the shape is wrong, which is the better error
+        found = _REFUSABLE[kind](array if places is None else array[..., places])
+        if found.any():
+            first = int(found.argmax()) % found.shape[-1]
+            place = first if places is None else places[first]
+            casts.refuse(array[..., place], found[..., first], column_name(entry, place), f"no {kind} value")
 
 
 def _array(value: Any, entry: dict[str, Any]) -> np.ndarray:

@@ -1,0 +1,110 @@
+"""One converter for each flavor. Each gives the graph, and whether pyfunc's answer is its first output, the labels."""
+
+from __future__ import annotations
+
+import copy
+import io
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from . import Refused, trees
+
+OPSET = 18
+ML_OPSET = 3
+_LOWEST_OPSET = 15  # enough for the nodes that we add, and the most that onnxmltools writes for
+Arrays = dict[str, np.ndarray]
+
+
+def convert(model: Any, job: dict[str, Any], arrays: Arrays) -> tuple[Any, bool]:
+    graph, gives_labels = _CONVERTERS[job["flavor"]](model, job, arrays)
+    versions = {"": _LOWEST_OPSET, "ai.onnx.ml": ML_OPSET}
+    for opset in graph.opset_import:
+        versions[opset.domain] = max(opset.version, versions.get(opset.domain, 0))
+    del graph.opset_import[:]
+    graph.opset_import.extend(onnx.helper.make_opsetid(*item) for item in versions.items())
+    graph.ir_version = max(graph.ir_version, 8)
+    return graph, gives_labels
+
+
+def float_types(model: Any, flavor: str, data_is_float32: bool) -> tuple[str, ...]:
+    """The types in which to try sending numbers: first the one that the model itself computes in."""
+    if flavor in ("xgboost", "pytorch"):
+        return ("float32",)
+    if data_is_float32 or (flavor == "sklearn" and _rounds_at_once(model.get_raw_model())):
+        return ("float32", "float64")
+    return ("float64", "float32")  # not every converter or operator takes doubles
+
+
+def _rounds_at_once(estimator: Any) -> bool:
+    return type(estimator).__module__.startswith(("sklearn.tree.", "sklearn.ensemble._forest", "xgboost."))
+
+
+def known_values(model: Any, flavor: str, columns: list[Any]) -> dict[Any, tuple[list[Any], bool]]:
+    if flavor != "sklearn":
+        return {}
+    from . import pipelines
+
+    return pipelines.known_values(model.get_raw_model(), columns)
+
+
+def _sklearn(model: Any, job: dict[str, Any], arrays: Arrays) -> tuple[Any, bool]:
+    from skl2onnx.common import data_types
+    from sklearn.base import is_classifier
+
+    from . import pipelines
+
+    raw, method = model.get_raw_model(), job["predict_fn"]
+    if method not in ("predict", "predict_proba"):
+        raise Refused(f"Its predict function, {method}, is not supported.")
+    kinds = {
+        "float64": data_types.DoubleTensorType,
+        "float32": data_types.FloatTensorType,
+        "object": data_types.StringTensorType,
+    }
+    types = [(name, kinds[array.dtype.name]([None, *array.shape[1:]])) for name, array in arrays.items()]
+    doubles = any(array.dtype == np.float64 for array in arrays.values())
+    graph = pipelines.convert(raw, types, {"": OPSET, "ai.onnx.ml": ML_OPSET}, doubles)
+    return graph, is_classifier(raw) and method == "predict"
+
+
+def _boosted_trees(model: Any, job: dict[str, Any], arrays: Arrays) -> tuple[Any, bool]:
+    import onnxmltools
+    from onnxmltools.convert.common.data_types import FloatTensorType
+
+    (name, array), *others = arrays.items()
+    if others or array.dtype == object:
+        raise Refused("Text and category columns are not supported for this library.")
+    raw, types = copy.deepcopy(model.get_raw_model()), [(name, FloatTensorType([None, *array.shape[1:]]))]
+    if job["flavor"] == "lightgbm":
+        graph = onnxmltools.convert_lightgbm(raw, initial_types=types, zipmap=False)
+        trees.restore_splits(graph, trees.splits_in_doubles(raw) or [])
+        graph.graph.input[0].type.tensor_type.elem_type = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
+    else:
+        # The converter reads features by number only.
+        (raw.get_booster() if hasattr(raw, "get_booster") else raw).feature_names = None
+        graph = onnxmltools.convert_xgboost(raw, initial_types=types)
+    return graph, hasattr(raw, "classes_")
+
+
+def _pytorch(model: Any, job: dict[str, Any], arrays: Arrays) -> tuple[Any, bool]:
+    import torch
+
+    (array,) = arrays.values()
+    given = (torch.from_numpy(np.concatenate([array, array])),)  # one row would fix the batch size at 1
+    names, raw = {"input_names": ["input"], "output_names": ["output"], "opset_version": OPSET}, model.get_raw_model()
+    if isinstance(raw, torch.jit.ScriptModule):
+        buffer = io.BytesIO()
+        torch.onnx.export(raw, given, buffer, dynamo=False, dynamic_axes={"input": [0], "output": [0]}, **names)
+        return onnx.load_from_string(buffer.getvalue()), False
+    exported = next(Path(job["model"]).glob("data/*.pt2"), None)
+    if exported:
+        program = torch.onnx.export(torch.export.load(exported), dynamo=True, **names)
+    else:
+        program = torch.onnx.export(raw, given, dynamo=True, dynamic_shapes=({0: torch.export.Dim.AUTO},), **names)
+    return program.model_proto, False
+
+
+_CONVERTERS = {"sklearn": _sklearn, "xgboost": _boosted_trees, "lightgbm": _boosted_trees, "pytorch": _pytorch}

@@ -1,0 +1,168 @@
+"""scikit-learn models and pipelines, converted so that each step computes what it computes in Python."""
+
+from __future__ import annotations
+
+import copy
+import sys
+from typing import Any
+
+import numpy as np
+import skl2onnx
+from onnx import helper
+from skl2onnx.common import shape_calculator as shapes
+from skl2onnx.operator_converters.imputer_op import convert_sklearn_imputer
+from skl2onnx.sklapi import CastTransformer
+from sklearn import ensemble, tree
+from sklearn.base import is_classifier
+from sklearn.feature_extraction.text import CountVectorizer
+from sklearn.impute import SimpleImputer
+from sklearn.pipeline import Pipeline
+from sklearn.preprocessing import MaxAbsScaler, RobustScaler, StandardScaler
+
+from . import trees
+
+_FORESTS = (
+    tree.DecisionTreeClassifier,
+    tree.DecisionTreeRegressor,
+    tree.ExtraTreeClassifier,
+    tree.ExtraTreeRegressor,
+    ensemble.RandomForestClassifier,
+    ensemble.RandomForestRegressor,
+    ensemble.ExtraTreesClassifier,
+    ensemble.ExtraTreesRegressor,
+)
+_FLOAT32_ONLY = (
+    ensemble.GradientBoostingClassifier,
+    ensemble.GradientBoostingRegressor,
+    ensemble.HistGradientBoostingClassifier,
+    ensemble.HistGradientBoostingRegressor,
+    ensemble.IsolationForest,
+)
+_DEFAULT_TOKENS = CountVectorizer().token_pattern
+_TEXT_LOCALE = "en_US.UTF-8" if sys.platform == "darwin" else "C.UTF-8"
+
+
+def convert(model: Any, types: list[tuple[str, Any]], opsets: dict[str, int], doubles: bool) -> Any:
+    steps = _steps(model)
+    if len(types) == 1:
+        steps[0] = _by_position(steps[0])
+    last = steps[-1]
+    library = type(last).__module__.partition(".")[0]
+    if library in ("xgboost", "lightgbm"):
+        _register_boosted_trees(last, library)
+    converters = {SimpleImputer: _imputer, **dict.fromkeys(_FORESTS, trees.forest)}
+    chain = []
+    for step in steps[:-1]:
+        chain.append(step)
+        if doubles and (hasattr(step, "transformers_") or hasattr(step, "categories_")):
+            chain.append(CastTransformer(dtype=np.float64))  # encoders give float32 in ONNX
+    if library in ("xgboost", "lightgbm") or isinstance(last, _FLOAT32_ONLY):
+        chain.append(CastTransformer(dtype=np.float32))  # their converters take nothing else
+    whole = Pipeline([(f"step{number}", step) for number, step in enumerate([*chain, last])])
+    options = {id(step): _options(step) for step in _all_steps(whole) if _options(step)}
+    if is_classifier(last):
+        options[id(last)] = {"zipmap": False}
+    graph = skl2onnx.convert_sklearn(
+        whole, initial_types=types, target_opset=opsets, options=options, custom_conversion_functions=converters
+    )
+    splits = trees.splits_in_doubles(last)
+    if splits:
+        trees.restore_splits(graph, splits)
+    if library == "xgboost" and steps[:-1] and _gives_sparse(steps[-2]):
+        trees.take_zero_as_missing(graph)
+    return graph
+
+
+def _gives_sparse(step: Any) -> bool:
+    return bool(getattr(step, "sparse_output_", getattr(step, "sparse_output", False)))
+
+
+def _steps(model: Any) -> list[Any]:
+    """What the data passes through, in order."""
+    if hasattr(model, "best_estimator_"):
+        return _steps(model.best_estimator_)
+    if isinstance(model, Pipeline):
+        return [inner for _, step in model.steps if step not in (None, "passthrough") for inner in _steps(step)]
+    return [model]
+
+
+def _all_steps(model: Any) -> list[Any]:
+    found = []
+    for step in _steps(model):
+        branches = getattr(step, "transformers_", getattr(step, "transformer_list", []))
+        found += [step, *(inner for branch in branches for inner in _all_steps(branch[1]))]
+    return found
+
+
+def _by_position(step: Any) -> Any:
+    """A ColumnTransformer that picks columns by number, as one packed input needs."""
+    if not hasattr(step, "transformers_"):
+        return step
+    step, places = copy.copy(step), step._transformer_to_input_indices
+    step.transformers_ = [(name, inner, list(places[name])) for name, inner, _ in step.transformers_]
+    return step
+
+
+def known_values(model: Any, columns: list[Any]) -> dict[Any, tuple[list[Any], bool]]:
+    """The categories or words that the model knows in each column, and whether it raises on any other."""
+    steps = [step for step in _steps(model) if not isinstance(step, SimpleImputer)]
+    first: Any = steps[0] if steps else None
+    if hasattr(first, "transformers_"):
+        names = list(getattr(first, "feature_names_in_", columns))
+        found = {}
+        for name, step, _ in first.transformers_:
+            found.update(known_values(step, [names[place] for place in first._transformer_to_input_indices[name]]))
+        return found
+    if hasattr(first, "categories_"):
+        is_strict = getattr(first, "handle_unknown", None) == "error"
+        return {column: (values.tolist(), is_strict) for column, values in zip(columns, first.categories_)}
+    if hasattr(first, "vocabulary_"):
+        return {column: (sorted(first.vocabulary_), False) for column in columns}
+    return {}
+
+
+def _options(step: Any) -> dict[str, Any]:
+    if isinstance(step, (StandardScaler, RobustScaler, MaxAbsScaler)):
+        return {"div": "div"}  # multiplying by the inverse rounds otherwise
+    if not isinstance(step, CountVectorizer):
+        return {}
+    options = {"locale": _TEXT_LOCALE}
+    if step.analyzer == "word" and step.token_pattern == _DEFAULT_TOKENS:
+        options["tokenexp"] = r"[\p{L}\p{N}_]{2,}"  # the converter's own choice knows only ASCII
+    return options
+
+
+def _imputer(scope: Any, operator: Any, container: Any) -> None:
+    """ONNX's Imputer holds float32 values only."""
+    imputer = operator.raw_operator
+    kind = operator.inputs[0].type.to_onnx_type().tensor_type.elem_type
+    if helper.tensor_dtype_to_np_dtype(kind).kind != "f":
+        convert_sklearn_imputer(scope, operator, container)
+        return
+    values, fill, mark, missing = (scope.get_unique_variable_name(name) for name in ("values", "fill", "mark", "gaps"))
+    container.add_node("Concat", operator.input_full_names, values, axis=1)
+    if isinstance(imputer.missing_values, (int, float)) and not np.isnan(imputer.missing_values):
+        container.add_initializer(mark, kind, [], [imputer.missing_values])
+        container.add_node("Equal", [values, mark], missing)
+    else:
+        container.add_node("IsNaN", values, missing)
+    container.add_initializer(fill, kind, [len(imputer.statistics_)], imputer.statistics_.astype(float).tolist())
+    container.add_node("Where", [missing, fill, values], operator.outputs[0].full_name)
+
+
+def _register_boosted_trees(estimator: Any, library: str) -> None:
+    """skl2onnx converts a pipeline that ends in XGBoost or LightGBM only if told how."""
+    if library == "xgboost":
+        from onnxmltools.convert.xgboost.operator_converters.XGBoost import convert_xgboost as converter
+    else:
+        from onnxmltools.convert.lightgbm.operator_converters.LightGbm import convert_lightgbm as converter
+    classifies = hasattr(estimator, "classes_")
+    skl2onnx.update_registered_converter(
+        type(estimator),
+        type(estimator).__name__,
+        shapes.calculate_linear_classifier_output_shapes
+        if classifies
+        else shapes.calculate_linear_regressor_output_shapes,
+        converter,
+        options={"nocl": [True, False], "zipmap": [True, False, "columns"]} if classifies else None,
+    )
