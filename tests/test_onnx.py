@@ -1,5 +1,9 @@
 """The `onnx` flavor, and the embedded backend's strictness."""
 
+import json
+import shutil
+from pathlib import Path
+
 import mlflow
 import numpy as np
 import onnx
@@ -12,9 +16,10 @@ from onnx import TensorProto, helper
 from sklearn.datasets import load_iris
 from sklearn.linear_model import LogisticRegression
 from support.models import X, assert_same, factor_of, graph, save_bundle, save_onnx, scale_config, scale_graph
+from support.servers import Triton
 
 from mlflow_triton import flavor
-from mlflow_triton.errors import InvalidInput, LoadFailed
+from mlflow_triton.errors import CannotBatch, InvalidInput, LoadFailed, ModelFailed
 
 pytestmark = pytest.mark.core
 FLOAT = TensorProto.FLOAT
@@ -59,6 +64,109 @@ def test_scalars(client, name, tmp_path):
     model = graph([helper.make_node("Neg", ["x"], ["y"])], {"x": (FLOAT, [])}, {"y": (FLOAT, [])})
     client.create_deployment(name, save_onnx(tmp_path, model))
     assert client.predict(name, {"x": 2})["outputs"]["y"].tolist() == [-2]
+
+
+def rankless():
+    """Which dimensions Squeeze drops depends on the request."""
+    return graph(
+        [helper.make_node("Squeeze", ["INPUT0"], ["OUTPUT0"])],
+        {"INPUT0": (FLOAT, ["n", "k"])},
+        {"OUTPUT0": (FLOAT, None)},
+    )
+
+
+def save_unchecked(parent, model, beside=None, **options):
+    """ONNX's checker wants a shape for each output, and exporters do not always write one."""
+    files = {"model.onnx": model.SerializeToString(), **(beside or {})}
+    return save_onnx(parent, scale_graph(1), files, save_as_external_data=False, **options)
+
+
+def rankless_config(dims):
+    return (
+        'backend: "onnxruntime"\ninput [{ name: "INPUT0" data_type: TYPE_FP32 dims: [-1, -1] }]\n'
+        f'output [{{ name: "OUTPUT0" data_type: TYPE_FP32 dims: {dims} }}]\n'
+    )
+
+
+@pytest.mark.parametrize("max_batch_size", [None, 16])
+def test_an_output_of_unknown_rank(client, name, tmp_path, max_batch_size):
+    data = np.arange(6, dtype=np.float32).reshape(2, 3)
+    client.create_deployment(name, save_unchecked(tmp_path, rankless()), config={"max_batch_size": max_batch_size})
+    assert [int(dim) for dim in client.describe(name).config["output"][0]["dims"]] == [1]
+    assert_same(client.predict(name, data)["outputs"]["OUTPUT0"], data)
+
+
+def test_the_embedded_backend_refuses_other_dims_for_an_unknown_rank(client, name, tmp_path):
+    with pytest.raises(LoadFailed, match=r"unknown rank, so it needs dims \[1\]"):
+        client.create_deployment(name, save_unchecked(tmp_path, rankless(), {"config.pbtxt": rankless_config("[-1]")}))
+
+
+@pytest.mark.parametrize("beside", [{}, {"config.pbtxt": rankless_config("[1]")}], ids=["generated", "own config"])
+def test_the_embedded_backend_keeps_stored_releases_with_free_dims(client, triton, name, tmp_path, beside):
+    """Version 1.0.0 wrote and took dims [-1]."""
+    client.create_deployment(name, save_unchecked(tmp_path, rankless(), beside))
+    for config in (triton.repository / name).rglob("config.pbtxt"):
+        text = config.read_text()
+        config.unlink()
+        config.write_text(text.replace("dims: [1]", "dims: [-1]"))
+    first = client.get_deployment(name)["release"]
+    shutil.copytree(triton.repository / name, tmp_path / "repository" / name)
+    with Triton(tmp_path / "repository") as restarted:
+        stored = restarted.client()
+        stored.update_deployment(name, save_onnx(tmp_path, scale_graph(2)))
+        stored.rollback_deployment(name, first)
+        assert [int(dim) for dim in stored.describe(name).config["output"][0]["dims"]] == [-1]
+        assert_same(stored.predict(name, X)["outputs"]["OUTPUT0"], X[0])
+
+
+@pytest.mark.parametrize("locale", [{}, {"locale": "en_US.UTF-8"}, {"locale": "de_DE.UTF-8"}])
+def test_a_text_step_needs_no_installed_locale(client, triton, name, tmp_path, locale):
+    lower = helper.make_node("StringNormalizer", ["x"], ["y"], case_change_action="LOWER", **locale)
+    text = (TensorProto.STRING, ["n"])
+    client.create_deployment(name, save_onnx(tmp_path, graph([lower], {"x": text}, {"y": text})))
+    assert b"C.UTF-8" in (triton.repository / name / "1/model.onnx").read_bytes()
+    assert client.predict(name, {"x": ["ÄB Привет"]})["outputs"]["y"].tolist() == ["äb привет".encode()]
+
+
+def seven_rows(node_name=None):
+    """It fails on any other number of rows."""
+    node, port = helper.make_node("Reshape", ["INPUT0", "shape"], ["OUTPUT0"], name=node_name), (FLOAT, ["n", 4])
+    return graph([node], {"INPUT0": port}, {"OUTPUT0": port}, {"shape": np.array([7, 4])})
+
+
+def test_a_nodes_name_does_not_decide_the_class_of_the_embedded_backends_error(client, name, tmp_path):
+    client.create_deployment(name, save_onnx(tmp_path, seven_rows("INVALID_ARGUMENT")))
+    with pytest.raises(ModelFailed, match="INVALID_ARGUMENT"):
+        client.predict(name, X)
+
+
+def test_a_dry_run_does_not_run_the_model(client, name, tmp_path, capsys):
+    client.create_deployment(name, save_unchecked(tmp_path, seven_rows(), input_example=X), config={"dry_run": True})
+    assert "Nothing was changed" in capsys.readouterr().out
+
+
+def test_rows_that_interact_cannot_be_batched(client, name, tmp_path):
+    port = (FLOAT, ["n", 4])
+    model = graph([helper.make_node("Softmax", ["INPUT0"], ["OUTPUT0"], axis=0)], {"INPUT0": port}, {"OUTPUT0": port})
+    path = save_onnx(tmp_path, model, input_example=np.concatenate([X, 2 * X]))
+    with pytest.raises(CannotBatch):
+        client.create_deployment(name, path, config={"max_batch_size": 8})
+
+
+@pytest.mark.parametrize(
+    ("way", "said"), [("MLmodel", "lies outside it"), ("the example", "holds a text in place of its values")]
+)
+def test_an_example_cannot_name_a_file_outside_the_model(client, name, tmp_path, way, said):
+    path = Path(save_onnx(tmp_path, scale_graph(1), input_example=X))
+    private = path.parent / "private.json"
+    private.write_text(json.dumps(X.tolist()))
+    if way == "MLmodel":
+        text = (path / "MLmodel").read_text()
+        (path / "MLmodel").write_text(text.replace(": input_example.json", ": ../private.json"))
+    else:
+        (path / "input_example.json").write_text(json.dumps(str(private)))
+    with pytest.raises(InvalidInput, match=said):
+        client.create_deployment(name, str(path), config={"dry_run": True})
 
 
 def test_a_default_skl2onnx_classifier_with_columns_in_any_order(client, triton, name, tmp_path):

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import onnxruntime
 import triton_python_backend_utils as pb_utils
+from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 
 TYPES = {
     "tensor(bool)": "TYPE_BOOL",
@@ -57,6 +58,10 @@ def _shape(tensor: Any) -> list[int]:
     return [dim if isinstance(dim, int) and dim >= 0 else -1 for dim in tensor.shape]
 
 
+def _dims(entry: Config) -> list[int]:
+    return [int(dim) for dim in (entry["reshape"].get("shape", []) if "reshape" in entry else entry["dims"])]
+
+
 def _check(entry: Config, known: dict[str, Any], batched: bool, is_input: bool) -> None:
     name, side = entry["name"], "input" if is_input else "output"
     if name not in known:
@@ -65,8 +70,7 @@ def _check(entry: Config, known: dict[str, Any], batched: bool, is_input: bool) 
         raise _refuse(
             f"{side} '{name}' is {TYPES[known[name].type]} in the model, but {entry['data_type']} in the config"
         )
-    shape = _shape(known[name])
-    dims = [int(dim) for dim in (entry["reshape"].get("shape", []) if "reshape" in entry else entry["dims"])]
+    shape, dims = _shape(known[name]), _dims(entry)
     if not shape:  # a scalar, or of unknown rank
         if is_input and (batched or dims != [1] or "reshape" in entry):
             raise _refuse(f"the scalar input '{name}' needs max_batch_size 0, dims [1] and no reshape")
@@ -94,6 +98,27 @@ def _validate(config: Config, session: Any) -> None:
         _check(entry, {**required, **overridable}, batched, is_input=True)
     for entry in config["output"]:
         _check(entry, {tensor.name: tensor for tensor in session.get_outputs()}, batched, is_input=False)
+
+
+def _check_rankless_outputs(config: Config, session: Any) -> None:
+    rankless = {tensor.name for tensor in session.get_outputs() if not tensor.shape}
+    for entry in config["output"]:
+        if entry["name"] in rankless and any(dim != 1 for dim in _dims(entry)):
+            raise _refuse(f"output '{entry['name']}' is a scalar or of unknown rank, so it needs dims [1]")
+
+
+def _is_established(config: Config, folder: str) -> bool:
+    """Whether the plugin wrote this config or has deployed it before. Version 1.0.0 took any dims for those."""
+    parameters, record = config.get("parameters", {}), os.path.join(folder, "mlflow-meta.json")
+    if "mlflow_triton_kind" in parameters:
+        return True
+    if not os.path.isfile(record):
+        return False
+    if "mlflow_triton_release" not in parameters:  # the server is starting
+        return True
+    with open(record, encoding="utf-8") as file:
+        releases = json.load(file).get("releases", [])
+    return any(release["id"] == parameters["mlflow_triton_release"]["string_value"] for release in releases)
 
 
 class TritonPythonModel:
@@ -134,6 +159,8 @@ class TritonPythonModel:
             print(f"{config['name']}: the embedded server runs ONNX models on the CPU.", flush=True)
         self.session = _open(config)
         _validate(config, self.session)
+        if not _is_established(config, args["model_repository"]):
+            _check_rankless_outputs(config, self.session)
         self.batched = config["max_batch_size"] > 0
         self.scalars = {tensor.name for tensor in self.session.get_inputs() if not tensor.shape}
         self.outputs = [entry["name"] for entry in config["output"]]
@@ -168,7 +195,7 @@ class TritonPythonModel:
         try:
             return self._response(request, self.session.run(self.outputs, self._feed(request)))
         except Exception as error:
-            bad_input = isinstance(error, UnicodeDecodeError) or "INVALID_ARGUMENT" in str(error)
+            bad_input = isinstance(error, (UnicodeDecodeError, InvalidArgument))
             code = pb_utils.TritonError.INVALID_ARG if bad_input else pb_utils.TritonError.INTERNAL
             return pb_utils.InferenceResponse(error=pb_utils.TritonError(f"onnxruntime: {error}", code))
 
