@@ -1,14 +1,20 @@
 """TorchScript and TensorFlow. The embedded server has neither backend, so there the layouts are checked
-by Triton's protobuf, the backends' rules and the libraries themselves, and the answers through a worker.
+by Triton's protobuf, the backends' rules and the libraries themselves, and the answers through a worker
+or through torch behind the name `pytorch`.
 """
 
 import io
 import json
+import shutil
+import sys
 import tarfile
+import zipfile
 
 import mlflow
 import numpy as np
 import pytest
+from mlflow.models import infer_signature
+from support import backends
 from support.forks import cli
 from support.models import THIS_PYTHON, assert_same, new_path
 from support.servers import Triton, command
@@ -19,6 +25,7 @@ from mlflow_triton.layouts.base import Job
 from mlflow_triton.runtime import native
 
 DATA = np.arange(6, dtype=np.float32).reshape(2, 3)
+HERE = {"env": sys.executable}  # for a server that these tests start
 
 
 def native_layout(uri, flavor, **config):
@@ -33,14 +40,101 @@ def described(tensors):
     return [(each.name, each.data_type, list(each.dims), each.HasField("reshape")) for each in tensors]
 
 
-@pytest.fixture(scope="module")
-def scripted(tmp_path_factory):
+def save_scripted(parent, module, **options):
+    """The model's path, and pyfunc's answer."""
     import torch
 
-    path = str(new_path(tmp_path_factory.mktemp("torch")))
-    module = torch.jit.script(torch.nn.Linear(3, 2))
-    mlflow.pytorch.save_model(module, path, input_example=DATA, serialization_format="pickle", pip_requirements=[])
+    path, requirements = str(new_path(parent)), [f"torch=={torch.__version__.partition('+')[0]}", "cloudpickle"]
+    options.setdefault("signature", infer_signature(DATA, DATA[:, :2]))
+    mlflow.pytorch.save_model(
+        torch.jit.script(module),
+        path,
+        input_example=DATA,
+        serialization_format="pickle",
+        pip_requirements=requirements,
+        **options,
+    )
     return path, mlflow.pyfunc.load_model(path).predict(DATA)
+
+
+def network(kind):
+    import torch
+
+    class WithDefault(torch.nn.Linear):
+        def forward(self, x, factor: float = 2.0):
+            return torch.nn.functional.linear(x, self.weight) * factor
+
+    def double(module, inputs: tuple[torch.Tensor], output: torch.Tensor) -> torch.Tensor:
+        return output * 2
+
+    if kind == "default argument":
+        return WithDefault(3, 2)
+    module = torch.nn.Sequential(torch.nn.Linear(3, 2))
+    if kind == "hook":
+        module.register_forward_hook(double)
+    elif kind != "linear":
+        module.append(torch.nn.BatchNorm1d(2) if kind == "batch norm" else torch.nn.Dropout(0.5))
+    if kind in ("dropout after eval", "dropout alone in training"):
+        module.eval()
+        module[1].train(kind == "dropout alone in training")
+    return module
+
+
+@pytest.fixture(scope="module")
+def scripted(tmp_path_factory):
+    return save_scripted(tmp_path_factory.mktemp("torch"), network("linear"))
+
+
+@pytest.fixture(scope="module")
+def torch_client(tmp_path_factory):
+    with backends.server(tmp_path_factory.mktemp("torch_server"), pytorch=backends.TORCHSCRIPT) as server:
+        yield server.client()
+
+
+def first_note(uri, flavor):
+    with sources.fetch(sources.pin(uri)) as source:
+        return layouts.lay_out(Job("m", "r1", source, options.parse({}), None), flavor).notes[0]
+
+
+@pytest.mark.parametrize(
+    ("kind", "note"),
+    [
+        ("linear", "Runs on Triton's pytorch backend"),
+        ("dropout after eval", "Runs on Triton's pytorch backend"),
+        ("dropout", "because it was saved in training mode"),
+        ("dropout alone in training", "because it was saved in training mode"),
+        ("batch norm", "because it was saved in training mode"),
+        ("default argument", "with no default arguments"),
+        ("hook", "because it has hooks"),
+    ],
+)
+def test_torchscript_is_native_only_if_the_backend_runs_what_pyfunc_runs(tmp_path, kind, note):
+    assert note in first_note(save_scripted(tmp_path, network(kind))[0], "pytorch")
+
+
+@pytest.mark.parametrize(("kind", "runs_as"), [("dropout", "pyfunc"), ("dropout after eval", "native")])
+def test_dropout_gives_the_local_answer_on_a_server_with_a_pytorch_backend(torch_client, name, tmp_path, kind, runs_as):
+    path, expected = save_scripted(tmp_path, network(kind))
+    torch_client.create_deployment(name, path, "pytorch", HERE)
+    assert torch_client.describe(name).kind == runs_as
+    assert_same(torch_client.predict(name, DATA)["predictions"], expected)
+
+
+def test_a_model_that_fails_on_the_native_backend_runs_in_a_worker(torch_client, name, tmp_path, caplog):
+    wrong_type = infer_signature(DATA, DATA[:, :2].astype(np.int64))
+    path, expected = save_scripted(tmp_path, network("linear"), signature=wrong_type)
+    torch_client.create_deployment(name, path, "pytorch", HERE)
+    assert "because it failed on the pytorch backend" in caplog.text
+    assert_same(torch_client.predict(name, DATA)["predictions"], expected)
+
+
+def test_a_torchscript_file_is_examined_without_being_unpickled(scripted, tmp_path):
+    path, touched = shutil.copytree(scripted[0], tmp_path / "model"), tmp_path / "touched"
+    with zipfile.ZipFile(path / "data/model.pth", "w") as archive:
+        archive.writestr("model/constants.pkl", b"")
+        archive.writestr("model/data.pkl", f"cos\nmkdir\n(V{touched}\ntR.")
+    assert "could not be examined" in first_note(str(path), "pytorch")
+    assert not touched.exists()
 
 
 def test_the_torchscript_layout(scripted):
@@ -69,7 +163,7 @@ def test_torchscript_answers_on_whichever_backend_there_is(client, name, scripte
 
 def test_a_server_that_is_not_ours_is_tried_first(scripted, tmp_path):
     with Triton(tmp_path / "repository", "--id=triton") as triton:
-        triton.client().create_deployment("m", scripted[0], "pytorch", THIS_PYTHON)
+        triton.client().create_deployment("m", scripted[0], "pytorch", HERE)
         assert "unable to find backend library for backend 'pytorch'" in triton.log.read_text()
         assert_same(triton.client().predict("m", DATA)["predictions"], scripted[1])
         assert triton.ready()
@@ -140,6 +234,34 @@ def test_a_sagemaker_archive_of_tensorflow_serving_folders(client, registry, nam
     )
     recipe = json.loads(parameters[model_config.RECIPE])
     assert native.result({key: np.array(value) for key, value in outputs.items()}, {"x": DATA}, recipe) == expected
+
+
+SAVE_MODULES = """
+import sys, mlflow, numpy as np, tensorflow as tf
+rows = [tf.TensorSpec([None, 3])]
+class Module(tf.Module):
+    def __init__(self):
+        self.factor = tf.Variable(2.0)
+    @tf.function(input_signature=rows)
+    def __call__(self, x):
+        return x * self.factor
+    @tf.function(input_signature=rows)
+    def other(self, x):
+        return x + self.factor
+data = np.ones((2, 3), np.float32)
+for name in ("__call__", "other"):
+    module = Module()
+    mlflow.tensorflow.save_model(
+        module, f"{sys.argv[1]}/{name}", signature=mlflow.models.infer_signature(data, data),
+        saved_model_kwargs={"signatures": getattr(module, name)}, pip_requirements=["tensorflow-cpu"],
+    )
+"""
+
+
+def test_a_tensorflow_module_is_native_only_if_its_signature_is_its_call(tmp_path):
+    command("python", "-c", SAVE_MODULES, tmp_path)
+    assert "Runs on Triton's tensorflow backend" in first_note(str(tmp_path / "__call__"), "tensorflow")
+    assert "is not known to be the same function" in first_note(str(tmp_path / "other"), "tensorflow")
 
 
 def test_sagemakers_variables_map_onto_our_options(monkeypatch):

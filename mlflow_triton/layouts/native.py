@@ -1,9 +1,11 @@
-"""TorchScript and SavedModel files on Triton's `pytorch` and `tensorflow` backends."""
+"""TorchScript and SavedModel files on Triton's `pytorch` and `tensorflow` backends.
+
+A model goes there only if its files show that the backend will run the very function that pyfunc calls.
+"""
 
 from __future__ import annotations
 
 import json
-import zipfile
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,7 @@ from ..errors import InvalidInput
 from ..model_config import Port
 from ..record import CONFIG, Files
 from ..transports.tensors import DTYPES, datatype_of
+from . import script_modules
 from .base import Job, Layout, input_example, signature
 
 
@@ -22,12 +25,10 @@ class Unfit(Exception):
 
 def torchscript(job: Job) -> Layout:
     file = job.source.under(job.source.flavors["pytorch"].get("model_data", "data")).get("model.pth")
-    names = []
-    if file and zipfile.is_zipfile(file):
-        with zipfile.ZipFile(file) as archive:
-            names = archive.namelist()
-    if not file or not any(name.endswith("/constants.pkl") for name in names):
+    if not file or not script_modules.is_script_module(file):
         raise Unfit("the pytorch backend takes only a ScriptModule that was logged with serialization_format='pickle'")
+    if reason := script_modules.differs_from_pyfunc(file):
+        raise Unfit(reason)
     inputs, outputs = _one_tensor(job, "inputs", "INPUT__0"), _one_tensor(job, "outputs", "OUTPUT__0")
     if {inputs.datatype, outputs.datatype} & {"BYTES", "UINT16", "UINT32", "UINT64"}:
         raise Unfit("the pytorch backend lacks a type of its signature")
@@ -51,6 +52,8 @@ def saved_model(job: Job) -> Layout:
             "inputs": [{**_entry(port), "key": port.name} for port in inputs],
             "result": {"style": "saved_model", "frames": by_column[0]},
         }
+    elif not saved_models.is_the_call(files["saved_model.pb"], tags, key):
+        raise Unfit(f"pyfunc calls the module, and its signature {key!r} is not known to be the same function")
     elif len(inputs) == len(outputs) == 1 and _one_tensor(job, "outputs", outputs[0].name) == outputs[0]:
         recipe = {"inputs": [_entry(inputs[0])], "result": _array_result(outputs[0])}
     else:
