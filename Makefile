@@ -46,6 +46,7 @@ test-server: .venv/.ready
 
 test-engines: .venv/.ready .venv-flink/.ready
 	.venv/bin/python -m pytest tests/engines/spark.py
+	.venv/bin/python -m pytest tests/engines/spark_connect.py
 	.venv-flink/bin/python -m pytest tests/engines/flink.py
 
 test-installs: .venv/.ready

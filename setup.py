@@ -20,6 +20,7 @@ EXTRAS["test"] = [
     "onnxmltools",
     "onnxruntime",
     "onnxscript",
+    "pyspark[connect]",
     "pytest",
     "pytest-timeout",
     "pytest-xdist",
@@ -37,7 +38,7 @@ EXTRAS["test"] = [
 
 setup(
     name="mlflow-triton",
-    version="1.0.0",
+    version="1.1.0",
     description="Deploy any MLflow model to NVIDIA's Triton Inference Server",
     long_description=(Path(__file__).parent / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
@@ -53,7 +54,6 @@ setup(
         "filelock>=3.25",
         "ml-dtypes",
         "grpcio",
-        "ijson>=3.3",
         "mlflow>=2.22,<4",
         "numpy>=1.24",
         "onnx>=1.16",
@@ -70,7 +70,7 @@ setup(
         "requests",
         "tqdm",
         "tritonclient[http,grpc]>=2.51",
-        "uv>=0.8",
+        "uv>=0.10",
         "uvicorn",
     ],
     extras_require=EXTRAS,

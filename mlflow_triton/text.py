@@ -11,7 +11,7 @@ from typing import BinaryIO
 
 import chardet
 
-from .runtime import BadInput
+from .runtime import BadInput, redaction
 
 log = logging.getLogger(__name__)
 
@@ -27,16 +27,16 @@ _NOT_TEXT = {
     b"\xfd7zXZ": "packed with xz",
     b"\x28\xb5\x2f\xfd": "packed with zstd",
 }
-_CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_FOREIGN_WORD = re.compile(rb"[\x80-\xff]{4,}|(?<![A-Za-z\x80-\xff])[\xc0-\xff]{2,3}(?![A-Za-z])")
 
 
-def printable(text: object) -> str:
+def one_line(text: object) -> str:
     """One line, with what a terminal would act on spelt out, as in `\\x1b`."""
-    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], str(text))
+    return redaction.printable(str(text)).replace("\n", "\\n").replace("\t", "\\t")
 
 
 def warn_about(name: object, message: str) -> None:
-    log.warning("%s", printable(f"{name}: {message}"))
+    log.warning("%s", one_line(f"{name}: {message}"))
 
 
 def decode(content: bytes, name: object) -> str:
@@ -94,8 +94,7 @@ def _guess(sample: bytes, is_wide: bool, is_all: bool) -> str:
         except UnicodeDecodeError:
             sample = b"".join(line for line in sample.splitlines(True) if not line.isascii())[:SAMPLE_BYTES]
     # chardet takes a lone "é" or "€" for Cyrillic. Other scripts fill whole words.
-    runs = [len(run) for run in re.findall(rb"[\x80-\xff]+", sample)]
-    other_script = 2 * sum(run for run in runs if run >= 4) > sum(runs)
+    other_script = 2 * sum(map(len, _FOREIGN_WORD.findall(sample))) > sum(byte > 127 for byte in sample)
     candidates = _WESTERN + _OTHER_SCRIPTS if other_script else _WESTERN
     return chardet.detect(sample, include_encodings=candidates)["encoding"] or "utf-8"
 

@@ -95,6 +95,8 @@ def test_pytorch_in_mlflows_default_form(client, name, tmp_path):
     network = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Tanh(), torch.nn.Linear(8, 3))
     mlflow.pytorch.save_model(network, path, input_example=data[:5], pip_requirements=[])
     assert check(client, name, path, data)["max_difference"] < 1e-5
+    (cuda,) = client.describe(name).config["optimization"]["execution_accelerators"]["gpu_execution_accelerator"]
+    assert cuda == {"name": "cuda", "parameters": {"use_tf32": "0"}}
 
 
 def test_a_mismatch_or_an_unsupported_step_changes_nothing(client, triton, name, tmp_path):
@@ -237,9 +239,8 @@ def test_missing_text_is_refused(client, strict):
         client.predict(strict[0], pd.DataFrame([STRICT_ROW, {**STRICT_ROW, "city": None}]))
 
 
-def test_a_gpu_is_told_not_to_use_tf32(client, strict):
-    (cuda,) = client.describe(strict[0]).config["optimization"]["execution_accelerators"]["gpu_execution_accelerator"]
-    assert cuda == {"name": "cuda", "parameters": {"use_tf32": "0"}}
+def test_a_compiled_scikit_learn_model_stays_on_the_cpu(triton, strict):
+    assert "KIND_CPU" in (triton.repository / strict[0] / "config.pbtxt").read_text()
 
 
 def test_a_server_that_computes_less_exactly_gets_no_release(name, tmp_path):

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from PIL import Image
 from support.models import assert_same, save_bundle
 from support.proxy import proxy
 from support.servers import environment, eventually, free_port
@@ -177,7 +178,7 @@ def test_a_replica_that_hangs_is_left_out_until_it_answers_again(zoo):
         eventually(lambda: works(client) or infers(front))
 
 
-def test_a_calls_headers_and_query_go_with_every_question_that_it_needs(zoo):
+def test_a_calls_headers_and_query_go_with_every_question_that_it_needs(zoo, tmp_path):
     def gate(request):
         admitted = request.headers.get_all("Authorization") == ["Bearer mine"] and request.path.endswith("?team=a")
         request.reply(*(request.forward() if admitted else (401, b"")))
@@ -188,6 +189,9 @@ def test_a_calls_headers_and_query_go_with_every_question_that_it_needs(zoo):
         works(client, **options)
         with client.sequence("total", **options) as sequence:
             assert sequence.predict([7])["outputs"]["out"].item() == 7
+        Image.new("L", (9, 9), 51).save(tmp_path / "grey.png")
+        (answer,) = client.predict_images("grey", tmp_path / "grey.png", **options).values()
+        assert answer["out"].max() == 51
 
 
 TOO_LARGE = (

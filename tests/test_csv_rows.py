@@ -148,6 +148,8 @@ def test_a_title_that_is_set_apart_is_skipped_with_a_warning(read, title):
     ("value", "encoding"),
     [
         ("Привет мир", "Windows-1251"),
+        ("Да или нет", "Windows-1251"),
+        ("ação", "Windows-1252"),
         ("こんにちは世界", "CP932"),
         *((value, "Windows-1252") for value in ("José", "€5", "ñ", "25°C £3", "çà et là", "ÄÖÜ äöü ß")),
     ],

@@ -51,6 +51,18 @@ def test_update_failure_and_rollback_under_traffic(site, name, tmp_path, kind):
     assert seen == {1, 2}
 
 
+def test_a_result_names_its_release(triton, name, tmp_path):
+    ours, theirs = triton.client(), triton.client()
+    first = deploy(ours.create_deployment, name, tmp_path, "onnx", 1)["release"]
+    assert ours.predict(name, {"INPUT0": X}).attrs["release"] == first
+    deploy(theirs.update_deployment, name, tmp_path, "pyfunc", 2)
+    ours.predict(name, {"INPUT0": X})
+    third = deploy(theirs.update_deployment, name, tmp_path, "pyfunc", 3)["release"]
+    result = ours.predict(name, {"INPUT0": X})
+    assert result.release == third
+    assert json.loads(result.to_json()) == {"predictions": {"OUTPUT0": [[3, 6, 9, 12]]}}
+
+
 def test_changing_between_layouts_and_history(site, name, tmp_path):
     client = site.client()
     deploy(client.create_deployment, name, tmp_path, "onnx", 1)

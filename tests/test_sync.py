@@ -287,6 +287,12 @@ def test_the_file_as_people_save_it(tmp_path, encoding):
     )
 
 
+@pytest.mark.parametrize("gpus", ["0,1", "[1, 0]", "\n        - 0\n        - 1"])
+def test_gpus_as_text_or_as_a_list(tmp_path, gpus):
+    (tmp_path / "f").write_text(f"deployments:\n  m:\n    model: models:/a/1\n    config:\n      gpus: {gpus}\n")
+    assert sync_file.read(tmp_path / "f").deployments["m"].options.gpus == [0, 1]
+
+
 @pytest.mark.parametrize(
     ("old", "new", "said"),
     [

@@ -18,7 +18,7 @@ from tqdm import tqdm
 from ..errors import InvalidInput, InvalidState, NotFound, translated
 from ..files import readers
 from ..repositories.protocol import Busy
-from ..text import check_encoding, printable
+from ..text import check_encoding, one_line
 from . import writers
 from .job import FileResult, Job, connections, score_file
 from .places import STATE_FOLDER, File, Place
@@ -61,7 +61,7 @@ class Summary:
             f"Release {key} scored {', '.join(paths) if len(by_release) > 1 else 'every file'}."
             for key, paths in by_release.items()
         ]
-        return "\n".join(map(printable, lines))
+        return "\n".join(map(one_line, lines))
 
 
 @translated
@@ -122,7 +122,7 @@ def _inputs(job: Job, source: Place, destination: Place) -> list[File]:
         if job.kind_of(file.path):
             files.append(file)
         else:
-            left_out.append(printable(f"Leaving out {file.path}: {readers.why_unknown(file.path)}"))
+            left_out.append(one_line(f"Leaving out {file.path}: {readers.why_unknown(file.path)}"))
     if not files:
         raise NotFound(" ".join([f"There is nothing to score at {job.input}.", *left_out[:3]]))
     for message in left_out:

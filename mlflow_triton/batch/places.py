@@ -16,7 +16,7 @@ import filelock
 from ..errors import InvalidInput, InvalidState
 from ..repositories.protocol import Busy
 from ..sources import scratch_folder
-from ..text import printable
+from ..text import one_line
 
 STATE_FOLDER = ".mlflow-triton"
 LOCK = f"{STATE_FOLDER}/.lock"
@@ -158,7 +158,7 @@ class Prefix:
                 yield file
             if not self._is_ours():
                 raise InvalidState(f"This run has lost its lock on {self._address}. Run it again.")
-            self._bucket.upload(printable(path), {self._root + path: folder / "file"})
+            self._bucket.upload(one_line(path), {self._root + path: folder / "file"})
 
     @contextlib.contextmanager
     def lock(self) -> Iterator[None]:

@@ -174,7 +174,10 @@ class Scorer:
             return False
 
     def _example(self, predictor: Predictor) -> Any:
-        return predictor.ask_worker({"example": True, "params": self.options["params"]})["predictions"]["answer"]
+        answer = predictor.ask_worker({"example": True, "params": self.options["params"]})["predictions"]["answer"]
+        if answer is None:
+            raise ModelFailed("The model does not answer its input example.")
+        return answer
 
     def _answer(self, data: Any, predictor: Predictor) -> Any:
         if not isinstance(data, Images):

@@ -62,6 +62,8 @@ def from_answer(answer: Any, count: int) -> pa.Table:
 
 
 def _column(values: Any) -> Any:
+    if isinstance(values, np.matrix):  # it stays two-dimensional, whatever is done to it
+        values = np.asarray(values)
     if isinstance(values, np.ndarray) and values.ndim == 2 and values.shape[1] == 1:
         values = values[:, 0]
     if isinstance(values, np.ndarray) and values.dtype.names:

@@ -11,7 +11,7 @@ import click
 from ..inference.images import SCALINGS
 from ..inference.results import dumps
 from ..runtime import BadInput
-from ..text import check_encoding, printable
+from ..text import check_encoding, one_line
 
 target_option = click.option(
     "-t", "--target", default="triton", show_default=True, help="triton, triton://ADDRESS or triton:/local."
@@ -52,7 +52,7 @@ def print_json(value: Any) -> None:
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
-    cells = [[printable(" ".join(str(cell or "").split())) for cell in row] for row in (header, *rows)]
+    cells = [[one_line(" ".join(str(cell or "").split())) for cell in row] for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*cells)]
     for row in cells:
         click.echo("  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip())

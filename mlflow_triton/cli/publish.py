@@ -12,7 +12,7 @@ import mlflow
 
 from .. import flavor, saved_models, sources, tf_serving
 from ..errors import InvalidInput, translated
-from ..text import printable
+from ..text import one_line
 
 _EXISTING = click.Path(exists=True, path_type=Path)
 
@@ -50,7 +50,7 @@ def publish(source: Path, name: str | None, batching_file: Path | None, requirem
                 )
         for registered, log_model in steps:
             with mlflow.start_run(run_name=f"publish {registered}"):
-                click.echo(printable(f"models:/{registered}/{log_model().registered_model_version}"))
+                click.echo(one_line(f"models:/{registered}/{log_model().registered_model_version}"))
 
 
 def _triton_folders(root: Path) -> list[Path]:

@@ -74,8 +74,8 @@ def check_platform(repository: str, system: str, machine: str, libc: tuple[str, 
     raise InvalidState(
         f"The embedded server needs Linux on x86_64 or aarch64 with glibc 2.35 or later, and this is {system} "
         f"{machine} {' '.join(libc)}. Serve the same repository with:\n"
-        f"  docker run --rm --shm-size=1g -p 127.0.0.1:8000:8000 --user $(id -u):$(id -g) {mount} {IMAGE} "
-        f"tritonserver --model-repository={shlex.quote(repository) if on_s3 else '/models'} "
+        f"  docker run --rm --shm-size=1g -p 127.0.0.1:8000-8001:8000-8001 --user $(id -u):$(id -g) {mount} "
+        f"{IMAGE} tritonserver --model-repository={shlex.quote(repository) if on_s3 else '/models'} "
         "--model-control-mode=explicit --load-model='*'\n"
         f"Then set TRITON_MODEL_REPO={shlex.quote(repository)} and use the target triton."
     )

@@ -14,6 +14,7 @@ import numpy as np
 from ..errors import InvalidInput, InvalidState, NotFound
 from ..runtime import REQUEST, BadInput, rows
 from ..transports.tensors import DTYPES
+from .call import Call
 from .predictor import Predictor
 from .spec import ModelSpec, TensorSpec
 
@@ -121,9 +122,13 @@ def find(sources: Iterable[str | os.PathLike[str]]) -> list[Path]:
     return found
 
 
+def _call(options: dict[str, Any]) -> Call:
+    return Call.of(None, {key: value for key, value in options.items() if key != "params"})
+
+
 def predict_batch(predictor: Predictor, form: Format, images: list[Any], **options: Any) -> Any:
     """The answers, row by row, to at most `form.batch` images from `form.read`."""
-    model = predictor.describe()
+    model = predictor.describe(call=_call(options))
     array = np.stack(images) if form.channels else np.array(images, object)
     if form.has_batch and form.tensor.shape[0] > len(images):  # a fixed batch size has to be filled
         array = np.concatenate([array, np.zeros((form.tensor.shape[0] - len(images), *array.shape[1:]), array.dtype)])
@@ -137,7 +142,7 @@ def predict_batch(predictor: Predictor, form: Format, images: list[Any], **optio
 
 
 def predict(predictor: Predictor, paths: list[Path], scaling: str, **options: Any) -> Iterator[tuple[Path, Any]]:
-    form = format_of(predictor.describe(), scaling)
+    form = format_of(predictor.describe(call=_call(options)), scaling)
     for start in range(0, len(paths), form.batch):
         batch, images = paths[start : start + form.batch], []
         for path in batch:

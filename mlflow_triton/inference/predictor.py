@@ -76,24 +76,27 @@ class Predictor:
 
     def _predict(self, model: ModelSpec, data: Any, call: Call) -> Any:
         if model.kind in (None, "onnx"):
-            return results.outputs(self._tensors(model, data, call))
+            return results.outputs(self._tensors(model, data, call), model.release)
         if call.outputs or call.top_k:
             raise InvalidInput("outputs and top_k are for models with tensor outputs, and this is a pyfunc model.")
         if model.recipe:  # pyfunc, too, ignores params that the signature lacks
             arrays = self._tensors(
                 model, native.feed(data, model.recipe), dataclasses.replace(call, params=None) if call.params else call
             )
-            return results.Predictions(predictions=native.result(arrays, data, model.recipe))
+            return results.predictions(native.result(arrays, data, model.recipe), model.release)
 
         def encode(piece: Any) -> list[Tensor]:
             return [tensors.from_message(REQUEST, codec.encode({"data": piece, "params": call.params}, call.binary))]
 
         def send(sent: list[Tensor]) -> Any:
-            return self._decode(self._infer(model, sent, call, {}, {}))["predictions"]
+            return self._decode(self._infer(model, sent, call, {}, {}))
 
-        pieces = self._in_pieces(data, model.max_batch_size, encode, send)
+        replies = self._in_pieces(data, model.max_batch_size, encode, send)
+        pieces = [reply["predictions"] for reply in replies]
         whole = pieces[0] if len(pieces) == 1 else rows.join(pieces, keep_index=any(map(rows.has_own_index, pieces)))
-        return results.Predictions(predictions=whole)
+        # Workers of version 1.0 do not name their release.
+        releases = dict.fromkeys(reply.get("release") or model.release or "" for reply in replies)
+        return results.predictions(whole, ",".join(releases) or None)
 
     def _decode(self, arrays: Arrays) -> Any:
         if RESPONSE not in arrays:

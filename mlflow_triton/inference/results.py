@@ -23,6 +23,9 @@ _REFUSAL = re.compile(r"(Input [^\n]+? takes [^,\n]+, but )row ([0-9]+)( holds [
 class Predictions(PredictionsResponse):
     """`r["predictions"]` is what the model's own `predict` returns."""
 
+    release: str | None = None
+    """The release that answered."""
+
     def to_json(self, path: Any = None) -> str | None:
         return _write(jsonable(dict(self)), path)
 
@@ -41,9 +44,18 @@ def _index(names: tuple[str, ...]) -> pd.Index:
     return pd.Index(names)
 
 
-def outputs(arrays: dict[str, np.ndarray]) -> Outputs:
+def outputs(arrays: dict[str, np.ndarray], release: str | None = None) -> Outputs:
     cells = np.fromiter(arrays.values(), object, len(arrays)).reshape(-1, 1)
-    return Outputs(cells, _index(tuple(arrays)).view(), _index(("outputs",)).view(), np.dtype(object), False)
+    result = Outputs(cells, _index(tuple(arrays)).view(), _index(("outputs",)).view(), np.dtype(object), False)
+    if release:
+        result.attrs["release"] = release
+    return result
+
+
+def predictions(value: Any, release: str | None) -> Predictions:
+    result = Predictions(predictions=value)
+    result.release = release
+    return result
 
 
 def renumbered(message: str, offset: int) -> str:
@@ -125,6 +137,11 @@ def _object(value: Any) -> Any:
         return None
     if isinstance(value, enum.Enum):
         return jsonable(value.value)
+    if isinstance(value, bytearray):
+        return jsonable(bytes(value))
+    for base in (str, int, float):
+        if isinstance(value, base):  # a subclass, whose own __str__ or __int__ may say something else
+            return base.__getnewargs__(value)[0]  # type: ignore[attr-defined]
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return jsonable(dataclasses.asdict(value))
     for method in ("model_dump", "isoformat", "toarray", "tolist"):

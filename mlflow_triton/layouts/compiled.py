@@ -49,6 +49,7 @@ def lay_out(job: Job) -> Layout:
         file = onnx_graph.portable(folder / "model.onnx")
     warn_if_too_new(job, graph)
     inputs, outputs = onnx_graph.interface(graph, folder)
+    options = pyfunc.placed(source, options)
     if options.max_batch_size is None and pyfunc.is_row_wise(source):
         options = options.model_copy(update={"max_batch_size": pyfunc.DEFAULT_MAX_BATCH_SIZE})
     config = model_config.for_tensors(

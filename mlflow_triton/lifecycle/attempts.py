@@ -12,10 +12,9 @@ from ..layouts.base import Job, Layout
 from ..options import Options
 from ..record import CONFIG, Record, Release, content
 from ..repositories.protocol import size_of
-from ..runtime import ROWS_INTERACT
+from ..runtime.redaction import printable
 from . import checks
-from .commit import Outcome, go_live
-from .switch import fingerprint_of
+from .commit import Outcome, go_live, without_response_cache
 from .target import Target
 
 log = logging.getLogger(__name__)
@@ -27,7 +26,6 @@ def until_live(target: Target, record: Record, release: Release, job: Job) -> Ou
             return _release(target, record, release, job)
         except (NoBackend, LoadFailed) as error:
             cannot_batch = isinstance(error, CannotBatch)
-            cannot_batch = cannot_batch or ROWS_INTERACT in error.message
             if cannot_batch and job.options.max_batch_size is None:
                 log.warning("The rows of %r are not independent, so dynamic batching is off.", record.name)
                 job = dataclasses.replace(job, options=job.options.model_copy(update={"max_batch_size": 0}))
@@ -55,9 +53,9 @@ def _release(target: Target, record: Record, release: Release, job: Job) -> Outc
     if job.options.config:
         layout.details["config_digest"] = config_digest(job.options)
     release.generated, release.details = layout.generated, layout.details
-    release.fingerprint = fingerprint_of(release.id, layout.files)
     if job.options.dry_run:
-        print(_plan(record, release, layout))
+        layout.files = without_response_cache(record.name, layout.files)
+        print(printable(_plan(record, release, layout)))
         return Outcome(record.model_copy(update={"releases": [release, *record.releases]}), dry_run=True)
     for note in layout.notes:
         log.info("%s: %s", record.name, note)

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from mlflow.exceptions import MlflowException
 
+from .. import model_config
 from ..errors import CannotBatch, InvalidInput, LoadFailed, ModelFailed
 from ..files import readers
 from ..files.pieces import Reading
@@ -43,6 +44,8 @@ def loaded_release(replica: Transport, name: str, release: Release, layout: Layo
     model = predictor(replica, name)
     spec = model.describe()
     release.interface = interface(spec)
+    if (instances := model_config.instances(spec.config)) > 1:  # only the server knows how many GPUs it has
+        log.info("%s: instances=%d in all, at %s.", name, instances, replica.address)
     if example is not None:
         _try_example(model, example, batched=bool(spec.kind and spec.max_batch_size))
     for reference in layout.references if layout else []:

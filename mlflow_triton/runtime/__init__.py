@@ -19,8 +19,6 @@ CANNOT_BATCH = "The model cannot be batched"
 ROWS_INTERACT = "its rows are not independent"
 """The reason that follows them. Clients of version 1.0 look for it."""
 
-CANNOT_BATCH = "The model cannot be batched"
-
 
 class BadInput(ValueError):
     """The request is at fault, not the model."""

@@ -73,7 +73,7 @@ def _array(value: Any, entry: dict[str, Any]) -> np.ndarray:
     name, dtype = entry.get("key", entry["tensor"]), np.dtype(entry["dtype"])
     if isinstance(value, pd.DataFrame) and dtype.kind != "O" and not is_numeric_block(value):
         return np.stack([casts.to_numbers(column.to_numpy(), dtype, label) for label, column in value.items()], axis=1)
-    array = np.asarray(value) if hasattr(value, "__array__") else casts.from_python(value, name)
+    array = np.asarray(casts.unmasked(value, name)) if hasattr(value, "__array__") else casts.from_python(value, name)
     if array.dtype == object and array.ndim == 1 and len(array) and isinstance(array[0], (list, np.ndarray)):
         array = casts.from_python(array.tolist(), name)
     array = array.astype(object) if dtype.kind == "O" else casts.to_numbers(array, dtype, name)

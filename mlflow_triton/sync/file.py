@@ -14,6 +14,8 @@ import yaml
 
 from .. import options, settings
 from ..errors import InvalidInput
+from ..runtime import BadInput
+from ..text import decode
 
 FORMAT_VERSION = 1
 MAX_BYTES = 1 << 20
@@ -61,17 +63,14 @@ def read(path: str | os.PathLike[str]) -> SyncFile:
         content = file.read(MAX_BYTES + 1)
     if len(content) > MAX_BYTES:
         raise InvalidInput(f"{path} is larger than {MAX_BYTES >> 20} MB.")
-    if not content.startswith((b"\xff\xfe", b"\xfe\xff")):
-        try:
-            content.decode()
-        except UnicodeDecodeError:
-            content = content.decode("cp1252", "replace").encode()
     try:
         # Nodes keep each value as it was typed: YAML would read the name 007 as 7, and "no" as false.
-        root = yaml.compose(content, yaml.BaseLoader)
+        root = yaml.compose(decode(content, path), yaml.BaseLoader)
         if root is None:
             raise InvalidInput(f"{path}, line 1: The file is empty. It needs the key 'deployments'.")
         return _file(root, Path(os.path.abspath(path)))
+    except BadInput as error:
+        raise InvalidInput(f"{path}: {error}") from error
     except _Problem as problem:
         raise InvalidInput(f"{path}, line {problem.line}: {problem.text}") from problem.__cause__
     except yaml.MarkedYAMLError as error:
@@ -146,7 +145,8 @@ def _wanted(key: yaml.Node, node: yaml.Node, folder: Path) -> Wanted:
     config = {}
     allowed = [name for name in options.Options.model_fields if name not in ("dry_run", "version")]
     for option, (_, value) in _mapping(entry["config"][1], allowed).items() if "config" in entry else ():
-        text = _text(value)
+        listed = option == "gpus" and isinstance(value, yaml.SequenceNode)
+        text = ",".join(map(_text, value.value)) if listed else _text(value)
         config[option] = str(folder / os.path.expanduser(text)) if text and option in options.PATHS else text
         with _at(value):
             options.parse({option: config[option]})

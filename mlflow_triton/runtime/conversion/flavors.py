@@ -18,6 +18,14 @@ _LOWEST_OPSET = 15  # enough for the nodes that we add, and the most that onnxml
 Arrays = dict[str, np.ndarray]
 
 
+def raw_model(model: Any) -> Any:
+    """The library's own object. Before MLflow 2.16, only the flavor's wrapper has it."""
+    if hasattr(model, "get_raw_model"):
+        return model.get_raw_model()
+    wrapper = vars(model._model_impl)
+    return next(wrapper[key] for key in ("sklearn_model", "xgb_model", "lgb_model", "pytorch_model") if key in wrapper)
+
+
 def convert(model: Any, job: dict[str, Any], arrays: Arrays) -> tuple[Any, bool]:
     graph, gives_labels = _CONVERTERS[job["flavor"]](model, job, arrays)
     versions = {"": _LOWEST_OPSET, "ai.onnx.ml": ML_OPSET}
@@ -33,7 +41,7 @@ def float_types(model: Any, flavor: str, data_is_float32: bool) -> tuple[str, ..
     """The types in which to try sending numbers: first the one that the model itself computes in."""
     if flavor in ("xgboost", "pytorch"):
         return ("float32",)
-    if data_is_float32 or (flavor == "sklearn" and _rounds_at_once(model.get_raw_model())):
+    if data_is_float32 or (flavor == "sklearn" and _rounds_at_once(raw_model(model))):
         return ("float32", "float64")
     return ("float64", "float32")  # not every converter or operator takes doubles
 
@@ -47,7 +55,7 @@ def known_values(model: Any, flavor: str, columns: list[Any]) -> dict[Any, tuple
         return {}
     from . import pipelines
 
-    return pipelines.known_values(model.get_raw_model(), columns)
+    return pipelines.known_values(raw_model(model), columns)
 
 
 def _sklearn(model: Any, job: dict[str, Any], arrays: Arrays) -> tuple[Any, bool]:
@@ -56,7 +64,7 @@ def _sklearn(model: Any, job: dict[str, Any], arrays: Arrays) -> tuple[Any, bool
 
     from . import pipelines
 
-    raw, method = model.get_raw_model(), job["predict_fn"]
+    raw, method = raw_model(model), job["predict_fn"]
     if method not in ("predict", "predict_proba"):
         raise Refused(f"Its predict function, {method}, is not supported.")
     kinds = {
@@ -77,7 +85,7 @@ def _boosted_trees(model: Any, job: dict[str, Any], arrays: Arrays) -> tuple[Any
     (name, array), *others = arrays.items()
     if others or array.dtype == object:
         raise Refused("Text and category columns are not supported for this library.")
-    raw, types = copy.deepcopy(model.get_raw_model()), [(name, FloatTensorType([None, *array.shape[1:]]))]
+    raw, types = copy.deepcopy(raw_model(model)), [(name, FloatTensorType([None, *array.shape[1:]]))]
     if job["flavor"] == "lightgbm":
         graph = onnxmltools.convert_lightgbm(raw, initial_types=types, zipmap=False)
         trees.restore_splits(graph, trees.splits_in_doubles(raw) or [])
@@ -94,7 +102,7 @@ def _pytorch(model: Any, job: dict[str, Any], arrays: Arrays) -> tuple[Any, bool
 
     (array,) = arrays.values()
     given = (torch.from_numpy(np.concatenate([array, array])),)  # one row would fix the batch size at 1
-    names, raw = {"input_names": ["input"], "output_names": ["output"], "opset_version": OPSET}, model.get_raw_model()
+    names, raw = {"input_names": ["input"], "output_names": ["output"], "opset_version": OPSET}, raw_model(model)
     if isinstance(raw, torch.jit.ScriptModule):
         buffer = io.BytesIO()
         torch.onnx.export(raw, given, buffer, dynamo=False, dynamic_axes={"input": [0], "output": [0]}, **names)

@@ -109,7 +109,7 @@ class Proof:
 
     def _near_ties(self, data: Any, labels: np.ndarray) -> np.ndarray:
         """Where rounding picks the original's label. An exact tie has a rule, which the compiled model must keep."""
-        model = self._score.model.get_raw_model()
+        model = flavors.raw_model(self._score.model)
         if labels.ndim > 1 or isinstance(data, dict) or not hasattr(model, "predict_proba"):
             return np.zeros(labels.shape, bool)
         ranked = np.sort(model.predict_proba(copy.deepcopy(data)), axis=1)
