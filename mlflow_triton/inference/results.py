@@ -141,7 +141,7 @@ def _object(value: Any) -> Any:
         return jsonable(bytes(value))
     for base in (str, int, float):
         if isinstance(value, base):  # a subclass, whose own __str__ or __int__ may say something else
-            return base.__getnewargs__(value)[0]  # type: ignore[attr-defined]
+            return base.__getnewargs__(value)[0]  # type: ignore[arg-type]
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return jsonable(dataclasses.asdict(value))
     for method in ("model_dump", "isoformat", "toarray", "tolist"):
