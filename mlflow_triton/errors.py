@@ -91,7 +91,10 @@ class CannotBatch(LoadFailed):
     """A row's answer depends on the rows beside it."""
 
 
-def _translation(error: Exception, action: str) -> TritonError:
+def _translation(error: Exception, action: str) -> MlflowException:
+    if isinstance(error, MlflowException):
+        message = printable(redact(error.message))
+        return error if message == error.message else MlflowException(message, ErrorCode.Value(error.error_code))
     if isinstance(error, BadInput):
         return InvalidInput(str(error))
     if isinstance(error, PermissionError):
@@ -118,7 +121,7 @@ def translated(function: Callable[P, T]) -> Callable[P, T]:
         try:
             return function(*args, **kwargs)
         except Exception as error:
-            ours = error if isinstance(error, MlflowException) else _translation(error, function.__name__)
+            ours = _translation(error, function.__name__)
             if _hides_something(error):  # a traceback prints the causes too
                 raise ours from None
             if ours is error:

@@ -174,7 +174,7 @@ def _place(config: Config, options: Options) -> None:
     device = "gpu" if options.gpus else options.device
     if options.gpus:
         del config.instance_group[1:]  # each group would put its own count on each GPU
-    for group in config.instance_group or [config.instance_group.add()]:
+    for group in config.instance_group or [config.instance_group.add(count=1)]:
         group.count = options.instances or group.count
         if device != "auto":
             group.kind = group.Kind.Value(f"KIND_{device.upper()}")

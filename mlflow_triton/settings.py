@@ -97,7 +97,8 @@ def parse_address(text: str) -> Address:
         raise problem from None  # the cause could hold a password
     if scheme not in _PORTS or not url.hostname or not re.fullmatch(r"[\x21-\x7e]+", rest):
         raise problem
-    if rest.count("@") > url.netloc.count("@"):  # the start of a password would be taken for the port
+    # In "me:4711/x@host", the start of a password would be taken for the port. A prefix such as /@team is none.
+    if ":" in url.netloc and re.search(r"[^/]@", rest[len(url.netloc) :]):
         raise problem
     login = f"{unquote(url.username)}:{unquote(url.password or '')}" if url.username else None
     address = Address(scheme, url.hostname, port or _PORTS[scheme], url.path.rstrip("/"), login)
@@ -129,8 +130,11 @@ def addresses(target_uri: str) -> list[Address] | None:
         return None
     text = address_text(target_uri)
     parts = text.strip(", ").split(",")
-    # After a comma, "word@host" is the end of a password.
-    if any("@" in part and ":" not in part.rpartition("@")[0] for part in parts[1:]):
+    # After a comma, "word@host" is the end of a password, unless the replica before it also has a name alone.
+    name_alone = ["@" in part and ":" not in part.rpartition("@")[0].rpartition("://")[2] for part in parts]
+    if any(
+        alone and not before and "://" not in part for before, alone, part in zip(name_alone, name_alone[1:], parts[1:])
+    ):
         raise _not_an_address(text)
     try:
         return [parse_address(part) for part in parts]

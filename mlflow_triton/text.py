@@ -27,7 +27,7 @@ _NOT_TEXT = {
     b"\xfd7zXZ": "packed with xz",
     b"\x28\xb5\x2f\xfd": "packed with zstd",
 }
-_FOREIGN_WORD = re.compile(rb"[\x80-\xff]{4,}|(?<![A-Za-z\x80-\xff])[\xc0-\xff]{2,3}(?![A-Za-z])")
+_UTF8_LETTER = re.compile(rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}")
 
 
 def one_line(text: object) -> str:
@@ -93,8 +93,11 @@ def _guess(sample: bytes, is_wide: bool, is_all: bool) -> str:
             return "utf-8"  # chardet would believe a `<meta charset>` in a cell
         except UnicodeDecodeError:
             sample = b"".join(line for line in sample.splitlines(True) if not line.isascii())[:SAMPLE_BYTES]
-    # chardet takes a lone "é" or "€" for Cyrillic. Other scripts fill whole words.
-    other_script = 2 * sum(map(len, _FOREIGN_WORD.findall(sample))) > sum(byte > 127 for byte in sample)
+        if len(_UTF8_LETTER.findall(sample)) >= len(sample) - len(sample.decode(errors="ignore").encode()):
+            return "utf-8"  # with a few stray bytes, whose line the reader then names
+    # chardet takes a lone "é" or "€" for Cyrillic. Other scripts fill whole words, and "••••" is none.
+    runs = re.findall(rb"[\x80-\xff]+", sample)
+    other_script = 3 * sum(len(run) for run in runs if len(run) >= 4 and len(set(run)) >= 3) > sum(map(len, runs))
     candidates = _WESTERN + _OTHER_SCRIPTS if other_script else _WESTERN
     return chardet.detect(sample, include_encodings=candidates)["encoding"] or "utf-8"
 

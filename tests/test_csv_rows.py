@@ -1,12 +1,13 @@
 """No row of a CSV file vanishes, and none changes its meaning."""
 
+import contextlib
 import csv
 import json
 
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from mlflow_triton import text
@@ -137,6 +138,22 @@ def test_a_header_below_possible_records_is_refused(read, content, kinds):
         read(content, kinds)
 
 
+@settings(max_examples=300)
+@given(st.lists(CELLS["string"], min_size=2, max_size=6))
+@example(["great", "awful", "plain;text", "ok;fine"])
+@example(["great", "awful", None, "text", "ok"])
+def test_no_row_of_a_column_of_another_name_vanishes_silently(read, cells):
+    content = pd.DataFrame({"comment": ["first", *cells, "last"]}, dtype=object).to_csv(index=False)
+    with contextlib.suppress(BadInput):  # the file may be ambiguous
+        assert len(read(content, TEXT, header=True)) == len(cells) + 2
+
+
+def test_a_record_that_resembles_several_names_stays_a_record(read):
+    content = "x,y\nfoo,bar\nText!,Title?\nok,fine\n"
+    with pytest.raises(BadInput, match="needs the columns"):
+        read(content, {"text": "string", "title": "string"}, header=True)
+
+
 @pytest.mark.parametrize("title", ["Reviews\n\n", 'Reviews\n""\n', "# Exported: today\n# Source: shop\n"])
 def test_a_title_that_is_set_apart_is_skipped_with_a_warning(read, title):
     assert read(f"{title}text\ngreat\n", TEXT)["text"].tolist() == ["great"]
@@ -148,10 +165,11 @@ def test_a_title_that_is_set_apart_is_skipped_with_a_warning(read, title):
     ("value", "encoding"),
     [
         ("Привет мир", "Windows-1251"),
-        ("Да или нет", "Windows-1251"),
+        ("Да или нет? Конечно же отлично", "Windows-1251"),
         ("ação", "Windows-1252"),
         ("こんにちは世界", "CP932"),
         *((value, "Windows-1252") for value in ("José", "€5", "ñ", "25°C £3", "çà et là", "ÄÖÜ äöü ß")),
+        *((value, "Windows-1252") for value in ("••••1234", "——————", "££££", "hea öö", "Çà va")),
     ],
 )
 def test_a_code_page_is_guessed_and_named(read, value, encoding, rows_before):
@@ -165,6 +183,11 @@ def test_a_code_page_is_guessed_and_named(read, value, encoding, rows_before):
 )
 def test_a_named_encoding_is_used(read, name, content):
     assert read(content.encode("cp1250"), TEXT, name, encoding="cp1250")["text"].tolist() == ["Łódź"]
+
+
+def test_one_stray_byte_does_not_garble_a_utf8_file(read):
+    with pytest.raises(BadInput, match="At line 52, the text is not utf-8"):
+        read(("text\n" + "café Müller\n" * 50).encode() + b"it\x92s\n", TEXT)
 
 
 def test_a_cell_cannot_choose_the_encoding(read):

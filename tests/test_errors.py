@@ -6,10 +6,11 @@ import traceback
 import pytest
 from mlflow.deployments import get_deploy_client
 from mlflow.exceptions import MlflowException
-from support.models import X, register, save_bundle, save_onnx, scale_config, scale_graph
+from support.forks import cli
+from support.models import X, register, save_bundle, save_onnx, scale_config, scale_graph, write_files
 from support.servers import environment, free_port
 
-from mlflow_triton import sources
+from mlflow_triton import settings, sources
 from mlflow_triton.deployments import TritonPlugin
 from mlflow_triton.errors import LoadFailed, TritonError
 
@@ -180,6 +181,22 @@ def test_no_cause_in_a_traceback_holds_a_password(client, name):
     with pytest.raises(MlflowException) as caught:
         client.create_deployment(name, uri)
     assert "hunter2" not in "".join(traceback.format_exception(caught.value))
+
+
+@pytest.mark.parametrize("addresses", ["tok@a:8000,tok@b:8000", "a:8000,me:pw@b:8000", "a:8000/@team,b:8000/@team"])
+def test_an_at_sign_that_is_no_password_is_taken(addresses):
+    assert [each.host for each in settings.addresses(f"triton://{addresses}")] == ["a", "b"]
+
+
+def test_mlflows_own_errors_lose_their_password_too(tmp_path):
+    variables = {
+        "MLFLOW_TRACKING_URI": f"http://me:hunter2@127.0.0.1:{free_port()}",
+        "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
+    }
+    folder = write_files(tmp_path, {"config.pbtxt": scale_config()})
+    said = cli("mlflow-triton", "publish", folder, env=variables, check=False).stderr
+    assert "http://***@127.0.0.1" in said
+    assert "hunter2" not in said
 
 
 @pytest.mark.parametrize("target", ["triton:/prod:8000", "triton://prod:8000"])

@@ -55,8 +55,11 @@ def test_an_example_that_was_stored_with_a_loss_gives_a_warning(tmp_path, capsys
         "return model_input['misspelt']",
         "return pd.Series([1], model_input.index[:2])",
         "doubled = model_input.text + model_input.text\nreturn open('/no/such/weights')",
+        "return [__import__('not_installed').f(model_input['x'][row]) for row in range(2)]",
+        "return model_input.loc[0, 'x'] * self.missing_weights",
+        "rows = model_input.reset_index(drop=True)\nreturn rows['misspelt']",
     ],
-    ids=["whatever its text", "a missing column", "a wrong length", "a missing file"],
+    ids=["its text", "a column", "a length", "a file", "a package", "an attribute", "a column after reset_index"],
 )
 def test_a_broken_model_is_refused(tmp_path, body, signed):
     with pytest.raises(RuntimeError, match="fails on its own input example"):

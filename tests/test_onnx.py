@@ -20,6 +20,7 @@ from support.servers import Triton
 
 from mlflow_triton import flavor
 from mlflow_triton.errors import CannotBatch, InvalidInput, LoadFailed, ModelFailed
+from mlflow_triton.lifecycle.switch import fingerprint_of
 
 pytestmark = pytest.mark.core
 FLOAT = TensorProto.FLOAT
@@ -109,7 +110,12 @@ def test_the_embedded_backend_keeps_stored_releases_with_free_dims(client, trito
         text = config.read_text()
         config.unlink()
         config.write_text(text.replace("dims: [1]", "dims: [-1]"))
-    first = client.get_deployment(name)["release"]
+    target = client.target()
+    record = target.existing(name)
+    first = record.live.id
+    with target.repository.archived(name, first) as files:
+        record.live.fingerprint, record.live.files_digest = fingerprint_of(first, files), None
+    target.repository.put(name, {"mlflow-meta.json": record.dumps()})
     shutil.copytree(triton.repository / name, tmp_path / "repository" / name)
     with Triton(tmp_path / "repository") as restarted:
         stored = restarted.client()

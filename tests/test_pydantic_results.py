@@ -151,6 +151,21 @@ def test_nested_objects_stay_objects():
     assert returned(Nesting(), has_class=False).computing.length == len(SECRET)
 
 
+def test_a_subclass_in_a_field_of_its_base_stays_an_object():
+    class Base(BaseModel):
+        label: str = "x"
+
+    class Sub(Base):
+        secret: str = SECRET
+
+    class Parent(BaseModel):
+        children: list[Base] = [Sub()]
+
+    got = returned(Parent(), has_class=False)
+    assert got.children[0].label == "x"
+    assert got.model_dump() == Parent().model_dump()
+
+
 def test_unset_fields_stay_unset():
     assert returned(Aliased(b=5)).model_dump(exclude_unset=True) == {"a": 5}
 

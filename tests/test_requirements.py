@@ -266,6 +266,14 @@ def test_a_package_on_two_indexes_resolves_as_with_pip(tmp_path, versions, index
     assert versions(model)["lib"] == expected
 
 
+def test_a_model_that_brings_its_wheels_needs_no_build_dependency(tmp_path):
+    model = requiring(tmp_path, "--no-index\n--find-links wheels\nmlflow==3.0\nlib")
+    files = dict(wheel(name, "3.0") for name in ("mlflow", "numpy", "pandas", "lib"))
+    write_files(model / "wheels", files)
+    write_files(model, {"python_env.yaml": "build_dependencies: [setuptools==1.0]\ndependencies: []"})
+    assert installed(build(model))["lib"] == "3.0"
+
+
 # The day
 
 

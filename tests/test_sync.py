@@ -208,9 +208,21 @@ def test_a_second_owner_is_refused_until_it_takes_over(triton, client, name, tmp
     assert run("first").in_step
     assert client.get_deployment(name)["managed_by"] == "fraud"
 
+    client.update_deployment(name, config={"instances": 2})
+    client.rollback_deployment(name)
     assert run("second", take_over=True).in_step
     assert "belongs to" in run("first").error
     assert factor_of(client, name) == 2
+
+
+def test_a_deployment_made_by_hand_can_be_taken_over_and_pruned(triton, client, name, tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_MODEL_REPO", str(triton.repository))
+    file, model, target = tmp_path / "sync.yaml", scaler(tmp_path, "onnx", 1)[0], f"triton://{triton.address}"
+    client.create_deployment(name, model)
+    file.write_text(f"deployments: {{{name}: {model}}}")
+    sync.run_once(file, target, take_over=True)
+    file.write_text(f"owner: {name}\nprune: true\ndeployments: {{}}")
+    assert [(result.name, result.action) for result in sync.run_once(file, target)] == [(name, "delete")]
 
 
 def test_a_failures_tag_is_short_plain_text(server, triton, name, tmp_path):

@@ -1,6 +1,8 @@
 """`transform` when the model, its release or its output is disturbed, and what it writes and prints."""
 
 import contextlib
+import gc
+import itertools
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -99,6 +101,34 @@ def test_an_outage_that_ends_rejects_nothing(run, zoo, outage):
 )
 def test_a_file_of_bad_records_is_no_outage_if_the_model_answers_something_else(run, down, name, files):
     assert run(name, files, on_error="skip", concurrency=1).rejected == 1
+
+
+def test_a_new_file_of_bad_records_beside_finished_ones_is_no_outage(run, down):
+    run("fragile", {"a.csv": ROWS}, on_error="skip")
+    assert run("fragile", {"b.csv": "-1,0,0,0\n"}, on_error="skip").rejected == 1
+
+
+def test_parquet_output_is_whole_when_a_file_is_scored_again(run, zoo, outage, tmp_path):
+    outage.touch()
+    with around_requests(zoo, before={5: outage.unlink}) as target:
+        run("fragile", {"a.csv": ROWS}, on_error="skip", accept="parquet", target=target, **ONE_ROW_A_REQUEST)
+    gc.collect()
+    assert (tmp_path / "out/a.csv.out").read_bytes().count(b"PAR1") == 2
+    assert [row[0] for row in pd.read_parquet(tmp_path / "out/a.csv.out")["OUTPUT0"]] == [1, 2, 3, 4]
+
+
+def test_servers_behind_a_load_balancer_may_have_been_loaded_apart(run, zoo, changing):
+    def handle(request):
+        status, body, headers = request.forward()
+        if request.path.endswith("/config"):
+            config = json.loads(body)
+            config["parameters"]["mlflow_triton_load"]["string_value"] = str(next(turns))
+            body = json.dumps(config).encode()
+        request.reply(status, body, headers)
+
+    turns = itertools.count()
+    with proxy(zoo.address, handle) as front:
+        assert run("changing", {"a.csv": ROWS}, target=f"triton://{front.address}").files[0].releases == [changing[0]]
 
 
 def test_a_row_without_values_is_scored(run):

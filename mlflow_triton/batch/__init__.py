@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import importlib
 import logging
 import os
@@ -22,7 +21,6 @@ from ..text import check_encoding, one_line
 from . import writers
 from .job import FileResult, Job, connections, score_file
 from .places import STATE_FOLDER, File, Place
-from .scoring import Unproven
 
 __all__ = ["Summary", "transform"]
 log = logging.getLogger(__name__)
@@ -134,20 +132,10 @@ def _locally(job: Job, run: str, files: list[File]) -> list[FileResult]:
     """Small files run side by side; a large one runs alone, with its pieces side by side."""
     small = [file for file in files if file.size <= job.max_bytes / 8]
     with tqdm(total=sum(file.size for file in files), unit="B", unit_scale=True, delay=1, mininterval=0.5) as bar:
-        postponed: list[File] = []
-
-        def score(file: File, concurrency: int) -> FileResult | None:
-            try:
-                return score_file(job, run, file, concurrency, bar.update).reported()
-            except Unproven:  # another file may show that the model works
-                postponed.append(file)
-                return None
-
         pool = ThreadPoolExecutor(job.concurrency)
         try:
-            results = list(pool.map(functools.partial(score, concurrency=1), small))
+            results = list(pool.map(lambda file: score_file(job, run, file, 1, bar.update).reported(), small))
         finally:
             pool.shutdown(cancel_futures=True)
-        results += [score(file, job.concurrency) for file in files if file.size > job.max_bytes / 8]
-        results += [score_file(job, run, file, job.concurrency, bar.update).reported() for file in postponed]
-        return [result for result in results if result]
+        large = (file for file in files if file.size > job.max_bytes / 8)
+        return results + [score_file(job, run, file, job.concurrency, bar.update).reported() for file in large]

@@ -6,6 +6,7 @@ import collections
 import contextlib
 import dataclasses
 import functools
+import itertools
 import json
 import os
 import sys
@@ -28,6 +29,7 @@ from .scoring import Health, ScoreAgain, Scored, Scorer, patiently
 
 STATE_VERSION = 1
 WHOLE_FILE_BYTES = 1 << 30
+OTHER_FILES_TRIED = 100
 _LATER_OPTIONS = ("encoding", "escape_formulas")
 """Left out of the stored digest while at their defaults, so that state from before them still counts."""
 
@@ -117,11 +119,11 @@ def score_file(job: Job, run: str, file: File, concurrency: int, advance: Callab
     try:
         with source.reading(file.path) as reader, output.writing(out_path) as writer:
             try:
-                result = _score(job, client, file, reader, writer, output, concurrency, advance)
+                result = _score(job, run, file, reader, writer, concurrency, advance)
             except ScoreAgain:
                 writer.seek(0)
                 writer.truncate()
-                result = _score(job, client, file, reader, writer, output, concurrency, int)
+                result = _score(job, run, file, reader, writer, concurrency, int)
             size = writer.tell()
             if before:  # it must not vouch for the new output if we are killed next
                 output.remove(state_path)
@@ -143,14 +145,14 @@ def _stored(output: Place, path: str) -> dict[str, Any]:
 
 def _score(
     job: Job,
-    client: TritonPlugin,
+    run: str,
     file: File,
     reader: BinaryIO,
     target: BinaryIO,
-    output: Place,
     concurrency: int,
     advance: Callable[[int], object],
 ) -> FileResult:
+    client, source, output = connections(job, run)
     kind, result = job.kind_of(file.path) or "", FileResult(file.path, 0, 0, [])
     reader.seek(0)
     if job.split == "none" and len(readers.unzipped(reader).read(job.max_bytes + 1)) > job.max_bytes:
@@ -178,6 +180,7 @@ def _score(
     writer = writers.Writer(target, accept, job.assemble_with, job.escape_formulas)
     position = empty_lines = 0
     with contextlib.ExitStack() as stack:
+        stack.callback(writer.abandon)
         rejects, rejects_path = None, f"{file.path}.rejects"
         for found, scored in _in_order(readers.pieces(reader, kind, reading), scorer, concurrency):
             for row, reason in sorted(found.bad.items()):
@@ -193,7 +196,10 @@ def _score(
             empty_lines += found.empty_lines
             advance(reader.tell() - position)
             position = reader.tell()
-        scorer.check_rejects()
+            scorer.check_rejects(is_done=False)
+        if scorer.is_in_doubt:
+            _try_other_files(job, source, file, reading, scorer)
+        scorer.check_rejects(is_done=True)
         writer.close()
     advance(file.size - position)
     if empty_lines:
@@ -201,6 +207,19 @@ def _score(
     if not result.rejected:
         output.remove(rejects_path)
     return result
+
+
+def _try_other_files(job: Job, source: Place, file: File, reading: Reading, scorer: Scorer) -> None:
+    """If the model answers another file's first record, this file's records are at fault and not the model."""
+    quiet = dataclasses.replace(reading, warn=lambda message: None)
+    others = [each for each in source.files() if each != file and STATE_FOLDER not in each.path.split("/")]
+    kinds = {each: kind for each in others if (kind := job.kind_of(each.path))}
+    for other in sorted(kinds, key=lambda each: each.size)[:OTHER_FILES_TRIED]:
+        with source.reading(other.path) as reader, contextlib.suppress(BadInput):
+            for piece in itertools.islice(readers.pieces(reader, kinds[other], quiet), 1):
+                found = piece()
+                if found.count > len(found.bad) and scorer.takes(found.data):
+                    return
 
 
 def _in_order(pieces: Iterator[Piece], scorer: Scorer, concurrency: int) -> Iterator[tuple[Rows, Scored]]:

@@ -11,10 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import BinaryIO, Protocol
 
-import filelock
-
 from ..errors import InvalidInput, InvalidState
-from ..repositories.protocol import Busy
+from ..repositories.local import file_lock
 from ..sources import scratch_folder
 from ..text import one_line
 
@@ -88,22 +86,11 @@ class Folder:
         finally:
             shutil.rmtree(partials, ignore_errors=True)
 
-    @contextlib.contextmanager
-    def lock(self) -> Iterator[None]:
+    def lock(self) -> contextlib.AbstractContextManager[None]:
         if self._only:
             raise InvalidInput(f"The output {self._root / self._only} must be a folder, not a file.")
         (self._root / STATE_FOLDER).mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(self._root / LOCK)
-        try:
-            lock.acquire(timeout=0)
-        except filelock.Timeout as error:
-            raise Busy from error
-        try:
-            yield
-        finally:
-            with contextlib.suppress(OSError):
-                os.unlink(lock.lock_file)  # a run that has just opened it notices, and locks a new file
-            lock.release()
+        return file_lock(self._root / LOCK, 0)
 
 
 class Prefix:

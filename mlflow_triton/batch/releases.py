@@ -47,15 +47,21 @@ class Replicas:
 
     def on_one_release(self, work: Callable[[Predictor], T]) -> tuple[T, str]:
         """The result, and the release that gave all of it. Work that a load interrupts is done again."""
-        for _ in range(MAX_ATTEMPTS):
+
+        def is_unchanged(predictor: Predictor, before: Load, attempt: int) -> bool:
+            after = self._load(predictor)
+            # Behind a load balancer the marks can differ each time, since they are those of other servers.
+            return after == before or (attempt > 1 and after.release == before.release)
+
+        for attempt in range(MAX_ATTEMPTS):
             predictor, before = self._next()
             try:
                 result = work(predictor)
             except MlflowException:
-                if self._load(predictor) == before:
+                if is_unchanged(predictor, before, attempt):
                     raise
             else:
-                if self._load(predictor) == before:
+                if is_unchanged(predictor, before, attempt):
                     return result, before.release
         raise InvalidState(f"{self._name!r} was loaded anew during each of {MAX_ATTEMPTS} attempts at the same rows.")
 

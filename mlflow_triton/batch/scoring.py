@@ -31,10 +31,6 @@ MAX_UNPROVEN_FAILURES = 1000
 _SINGLES_PER_CHECK = 64
 
 
-class Unproven(ModelFailed):
-    """The model failed on a file's records, and has not yet answered anything."""
-
-
 class ScoreAgain(Exception):
     """Records were rejected before the model had answered anything. Now it has, so they get another try."""
 
@@ -106,17 +102,22 @@ class Scorer:
         return Scored(tables.join(parts).take(pa.array(np.cumsum(is_scored) - 1, mask=~is_scored)), releases)
 
     def takes(self, data: Any) -> bool:
-        """Whether the model answers this one record."""
-        work = functools.partial(self._score_span, data, 1, 0, 1)
+        """Whether the model answers the first record."""
+        work = functools.partial(self._score_span, data, rows.count(data) or 1, 0, 1)
         (_, refused), _ = patiently(lambda: self.replicas.on_one_release(work))
         return not refused
 
-    def check_rejects(self) -> None:
-        """At the end of the file: a failure counts against a record only if the model was seen to work."""
+    @property
+    def is_in_doubt(self) -> bool:
+        """Whether records were rejected though the model has answered nothing yet."""
+        return self._unproven is not None and self.health.witness is None
+
+    def check_rejects(self, is_done: bool) -> None:
+        """A failure counts against a record only if the model was seen to work."""
         if self._unproven and self.health.witness:
             raise ScoreAgain
-        if self._unproven:
-            raise Unproven(_outage("has not answered any record", self._unproven))
+        if self._unproven and is_done:
+            raise ModelFailed(_outage("has not answered any record", self._unproven))
 
     def _score_span(
         self, data: Any, total: int, start: int, stop: int, predictor: Predictor
@@ -191,7 +192,10 @@ class _Outage(Exception):
 
 
 def _outage(sign: str, error: Exception) -> str:
-    return f"The job stops, since the model {sign}. Run it again once the model works. The last error: {error}"
+    return (
+        f"The job stops, since the model {sign}. Run it again once the model works. If it does work, and all of "
+        f"these records are bad, add a good one. The last error: {error}"
+    )
 
 
 def _without_traceback(error: Exception) -> str:

@@ -66,6 +66,11 @@ class Writer:
         if self._kind == "json" and not self._assemble_with:
             self._file.write(b"\n]\n" if self._started else b"[]\n")
 
+    def abandon(self) -> None:
+        """Else a Parquet writer would add its footer whenever it is collected."""
+        if self._parquet:
+            self._parquet.close()
+
     def _emit(self, lines: bytes) -> None:
         self._file.write(lines[:-1] if self._assemble_with == "none" else lines)
 

@@ -79,6 +79,14 @@ def _as_header(row: list[str], line: int, wanted: Columns) -> tuple[int, int, in
     return names, len(spelt_so), -line
 
 
+def _takes_any_line(wanted: Columns) -> bool:
+    return [each.kind for each in wanted.each] == ["text"]
+
+
+def _after_gaps(rows: list[Record]) -> list[Record]:
+    return [row for above, row in itertools.pairwise(rows) if row[0] > above[1] + 1]
+
+
 def _is_value(text: str) -> bool:
     with contextlib.suppress(ValueError):
         return (
@@ -98,7 +106,10 @@ def detect(sample: str, wanted: Columns, reading: Reading, preferred: str) -> Di
     def merit(delimiter: str) -> tuple[object, ...]:
         rows = readings[delimiter]
         width, count = _usual_width(rows)
-        names = max(_as_header(row, line, wanted) for line, _, row in rows[:MAX_TITLE_ROWS])
+        headers = rows[:MAX_TITLE_ROWS]
+        if _takes_any_line(wanted) and delimiter != preferred:  # a record such as "plain;text" is no header
+            headers = headers[:1] + [each for each in headers[1:2] + _after_gaps(headers) if len(each[2]) == width]
+        names = max(_as_header(row, line, wanted) for line, _, row in headers)
         has_index = len(rows[0][2]) == width and not rows[0][2][0]  # pandas gives it no name
         fits = len(wanted.each) in (width, width - len(reading.keep), width - has_index)
         # Decimal commas split a row evenly too, so the rarer delimiter wins a tie.
@@ -176,14 +187,15 @@ def _named_header(rows: list[Record], position: int, wanted: Columns, reading: R
     if not above:
         return position
     is_spelt_so = all(header[place].strip().casefold() == str(each.name).casefold() for place, each in places.items())
-    follows_gap = line > rows[position - 1][1] + 1 or rows[position - 1][2] == [""]
-    are_labels = len(places) > 1 and not any(_is_value(row[0]) for row in above)
+    if reading.header and not is_spelt_so:
+        return 0
+    # pandas writes a missing text as "", so that is a gap only under a title of one line.
+    follows_gap = line > rows[position - 1][1] + 1 or (position == 2 and rows[1][2] == [""])
+    are_labels = is_spelt_so and len(places) > 1 and not any(_is_value(row[0]) for row in above)
     are_comments = all(row[0].startswith(("# ", "sep=")) for row in above)
     if are_labels or are_comments or (follows_gap and (is_spelt_so or len(places) > 1)):
         reading.warn(f"The header is on line {line}, so the lines above it were skipped as a title.")
         return position
-    if reading.header and not is_spelt_so:
-        return 0
     raise BadInput(
         f"Line {line}, {header[:5]}, could be the header, but the lines above it could be records. If they are a "
         "title, remove them. If not, put the model's column names in the first line, or give --no-header."

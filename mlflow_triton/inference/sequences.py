@@ -23,6 +23,7 @@ class Sequence:
 
     def __init__(self, predictor: Predictor, sequence_id: int | str | None = None, **options: Any) -> None:
         """`options` are those of predict, for every step."""
+        self._params = options.pop("params", None)
         self._options = options
         replica = predictor.server.call(lambda each: (each.ready(), each)[1]) if predictor.server.has_replicas else None
         self._predictor = (
@@ -60,7 +61,9 @@ class Sequence:
         self._last_headers = {key: options[key] for key in ("headers", "query_params") if key in options}
         flags = {"sequence_id": self.id, "sequence_start": self._last is None, "sequence_end": end}
         try:
-            result = self._predictor.predict(data, params, sequence=flags, **{**self._options, **options})
+            result = self._predictor.predict(
+                data, params or self._params, sequence=flags, **{**self._options, **options}
+            )
         except InvalidInput:
             raise
         except MlflowException:

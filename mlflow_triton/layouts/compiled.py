@@ -49,7 +49,9 @@ def lay_out(job: Job) -> Layout:
         file = onnx_graph.portable(folder / "model.onnx")
     warn_if_too_new(job, graph)
     inputs, outputs = onnx_graph.interface(graph, folder)
-    options = pyfunc.placed(source, options)
+    placed = pyfunc.placed(source, options)
+    if placed.device != options.device:  # two is what Triton gives an ONNX model on a CPU by itself
+        options = placed.model_copy(update={"instances": options.instances or 2})
     if options.max_batch_size is None and pyfunc.is_row_wise(source):
         options = options.model_copy(update={"max_batch_size": pyfunc.DEFAULT_MAX_BATCH_SIZE})
     config = model_config.for_tensors(

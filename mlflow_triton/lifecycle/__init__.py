@@ -22,7 +22,7 @@ from .commit import Outcome, check_kept, go_live, is_intact
 from .switch import exclusive, locked, repair, settle
 from .target import Target
 
-__all__ = ["Outcome", "config_digest", "create", "delete", "is_intact", "reload", "rollback", "update"]
+__all__ = ["Outcome", "config_digest", "create", "delete", "is_intact", "reload", "rollback", "set_owner", "update"]
 log = logging.getLogger(__name__)
 Config = Mapping[str, Any] | None
 
@@ -117,6 +117,14 @@ def reload(target: Target, name: str) -> Record:
     with exclusive(target, name, Options().timeout):
         record = target.existing(name)
         _reload(target, record)
+        return record
+
+
+def set_owner(target: Target, name: str, owner: str) -> Record:
+    """Say which sync file manages a deployment."""
+    with exclusive(target, name, Options().timeout):
+        record = target.existing(name).model_copy(update={"managed_by": owner})
+        target.repository.put(name, {RECORD: record.dumps()})
         return record
 
 

@@ -49,5 +49,7 @@ def _working_grpc_address(replica: HttpTransport) -> Address | None:
         reason = f"Its gRPC port cannot be used: {error.message}"
     except (ImportError, RuntimeError) as error:  # tritonclient refuses an old grpcio, such as Flink's
         reason = f"gRPC cannot be used here: {error}"
+    except (TypeError, ValueError):  # its words would show the value
+        reason = "gRPC cannot carry one of TRITON_HEADERS."
     log.warning("Loads go to %s over HTTP, so its HTTP callers may wait for them. %s", replica.address, reason)
     return None

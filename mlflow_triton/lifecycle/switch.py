@@ -108,9 +108,10 @@ def switch(
             # An old version folder would go on answering, and old bytecode could hide new code.
             repository.remove(name, [path for path in journal.old_files if path not in files and not release_of(path)])
         repository.put(name, {path: source for path, source in files.items() if path != CONFIG})
+        config = control.marked(name, release.id, new_config)
         for replica in target.server.replicas:
             asked.append(replica)
-            control.load(target, replica, control.marked(name, release.id, new_config), timeout_s)
+            control.load(target, replica, config, timeout_s)
             check(replica)
         if new_config is None:
             repository.remove(name, [CONFIG])  # a polling server was given one, for the mark

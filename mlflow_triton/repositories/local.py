@@ -21,6 +21,23 @@ _BLOCK = 4 << 20
 _LINK_FROM = 1 << 20
 
 
+@contextlib.contextmanager
+def file_lock(path: Path, wait_s: float, keep: Callable[[], bool] = lambda: False) -> Iterator[None]:
+    """Raises Busy. `keep` says at the end whether the file stays."""
+    lock = filelock.FileLock(path)
+    try:
+        lock.acquire(timeout=wait_s)
+    except filelock.Timeout as error:
+        raise Busy from error
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            if not keep():
+                path.unlink()  # a waiter notices, and locks a new file
+        lock.release()
+
+
 class LocalRepository:
     shares_disk = True
 
@@ -49,21 +66,9 @@ class LocalRepository:
             raise InvalidState(f"{path} leads out of the model's folder. Remove that link.")
         return path
 
-    @contextlib.contextmanager
-    def lock(self, name: str, wait_s: float) -> Iterator[None]:
-        # A file, since Triton takes every folder at the root for a model.
-        lock = filelock.FileLock(self._root / f"{OUR_FILES}{name}.lock")
-        try:
-            lock.acquire(timeout=wait_s)
-        except filelock.Timeout as error:
-            raise Busy from error
-        try:
-            yield
-        finally:
-            with contextlib.suppress(OSError):
-                if not (self._root / name / ARCHIVE).exists():
-                    os.unlink(lock.lock_file)  # a waiter notices, and locks a new file
-            lock.release()
+    def lock(self, name: str, wait_s: float) -> contextlib.AbstractContextManager[None]:
+        # A file, since Triton takes every folder at the root for a model. It stays, as a full disk may take no new one.
+        return file_lock(self._root / f"{OUR_FILES}{name}.lock", wait_s, keep=(self._root / name / ARCHIVE).exists)
 
     def check_lock(self, name: str) -> None:
         """A lock on a file lasts as long as its holder."""

@@ -15,10 +15,8 @@ from typing import Any, Callable
 from . import local_packages
 from .caches import cache_folder
 from .interpreters import installed_pythons, on_path, run, run_uv
-from .needs import Needs, read, requirement_lines
+from .needs import Needs, read
 from .resolution import Resolver
-
-__all__ = ["build", "cache_folder", "once", "python_for", "requirement_lines"]
 
 SHARED_WITHIN_DAYS = 7
 _MARKER = ".complete"

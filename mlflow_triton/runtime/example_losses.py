@@ -1,15 +1,15 @@
 """Whether a model fails on its stored input example only for what MLflow's JSON lost.
 
 JSON keeps no index, category, datetime, bytes or width of a float, and nothing says what was there. So we try the
-forms that the example may have had, and look at where the model fails. The error's text plays no part.
+forms that the example may have had, and look at where the model fails. No words in an error excuse it.
 """
 
 from __future__ import annotations
 
 import base64
 import copy
+import itertools
 import re
-import traceback
 from collections.abc import Iterator
 from typing import Any, Callable
 
@@ -27,58 +27,67 @@ _BOOSTED_TREES = ("mlflow.lightgbm", "mlflow.xgboost", "mlflow.catboost")
 def may_explain(error: Exception, score: Scorer, data: Any, params: Any) -> bool:
     meta = score.model.metadata
     untyped = isinstance(data, pd.DataFrame) and meta.get_input_schema() is None
+    if isinstance(error, ImportError):
+        return False
     if isinstance(data, pd.DataFrame) and _failed_on_index(error):
         return True
     if untyped and meta.flavors["python_function"]["loader_module"] in _BOOSTED_TREES and _categories(data, "Oiu"):
         return True
-    for form in originals(data):
+    for form in itertools.chain(originals(data), _with_index_names(data, error)):
         try:
             score(copy.deepcopy(form), params)
         except BadInput:
             continue
         except Exception as other:
             # The guess need not be right. It is enough that it takes the model past its first failure.
-            if _place(other) != _place(error) and _goes_as_far(other, error):
-                return True
+            if _goes_further(other, error):
+                return not isinstance(other, ImportError)
         else:
             return True
     return False
 
 
 def _frames(error: Exception) -> list[tuple[Any, int]]:
-    """Of the model's call, without our own."""
-    ours = (__package__ or "") + "."
-    walked = traceback.walk_tb(error.__traceback__)
-    return [(frame, line) for frame, line in walked if not str(frame.f_globals.get("__name__")).startswith(ours)]
+    """Those of the model's call, without our own, each with the place of the instruction that failed."""
+    ours, frames, trace = (__package__ or "") + ".", [], error.__traceback__
+    while trace:
+        if not str(trace.tb_frame.f_globals.get("__name__")).startswith(ours):
+            frames.append((trace.tb_frame, trace.tb_lasti))
+        trace = trace.tb_next
+    return frames
 
 
-def _place(error: Exception) -> list[tuple[str, int]]:
-    return [(frame.f_code.co_filename, line) for frame, line in _frames(error)]
+def _goes_further(other: Exception, error: Exception) -> bool:
+    """A form that makes the model fail earlier, or in the same call, is a wrong guess and shows nothing."""
+    for (frame, place), (first_frame, first_place) in zip(_frames(other), _frames(error)):
+        if frame.f_code is not first_frame.f_code or _is_pandas(frame):
+            return False
+        if place != first_place:
+            return place > first_place
+    return False
 
 
-def _goes_as_far(other: Exception, error: Exception) -> bool:
-    """A form that makes the model fail on an earlier line is a wrong guess, and shows nothing."""
-    for (file, line), (first_file, first_line) in zip(_place(other), _place(error)):
-        if (file, line) != (first_file, first_line):
-            return file != first_file or line > first_line
-    return True
+def _is_pandas(frame: Any) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith("pandas.")
 
 
 def _failed_on_index(error: Exception) -> bool:
     """Whether the model asked the default index for what only its own could give: a label, a level, a name."""
-    frames = [frame for frame, _ in _frames(error)]
-    if isinstance(error, KeyError) and any("reset_index" in frame.f_code.co_names for frame in _outside_pandas(frames)):
-        return True
+    frames = _frames(error)
     if not frames:
         return False
-    last = frames[-1]
+    last = frames[-1][0]
     looked_up = isinstance(error, KeyError) or last.f_locals.get("level") is not None
     in_range = any(type(value) is pd.RangeIndex for value in last.f_locals.values())
-    return looked_up and in_range and not _outside_pandas([last])
+    return looked_up and in_range and _is_pandas(last)
 
 
-def _outside_pandas(frames: list[Any]) -> list[Any]:
-    return [frame for frame in frames if not str(frame.f_globals.get("__name__")).startswith("pandas.")]
+def _with_index_names(data: Any, error: Exception) -> Iterator[pd.DataFrame]:
+    """The columns that the model missed may be those that `reset_index` makes of the index."""
+    if isinstance(data, pd.DataFrame) and isinstance(error, KeyError) and error.args:
+        names = re.findall(r"'([^']+)'", str(error.args[0])) or [error.args[0]]  # one key, or pandas' list of them
+        days = next(_indexes(len(data)))
+        yield data.set_axis(pd.MultiIndex.from_arrays([days] * len(names), names=names))
 
 
 def originals(data: Any) -> Iterator[Any]:

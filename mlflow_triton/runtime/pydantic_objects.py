@@ -50,7 +50,10 @@ def _shown(value: Any, held: dict[str, Any], has_private: bool, inner: Encoder) 
     only_excludes = len(unchanged) == len(dump)
     only_computes = len(unchanged) == len(held) and not has_private
     unnamed_before = inner.unnamed
-    node["fields"] = inner({**dump, **unchanged})
+    changed = {
+        name: _as_objects(dump[name], item) for name, item in held.items() if name in dump and name not in unchanged
+    }
+    node["fields"] = inner({**dump, **changed, **unchanged})
     if inner.unnamed == unnamed_before:
         if only_excludes or only_computes:
             return node
@@ -58,6 +61,16 @@ def _shown(value: Any, held: dict[str, Any], has_private: bool, inner: Encoder) 
             return {**node, "dump": node["fields"], "fields": inner(held)}
     inner.unnamed += 1
     return {**node, "module": ""}
+
+
+def _as_objects(dumped: Any, held: Any) -> Any:
+    """A parent's dump of a field, with a stand-in for each object in it, so that its fields stay attributes."""
+    if is_one(held) and isinstance(dumped, dict) and dumped.keys() <= vars(held).keys():
+        fields = {name: _as_objects(item, vars(held)[name]) for name, item in dumped.items()}
+        return _build(_stand_in(type(held).__name__, False), fields, set(), None)
+    if isinstance(held, list) and isinstance(dumped, list) and len(held) == len(dumped):
+        return list(map(_as_objects, dumped, held))
+    return dumped
 
 
 def _can_be_read_back(value: Any, held: dict[str, Any], trial: Encoder) -> bool:

@@ -54,6 +54,8 @@ class Resolver:
         """Run `uv pip compile` or `uv pip install` on the model's requirements."""
         needs = self.needs
         unpinned = [parse(line).name if _is_pinned(line) else line for line in needs.build_dependencies]
+        if "--no-index" in needs.options:  # the model brings all that it needs
+            unpinned = []
         options = [line for line in needs.options if line.partition(" ")[0] in _PASSED_ON]
         requirements, constraints = self.work / "requirements.txt", self.work / "constraints.txt"
         requirements.write_text(

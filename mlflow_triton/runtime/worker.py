@@ -139,7 +139,7 @@ def _mismatches(model: str) -> list[str]:
     """How this interpreter differs from the one that the model was logged with."""
     from packaging.requirements import InvalidRequirement, Requirement
 
-    from .environments import requirement_lines
+    from .needs import requirement_lines
 
     found = []
     for line in requirement_lines(model):

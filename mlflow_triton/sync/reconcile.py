@@ -85,7 +85,7 @@ class Reconciler:
             try:
                 if name in file.deployments:
                     result = self._deployment(target, name, file, rows.get(name), reloads.get(name))
-                elif rows[name].get("managed_by") == file.owner:
+                elif rows[name].get("managed_by") in (file.owner, file.path):
                     result = self._prune(target, name)
                 else:
                     continue
@@ -121,6 +121,9 @@ class Reconciler:
         record, wanted = target.record(name) if row else None, file.deployments[name]
         if record:
             self._check_owner(file, record)
+            is_claimed = self._take_over or record.managed_by == file.path
+            if is_claimed and record.managed_by != file.owner and not self._dry_run:
+                record = lifecycle.set_owner(target, name, file.owner)
         uri = sources.public(self._pin(wanted.model).uri)
         if record is None:
             return self._attempt(target, Result(name, "create", False, uri), file)
@@ -129,7 +132,7 @@ class Reconciler:
         matches = _matches(record, wanted, uri)
         if record.rolled_back_from == uri and not matches:
             result = Result(name, "hold", False, uri)
-        elif not matches or record.rolled_back_from not in (None, uri) or record.managed_by not in (None, file.owner):
+        elif not matches or record.rolled_back_from not in (None, uri):
             return self._attempt(target, Result(name, "update", False, uri), file)
         else:
             replicas = row.get("replicas", ()) if row else ()

@@ -9,6 +9,7 @@ from mlflow.exceptions import MlflowException
 
 from .. import sources
 from ..record import Record
+from ..runtime.redaction import redact
 from .registry import Registry
 
 log = logging.getLogger(__name__)
@@ -57,4 +58,4 @@ class Tagger:
             self._registry.ask(write)
         except MlflowException as error:
             if error.error_code != "RESOURCE_DOES_NOT_EXIST":
-                log.warning("%s: could not tag %s: %s", name, uri, error.message.partition("\n")[0])
+                log.warning("%s: could not tag %s: %s", name, uri, redact(error.message.partition("\n")[0]))
