@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import itertools
 import json
 import os
 import re
@@ -124,6 +125,11 @@ def address_text(target_uri: str) -> str:
     return target_uri.removeprefix("triton:/").removeprefix("/")
 
 
+def _has_name_alone(address: str) -> bool:
+    login = address.rpartition("://")[2].rpartition("@")[0]
+    return bool(login) and ":" not in login
+
+
 def addresses(target_uri: str) -> list[Address] | None:
     """The replicas that a target names, or None for the embedded server."""
     if target_uri.rstrip("/") == LOCAL_TARGET:
@@ -131,11 +137,9 @@ def addresses(target_uri: str) -> list[Address] | None:
     text = address_text(target_uri)
     parts = text.strip(", ").split(",")
     # After a comma, "word@host" is the end of a password, unless the replica before it also has a name alone.
-    name_alone = ["@" in part and ":" not in part.rpartition("@")[0].rpartition("://")[2] for part in parts]
-    if any(
-        alone and not before and "://" not in part for before, alone, part in zip(name_alone, name_alone[1:], parts[1:])
-    ):
-        raise _not_an_address(text)
+    for before, part in itertools.pairwise(parts):
+        if _has_name_alone(part) and "://" not in part and not _has_name_alone(before):
+            raise _not_an_address(text)
     try:
         return [parse_address(part) for part in parts]
     except InvalidInput:

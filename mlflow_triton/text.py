@@ -61,7 +61,8 @@ def as_utf8(
     for magic, what in _NOT_TEXT.items():
         if data.startswith(magic):
             raise BadInput(f"It is {what}, not text. Save or unpack it as CSV or JSON.")
-    is_wide = 8 * data[:200].count(0) > len(data[:200])  # UTF-16 and UTF-32 can pass for ASCII
+    # UTF-16 and UTF-32 can pass for ASCII. Even where no letter of theirs has a NUL, each line end has.
+    is_wide = 8 * data[:200].count(0) > len(data[:200]) or data.count(0) >= data.count(b"\n") > 1
     if not encoding and not is_wide:
         while data and data.isascii():  # the first letter that shows the encoding can come late
             yield data

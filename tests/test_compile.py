@@ -17,9 +17,16 @@ from sklearn.datasets import load_iris
 from sklearn.ensemble import HistGradientBoostingClassifier, RandomForestClassifier, RandomForestRegressor
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.impute import SimpleImputer
-from sklearn.linear_model import LogisticRegression
+from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, OrdinalEncoder, StandardScaler
+from sklearn.preprocessing import (
+    Binarizer,
+    FunctionTransformer,
+    KBinsDiscretizer,
+    OneHotEncoder,
+    OrdinalEncoder,
+    StandardScaler,
+)
 from support import backends
 from support.models import assert_same, new_path, save_sklearn, write_files
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
@@ -172,6 +179,20 @@ def test_five_complete_rows_are_enough_for_a_pipeline(client, name, tmp_path, pi
 def test_a_forest_with_two_outputs_sends_missing_values_where_scikit_learn_does(client, name, tmp_path):
     forest = RandomForestClassifier(6, random_state=0).fit(TRAINING[NUMBERS], np.c_[CLASSES, CLASSES == 1])
     check(client, name, save_sklearn(tmp_path, forest, input_example=TRAINING[NUMBERS][:5]), LIVE[NUMBERS])
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        Binarizer(threshold=0.3),
+        KBinsDiscretizer(10, strategy="uniform", encode="ordinal"),
+        make_column_transformer((KBinsDiscretizer(5, strategy="uniform"), ["share"]), remainder="passthrough"),
+    ],
+)
+def test_a_value_beside_a_threshold_stays_on_its_side(client, name, tmp_path, step):
+    frame = pd.DataFrame({"share": np.arange(11) * 0.1, "other": np.arange(11) / 10})
+    model = make_pipeline(step, Ridge()).fit(frame, np.arange(11.0))
+    check(client, name, save_sklearn(tmp_path, model, input_example=frame[-2:] - 0.05), frame)
 
 
 def test_text_in_any_script_needs_no_installed_locale(client, name, tmp_path):

@@ -98,6 +98,27 @@ def test_lines_without_values_that_are_skipped_are_counted(read, content, kinds,
     assert "Skipped 2 lines without values" in read.warnings[0]
 
 
+def test_blank_lines_in_one_column_are_counted(read):
+    assert read('text\n\na\n\n"b\n\nc"\n\n', TEXT)["text"].tolist() == ["a", "b\n\nc"]
+    assert "Skipped 2 lines without values" in read.warnings[0]
+
+
+def test_a_stray_quote_swallows_no_records(read):
+    with pytest.raises(BadInput, match="quote that opens at line 2 closes in the middle of a cell"):
+        read('id\ttext\n1\t"Best film\n2\tboring\n3\tthe "end"\n4\tfine\n', TEXT, "f.tsv")
+
+
+def test_a_first_row_that_only_resembles_the_name_is_named(read):
+    read("Text!\nok\n", TEXT)
+    assert "['Text!'], was taken for the header" in read.warnings[0]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf16_without_a_mark_in_another_script(read, encoding):
+    rows = ["Привет мир как дела сегодня"] * 50
+    assert read("\n".join(["text", *rows]).encode(encoding), TEXT)["text"].tolist() == rows
+
+
 def test_a_first_missing_value_is_no_header(read):
     assert read('""\n1.5\n', {"a": "double"})["a"].fillna(0).tolist() == [0, 1.5]
 
@@ -218,6 +239,28 @@ def test_a_column_shows_whether_the_day_is_first_however_late(read, name, proof,
     lines = ["d", *values] if name == "f.csv" else [json.dumps({"d": value}) for value in values]
     got = read("\n".join(lines), DATES, name, max_bytes=100)
     assert got["d"].tolist() == [pd.Timestamp(meant)] * 30 + [pd.Timestamp("2023-01-15")]
+
+
+@pytest.mark.parametrize(
+    "written",
+    [
+        "Sun Jan 15 2023 10:00:00 GMT+0200 (Eastern European Time)",
+        "2023-01-15 10:00 UTC+2",
+        "15/01/2023 03:00 GMT-05:00",
+    ],
+)
+def test_an_offset_after_gmt_counts_east(read, written):
+    assert read(f"d\n{written}\n", DATES)["d"].tolist() == [pd.Timestamp("2023-01-15 08:00")]
+
+
+def test_minutes_in_the_place_of_the_month_are_refused(read):
+    with pytest.raises(BadInput, match="the month is %m"):
+        read("d\n04/07/2021\n", DATES, date_format="%d/%M/%Y")
+
+
+def test_an_impossible_date_is_no_proof(read):
+    with pytest.raises(BadInput, match="'04/07/2021': the date is ambiguous"):
+        read("d\n04/07/2021\n31/02/2021\n", DATES)
 
 
 def test_one_column_is_no_proof_for_another(read):

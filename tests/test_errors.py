@@ -7,7 +7,7 @@ import pytest
 from mlflow.deployments import get_deploy_client
 from mlflow.exceptions import MlflowException
 from support.forks import cli
-from support.models import X, register, save_bundle, save_onnx, scale_config, scale_graph, write_files
+from support.models import X, register, save_bundle, save_onnx, scale_config, scale_graph
 from support.servers import environment, free_port
 
 from mlflow_triton import settings, sources
@@ -156,6 +156,8 @@ def test_a_uri_without_a_secret_is_stored_whole(uri):
     [
         ("sftp://me:hunter2@host/m", "sftp://***@host/m"),
         ("at https://hunter2@host/m.", "at https://***@host/m."),
+        ("jdbc:sqlserver://h;password=hunter2;a=b", "jdbc:sqlserver://h;password=***;a=b"),
+        ("https://h/#access_token=hunter2", "https://h/#access_token=***"),
         ("ftp://me:hun/ter2@host/m", "ftp://***@host/m"),
         ("https://host/m?sv=1&sig=hunter2&X-Amz-Signature=hunter2", "https://host/m?sv=1&sig=***&X-Amz-Signature=***"),
         ("a\x1b]0;title\x07\x9b2J\rb\r\n\tc", "a\\x1b]0;title\\x07\\x9b2J\\rb\n\tc"),
@@ -188,13 +190,14 @@ def test_an_at_sign_that_is_no_password_is_taken(addresses):
     assert [each.host for each in settings.addresses(f"triton://{addresses}")] == ["a", "b"]
 
 
-def test_mlflows_own_errors_lose_their_password_too(tmp_path):
+def test_mlflows_own_errors_lose_their_password_too(tmp_path, monkeypatch):
     variables = {
         "MLFLOW_TRACKING_URI": f"http://me:hunter2@127.0.0.1:{free_port()}",
         "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
     }
-    folder = write_files(tmp_path, {"config.pbtxt": scale_config()})
-    said = cli("mlflow-triton", "publish", folder, env=variables, check=False).stderr
+    monkeypatch.delenv("MLFLOW_EXPERIMENT_ID", raising=False)
+    (tmp_path / "config.pbtxt").write_text(scale_config())
+    said = cli("mlflow-triton", "publish", tmp_path, env=variables, check=False).stderr
     assert "http://***@127.0.0.1" in said
     assert "hunter2" not in said
 

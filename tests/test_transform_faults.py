@@ -4,20 +4,26 @@ import contextlib
 import gc
 import itertools
 import json
+import os
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.sparse
 from support.forks import cli, spawn
 from support.models import THIS_PYTHON, python_backend, save_bundle, save_pyfunc, scale_config, write_files
 from support.proxy import proxy
+from support.servers import eventually
 from support.stores import Bucket
 
-from mlflow_triton.batch import transform
+from mlflow_triton import embedded
+from mlflow_triton.batch import tables, transform
 from mlflow_triton.batch.job import Job
 from mlflow_triton.cli.common import print_table
+from mlflow_triton.deployments import TritonPlugin
 from mlflow_triton.errors import InvalidInput, InvalidState, ModelFailed, NotFound
 from mlflow_triton.inference import results
 
@@ -131,6 +137,30 @@ def test_servers_behind_a_load_balancer_may_have_been_loaded_apart(run, zoo, cha
         assert run("changing", {"a.csv": ROWS}, target=f"triton://{front.address}").files[0].releases == [changing[0]]
 
 
+def test_results_in_another_order_are_refused():
+    ranked = pd.DataFrame({"x": [1.0, 3, 2]}).sort_values("x")
+    with pytest.raises(InvalidState, match="records in another order"):
+        tables.from_answer(ranked, 3)
+    assert tables.from_answer(ranked.rename_axis("id"), 3)["x"].to_pylist() == [1, 2, 3]
+
+
+def test_a_job_follows_the_embedded_server_to_its_new_port(tmp_path, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRITON_HOME", str(tmp_path / "home"))
+    gate = tmp_path / "gate"
+    wait = f"open('{gate}.reached', 'w').close()\nwhile not os.path.exists('{gate}'): time.sleep(0.05)"
+    source = write_files(tmp_path / "in", {"a.csv": ROWS})
+    try:
+        TritonPlugin("triton:/local").create_deployment("m", scaling(tmp_path, 1, wait))
+        with ThreadPoolExecutor(1) as pool:
+            job = pool.submit(transform, "m", source, tmp_path / "out", target="triton:/local")
+            eventually(gate.with_suffix(".reached").exists)
+            os.kill(embedded.running(tmp_path / "home").pid, signal.SIGKILL)
+            gate.touch()
+        assert job.result().rows == 4
+    finally:
+        embedded.stop(tmp_path / "home")
+
+
 def test_a_row_without_values_is_scored(run):
     assert run("rows", {"a.csv": "1,2,3\n,,\n4,5,6\n"}).rows == 3
 
@@ -167,6 +197,7 @@ def test_a_file_with_rows_of_a_withdrawn_release_says_so_and_is_scored_again(run
         summary = run("changing", {"a.csv": ROWS}, target=target, **ONE_ROW_A_REQUEST)
     assert firsts(run.output("a.csv")) == [10, 40, 30, 40]
     assert f"Release {live} and {other} scored every file." in str(summary)
+    assert "Run the job again" in summary.files[0].warnings[0]
     run("changing", None, **ONE_ROW_A_REQUEST)
     assert firsts(run.output("a.csv")) == [10, 20, 30, 40]
 
@@ -281,6 +312,19 @@ def test_json_outputs_are_json(run, accept, expected):
 def test_to_json_is_json():
     result = results.Predictions(predictions={"a": np.array([np.nan, -np.inf, 0.1]), "b": [float("nan"), "NaN"]})
     assert strict(result.to_json()) == {"predictions": {"a": [None, None, 0.1], "b": [None, "NaN"]}}
+
+
+@pytest.mark.parametrize("value", [pd.DataFrame([[1, 2]], columns=["a", "a"]), {1: "a", "1": "b"}])
+def test_to_json_drops_no_value_whose_name_is_taken(value):
+    with pytest.raises(InvalidState, match="has a name twice"):
+        results.Predictions(predictions=value).to_json()
+
+
+@pytest.mark.parametrize(
+    ("value", "written"), [(np.longdouble(0.5), 0.5), (scipy.sparse.dok_matrix(np.eye(2)), [[1, 0], [0, 1]])]
+)
+def test_to_json_of_rare_types(value, written):
+    assert strict(results.Predictions(predictions=value).to_json()) == {"predictions": written}
 
 
 def test_predict_takes_an_encoding_and_prints_json(zoo, tmp_path):

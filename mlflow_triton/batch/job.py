@@ -159,7 +159,7 @@ def _score(
         raise BadInput(
             f"With --split none it is one record, and larger than {job.max_payload_mb:g} MB. Raise --max-payload-mb."
         )
-    model = patiently(lambda: client.predictor(job.name).describe())
+    model = patiently(lambda: client.describe(job.name))
     one_at_a_time = model.kind != "pyfunc" and any(each.shape[0] == 1 for each in model.inputs.values())
     single = job.split != "none" and (job.strategy == "single" or (job.strategy is None and one_at_a_time))
     options = {"params": job.params, "top_k": job.top_k}
@@ -202,6 +202,10 @@ def _score(
         scorer.check_rejects(is_done=True)
         writer.close()
     advance(file.size - position)
+    if len(result.releases) > 1:
+        result.warnings.append(
+            f"Its rows come from {' and '.join(result.releases)}. Run the job again to score all with one."
+        )
     if empty_lines:
         result.warnings.append(skipped_empty_lines(empty_lines))
     if not result.rejected:

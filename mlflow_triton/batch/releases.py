@@ -71,9 +71,10 @@ class Replicas:
         def ask(predictor: Predictor) -> tuple[Predictor, Load]:
             return predictor, self._load(predictor)
 
+        server = self._client.server()  # which follows the embedded server to its new port after a restart
         if not self._each:
             return ask(self._client.predictor(self._name))
-        return self._client.server().call(lambda replica: ask(self._each[replica.address]))
+        return server.call(lambda replica: ask(self._each[replica.address]))
 
     def _load(self, predictor: Predictor) -> Load:
         model = predictor.describe(refresh=True)

@@ -51,6 +51,11 @@ def from_answer(answer: Any, count: int) -> pa.Table:
                 f"The model does not give one result for each of {count} records. Use --strategy single."
             )
         answer = [answer]
+    if _is_reordered(answer):
+        raise InvalidState(
+            "The index of the model's result shows the records in another order. Have the model restore their order, "
+            "or call reset_index if the order is right, or use --strategy single."
+        )
     if isinstance(answer, list):
         answer = [each.model_dump() if hasattr(each, "model_dump") else each for each in answer]
         if answer and all(isinstance(each, dict) for each in answer):
@@ -59,6 +64,15 @@ def from_answer(answer: Any, count: int) -> pa.Table:
             }
     named = answer.items() if isinstance(answer, (dict, pd.DataFrame)) else [(PREDICTION, answer)]
     return pa.table({str(name): _column(values) for name, values in named})
+
+
+def _is_reordered(answer: Any) -> bool:
+    """Whether it is labelled with the input's row numbers, in another order. A named index holds ids instead."""
+    if isinstance(answer, dict):
+        return any(map(_is_reordered, answer.values()))
+    if not isinstance(answer, (pd.DataFrame, pd.Series)) or answer.index.dtype.kind != "i" or answer.index.name:
+        return False
+    return not answer.index.is_monotonic_increasing and np.array_equal(np.sort(answer.index), np.arange(len(answer)))
 
 
 def _column(values: Any) -> Any:

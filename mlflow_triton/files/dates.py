@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import calendar
 import contextlib
 import datetime as dt
 import re
@@ -15,6 +16,8 @@ from ..runtime import BadInput
 _DAY_OR_MONTH_FIRST = re.compile(r"([0-9]{1,2})([/.-])([0-9]{1,2})\2([0-9]{2,4})\b(.*)")
 _YEAR_FIRST = re.compile(r"[0-9]{4}([/.-])[0-9]{1,2}\1[0-9]{1,2}\b.*|[0-9]{8}(T.*)?")
 _MONTH_BY_NAME = re.compile(r"(?=.*[A-Za-z]{3})(?=.*\b[0-9]{4}\b)(?=.*\b[0-9]{1,2}(?:st|nd|rd|th)?\b).*")
+
+_NAMED_OFFSET = re.compile(r" ?(?:GMT|UTC) ?([+-])([0-9]{1,2}):?([0-9]{2})?( \([^()]*\))?$", re.IGNORECASE)
 
 Order = Callable[[object, re.Match[str]], bool | None]
 """Whether the day is first in a column, asked with one of its dates. None if the column does not show it."""
@@ -47,14 +50,22 @@ class FileOrder:
 
     def _note(self, column: object, date: re.Match[str]) -> None:
         first, second = int(date[1]), int(date[3])
-        if 1 <= min(first, second) <= 12 < max(first, second) <= 31:
+        day, month = max(first, second), min(first, second)
+        if 1 <= month <= 12 < day <= calendar.monthrange(2000, month)[1]:
             self._proofs.setdefault(column, {}).setdefault(first > 12, date[0][:80])
+
+
+def _plain_offset(found: re.Match[str]) -> str:
+    """pandas would read GMT+2 as POSIX does, two hours west. JavaScript and people mean east."""
+    return f" {found[1]}{int(found[2]):02}:{found[3] or '00'}"
 
 
 def read(text: str, column: object, date_format: str | None, order: Order | None) -> pd.Timestamp:
     """Raises ValueError with the reason."""
-    text = text.strip()
+    text = text.strip() if date_format else _NAMED_OFFSET.sub(_plain_offset, text.strip())
     if date_format:
+        if "%M" in date_format and not re.search("%[HI]", date_format):
+            raise ValueError("in --date-format, %M is the minute; the month is %m")
         moment = pd.Timestamp(dt.datetime.strptime(text, date_format))
     elif found := _DAY_OR_MONTH_FIRST.fullmatch(text):
         first, second = int(found[1]), int(found[3])

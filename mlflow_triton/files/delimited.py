@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import itertools
 import re
@@ -65,13 +66,27 @@ def _with_empty_end_apart(blocks: Iterator[lines.Block], dialect: Dialect) -> It
     yield from ((*each, True) for each in waiting)
 
 
+def _quoted_cells(block: bytes, end: int, delimiter: str) -> Iterator[re.Match[bytes]]:
+    """Group 1 is the closing quote, which is empty for a cell that is still open at `end`."""
+    quoted = re.compile(rb'"(?<![^\n%b]")[^"]*(?:""[^"]*)*("|\Z)' % re.escape(delimiter.encode()))
+    return quoted.finditer(block, 0, end if b'"' in block else 0)
+
+
 def _open_quote(block: bytes, end: int, delimiter: str) -> int | None:
     """Where the quoted cell starts that is still open at `end`."""
-    quoted = re.compile(rb'"(?<![^\n%b]")[^"]*(?:""[^"]*)*("|\Z)' % re.escape(delimiter.encode()))
-    last = None
-    for last in quoted.finditer(block, 0, end) if b'"' in block else ():  # noqa: B007
-        pass
-    return last.start() if last and not last[1] else None
+    last = collections.deque(_quoted_cells(block, end, delimiter), 1)
+    return last[0].start() if last and not last[0][1] else None
+
+
+def _check_quotes(block: bytes, line: int, delimiter: str) -> None:
+    """A stray quote takes in the records up to the next one, which then does not end a cell."""
+    cell_ends = f"{delimiter} \n".encode()
+    for cell in _quoted_cells(block, len(block), delimiter):
+        end = cell.end()
+        if not cell[1] or (block[end : end + 1] not in cell_ends and b"\n" in cell[0]):
+            line += block.count(b"\n", 0, cell.start())
+            how = "closes in the middle of a cell on a later line" if cell[1] else "never closes"
+            raise BadInput(f"The quote that opens at line {line} {how}.")
 
 
 def _last_record_end(block: bytes, delimiter: str) -> int:
@@ -82,10 +97,7 @@ def _last_record_end(block: bytes, delimiter: str) -> int:
 
 
 def _parse(block: bytes, line: int, dialect: Dialect, wanted: columns.Columns, takes_empty: Callable[[], bool]) -> Rows:
-    opened = _open_quote(block, len(block), dialect.delimiter + " " * dialect.spaced)
-    if opened is not None:
-        line += block.count(b"\n", 0, opened)
-        raise BadInput(f"The quote that opens at line {line} never closes.")
+    _check_quotes(block, line, dialect.delimiter + " " * dialect.spaced)
 
     def is_record(row: list[str]) -> bool:
         if not dialects.is_empty(row):
@@ -110,6 +122,9 @@ def _parse(block: bytes, line: int, dialect: Dialect, wanted: columns.Columns, t
     if parsed is None:
         records, empty_lines = slowly()
         parsed = _cell_by_cell([row for *_, row in records], dialect)
+    if dialect.width == 1 and b"\n\n" in b"\n" + block:  # which is how a spreadsheet writes an empty cell
+        found = dialects.records(block.decode(), dialect.delimiter, dialect.spaced, line)
+        empty_lines += block.rstrip(b"\n").count(b"\n") + 1 - sum(last - first + 1 for first, last, _ in found)
     values, kept, bad = parsed
     data = _for_model(values, dialect, wanted)
     return Rows(len(values) + len(bad), data, locate, bad, pa.table(kept) if kept else None, dialect, empty_lines)

@@ -117,7 +117,7 @@ def detect(sample: str, wanted: Columns, reading: Reading, preferred: str) -> Di
 
     delimiter = max(readings, key=merit)
     rows = readings[delimiter]
-    position, has_header = _first_row(rows, wanted, reading)
+    position, has_header = _first_row(rows, wanted, reading, sample)
     spaced = len(rows[position][2]) > 1 and all(cell.startswith(" ") for cell in rows[position][2][1:])
     rows = _filled(sample, delimiter, spaced) if spaced else rows
     first, last, row = rows[position]
@@ -143,12 +143,14 @@ def detect(sample: str, wanted: Columns, reading: Reading, preferred: str) -> Di
     return Dialect(delimiter, skipped_lines, has_header, len(row), places, kept, style, spaced)
 
 
-def _first_row(rows: list[Record], wanted: Columns, reading: Reading) -> tuple[int, bool]:
+def _first_row(rows: list[Record], wanted: Columns, reading: Reading, sample: str) -> tuple[int, bool]:
     """Which row comes after the title, and whether it is a header."""
     top = [row for *_, row in rows[:MAX_TITLE_ROWS]]
     names = [_names_in(row, wanted) for row in top]
+    if reading.header is None and len(top[0]) == 1 and names[0] and _as_header(top[0], 1, wanted)[1] == 0:
+        reading.warn(f"Its first row, {top[0]}, was taken for the header. If that is wrong, give --no-header.")
     if reading.header is not False and max(names):
-        return _named_header(rows, names.index(max(names)), wanted, reading), True
+        return _named_header(rows, names.index(max(names)), wanted, reading, sample), True
     width = _usual_width(rows)[0]
 
     def is_title(row: list[str]) -> bool:
@@ -179,7 +181,7 @@ def _first_row(rows: list[Record], wanted: Columns, reading: Reading) -> tuple[i
     return position, not any(_is_value(cell) for cell in row if cell.strip())
 
 
-def _named_header(rows: list[Record], position: int, wanted: Columns, reading: Reading) -> int:
+def _named_header(rows: list[Record], position: int, wanted: Columns, reading: Reading, sample: str) -> int:
     """The row at `position` names the model's columns. Below rows that could be records, it may be one itself."""
     line, _, header = rows[position]
     places = {place: each for each in wanted.each if (place := columns.find(each.name, header)) is not None}
@@ -189,8 +191,9 @@ def _named_header(rows: list[Record], position: int, wanted: Columns, reading: R
     is_spelt_so = all(header[place].strip().casefold() == str(each.name).casefold() for place, each in places.items())
     if reading.header and not is_spelt_so:
         return 0
-    # pandas writes a missing text as "", so that is a gap only under a title of one line.
-    follows_gap = line > rows[position - 1][1] + 1 or (position == 2 and rows[1][2] == [""])
+    follows_gap = line > rows[position - 1][1] + 1 or rows[position - 1][2] == [""]
+    if len(header) == 1 and len([row for row in above if row != [""]]) > 1:  # then "" and " " are records among others
+        follows_gap = not sample.split("\n", line)[line - 2]
     are_labels = is_spelt_so and len(places) > 1 and not any(_is_value(row[0]) for row in above)
     are_comments = all(row[0].startswith(("# ", "sep=")) for row in above)
     if are_labels or are_comments or (follows_gap and (is_spelt_so or len(places) > 1)):

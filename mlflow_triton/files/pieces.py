@@ -63,10 +63,7 @@ Piece = Callable[[], Rows]
 
 
 def skipped_empty_lines(count: int) -> str:
-    return (
-        f"Skipped {count:,} {'line' if count == 1 else 'lines'} without values, which the model cannot take or "
-        "the file ends with."
-    )
+    return f"Skipped {count:,} {'line' if count == 1 else 'lines'} without values. No result stands for such a line."
 
 
 def check_unpacked(size: int, packed: int, always_allowed: int) -> None:

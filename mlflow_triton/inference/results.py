@@ -16,6 +16,8 @@ import numpy as np
 import pandas as pd
 from mlflow.deployments import PredictionsResponse
 
+from ..errors import InvalidState
+
 # The whole of a refusal by runtime/casts.py. A worker can send it only as text.
 _REFUSAL = re.compile(r"(Input [^\n]+? takes [^,\n]+, but )row ([0-9]+)( holds [^\n]*\.)")
 
@@ -104,14 +106,16 @@ def jsonable(value: Any) -> Any:
         return value
     if isinstance(value, pd.DataFrame):
         columns = [jsonable(column) for _, column in value.items()]
-        return [dict(zip(map(str, value.columns), row)) for row in zip(*columns)]
+        names = _distinct([*map(str, value.columns)])
+        return [dict(zip(names, row)) for row in zip(*columns)]
     if isinstance(value, (pd.Series, pd.Index)):
         plain = isinstance(value.dtype, np.dtype) and value.dtype.kind in "biuf"
         return value.tolist() if plain else jsonable(value.to_numpy(object, na_value=None))
     if isinstance(value, (np.ndarray, np.generic)):
         return _array(value)
-    if isinstance(value, dict):
-        return {key if isinstance(key, str) else str(jsonable(key)): jsonable(item) for key, item in value.items()}
+    if isinstance(value, dict) and not hasattr(value, "toarray"):  # a sparse matrix can be a dict
+        names = _distinct([key if isinstance(key, str) else str(jsonable(key)) for key in value])
+        return dict(zip(names, map(jsonable, value.values())))
     if isinstance(value, (list, tuple, set, frozenset)):
         return [jsonable(item) for item in value]
     if isinstance(value, bytes):
@@ -122,11 +126,19 @@ def jsonable(value: Any) -> Any:
     return _object(value)
 
 
+def _distinct(names: list[str]) -> list[str]:
+    if len(set(names)) < len(names):
+        raise InvalidState(f"The result has a name twice among {names[:20]}, so JSON would lose a value.")
+    return names
+
+
 def _array(array: Any) -> Any:
     if array.dtype.names:
         return jsonable(dict(zip(array.dtype.names, array.item()))) if not array.ndim else [*map(_array, array)]
     if array.dtype.kind in "mM":
         return array.astype(str).tolist()
+    if array.dtype.char in "gG":  # Python has no such type to give them as
+        array = array.astype(float if array.dtype.kind == "f" else complex)
     if array.dtype.kind == "V":
         array = array.astype(np.float32)
     return array.tolist() if array.dtype.kind in "biufU" else jsonable(array.tolist())

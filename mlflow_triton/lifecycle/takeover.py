@@ -28,8 +28,8 @@ def of(target: Target, blank: Record, chosen: Options) -> Iterator[Record]:
         yield record
         return
     idle = [replica for replica in target.server.replicas if control.serves(replica, name) is None]
-    log.warning("Taking over %s. What is there is kept as the release %s.", record.triton_model_path, found.id)
     repository.put(name, {RECORD: record.dumps()})
+    log.warning("Taking over %s. What is there is kept as the release %s.", record.triton_model_path, found.id)
     try:
         yield record
     except BaseException:

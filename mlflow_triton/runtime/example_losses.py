@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import base64
 import copy
+import dis
 import itertools
 import re
 from collections.abc import Iterator
@@ -52,9 +53,14 @@ def _frames(error: Exception) -> list[tuple[Any, int]]:
     ours, frames, trace = (__package__ or "") + ".", [], error.__traceback__
     while trace:
         if not str(trace.tb_frame.f_globals.get("__name__")).startswith(ours):
-            frames.append((trace.tb_frame, trace.tb_lasti))
+            frames.append((trace.tb_frame, _instruction(trace)))
         trace = trace.tb_next
     return frames
+
+
+def _instruction(trace: Any) -> int:
+    """Counted, since the offset of one instruction changes once the interpreter has specialised it."""
+    return sum(each.offset <= trace.tb_lasti for each in dis.get_instructions(trace.tb_frame.f_code))
 
 
 def _goes_further(other: Exception, error: Exception) -> bool:

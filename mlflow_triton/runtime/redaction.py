@@ -6,7 +6,7 @@ import re
 
 # A password can hold a "/" that was not escaped, but "host:5000/path@alias" is no login.
 _LOGIN = re.compile(r"(?<![\w+.-])([\w+.-]*)://([^/\s]*|[^/\s:@]+:(?![0-9]*/)[^\s@]{1,256})@")
-_SIGNED = re.compile(r"(?i)([?&][\w-]{0,40}(?:sig|signature|token|key|secret|password)=)[^&\s'\"]+")
+_SIGNED = re.compile(r"(?i)([?&;#][\w-]{0,40}(?:sig|signature|token|key|secret|password|pwd)=)[^&;\s'\"]+")
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 # Before the "@", these name an Azure container or a Databricks profile.
 _NO_LOGIN = ("abfs", "abfss", "wasb", "wasbs", "models", "runs", "dbfs")

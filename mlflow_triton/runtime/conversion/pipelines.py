@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import skl2onnx
-from onnx import helper
+from onnx import TensorProto, helper
 from skl2onnx.common import shape_calculator as shapes
 from skl2onnx.operator_converters.imputer_op import convert_sklearn_imputer
 from skl2onnx.sklapi import CastTransformer
@@ -17,7 +17,7 @@ from sklearn.base import is_classifier
 from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.impute import SimpleImputer
 from sklearn.pipeline import Pipeline
-from sklearn.preprocessing import MaxAbsScaler, RobustScaler, StandardScaler
+from sklearn.preprocessing import Binarizer, KBinsDiscretizer, MaxAbsScaler, RobustScaler, StandardScaler
 
 from . import trees
 
@@ -50,11 +50,16 @@ def convert(model: Any, types: list[tuple[str, Any]], opsets: dict[str, int], do
     library = type(last).__module__.partition(".")[0]
     if library in ("xgboost", "lightgbm"):
         _register_boosted_trees(last, library)
-    converters = {SimpleImputer: _imputer, **dict.fromkeys(_FORESTS, trees.forest)}
+    converters = {
+        SimpleImputer: _imputer,
+        Binarizer: _binarizer,
+        KBinsDiscretizer: _bins,
+        **dict.fromkeys(_FORESTS, trees.forest),
+    }
     chain = []
     for step in steps[:-1]:
         chain.append(step)
-        if doubles and (hasattr(step, "transformers_") or hasattr(step, "categories_")):
+        if doubles and any(hasattr(step, fitted) for fitted in ("transformers_", "categories_", "bin_edges_")):
             chain.append(CastTransformer(dtype=np.float64))  # encoders give float32 in ONNX
     if library in ("xgboost", "lightgbm") or isinstance(last, _FLOAT32_ONLY):
         chain.append(CastTransformer(dtype=np.float32))  # their converters take nothing else
@@ -148,6 +153,44 @@ def _imputer(scope: Any, operator: Any, container: Any) -> None:
         container.add_node("IsNaN", values, missing)
     container.add_initializer(fill, kind, [len(imputer.statistics_)], imputer.statistics_.astype(float).tolist())
     container.add_node("Where", [missing, fill, values], operator.outputs[0].full_name)
+
+
+def _binarizer(scope: Any, operator: Any, container: Any) -> None:
+    """skl2onnx counts a double that equals the threshold as above it."""
+    kind = operator.inputs[0].type.to_onnx_type().tensor_type.elem_type
+    values, threshold, above = (scope.get_unique_variable_name(name) for name in ("values", "threshold", "above"))
+    container.add_node("Concat", operator.input_full_names, values, axis=1)
+    container.add_initializer(threshold, kind, [], [float(operator.raw_operator.threshold)])
+    container.add_node("Greater", [values, threshold], above)
+    container.add_node("Cast", above, operator.outputs[0].full_name, to=kind)
+
+
+def _bins(scope: Any, operator: Any, container: Any) -> None:
+    """skl2onnx rounds the edges to float32. Here each bin is a test of its own column against its two edges."""
+    step = operator.raw_operator
+    result = operator.outputs[0].type.to_onnx_type().tensor_type.elem_type
+    bins = [(column, number) for column, count in enumerate(step.n_bins_) for number in range(count)]
+    edges = [[-np.inf, *each[1:-1], np.inf] for each in step.bin_edges_]
+
+    def constant(element_type: int, values: Any) -> str:
+        name = scope.get_unique_variable_name("constant")
+        container.add_initializer(name, element_type, list(np.shape(values)), np.ravel(values).tolist())
+        return name
+
+    def node(operation: str, *inputs: str, **attributes: Any) -> str:
+        name = scope.get_unique_variable_name(operation)
+        container.add_node(operation, list(inputs), name, **attributes)
+        return name
+
+    columns = constant(TensorProto.INT64, [column for column, _ in bins])
+    values = node("Cast", node("Concat", *operator.input_full_names, axis=1), to=TensorProto.DOUBLE)
+    values = node("Gather", values, columns, axis=1)
+    low, high = (constant(TensorProto.DOUBLE, [edges[c][number + side] for c, number in bins]) for side in (0, 1))
+    hits = node("Cast", node("And", node("GreaterOrEqual", values, low), node("Less", values, high)), to=result)
+    if step.encode == "ordinal":
+        weights = [[number * (column == each) for each in range(len(edges))] for column, number in bins]
+        hits = node("MatMul", hits, constant(result, np.array(weights, float)))
+    container.add_node("Identity", hits, operator.outputs[0].full_name)
 
 
 def _register_boosted_trees(estimator: Any, library: str) -> None:
