@@ -45,10 +45,7 @@ class TritonPlugin(BaseDeploymentClient):
     def server(self) -> Server:
         """The target's replicas. For `triton:/local`, this starts the server if it is not running."""
         warn_of_rival_plugins()
-        if self._addresses:
-            addresses = embedded.with_key(self._home, self._addresses)
-        else:
-            addresses = embedded.with_key(self._home, [embedded.ensure_running(self._home).address])
+        addresses = embedded.with_key(self._home, self._addresses or [embedded.ensure_running(self._home).address])
         if self._server is None or self._server.replicas[0].address != addresses[0]:
             self._server, self._predictors = Server(addresses), {}
         return self._server

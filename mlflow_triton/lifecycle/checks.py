@@ -21,7 +21,7 @@ from ..inference.spec import ModelSpec, TensorSpec
 from ..layouts.base import Layout, signature
 from ..options import Options
 from ..record import Release
-from ..runtime import ROWS_INTERACT, BadInput, rows
+from ..runtime import CANNOT_BATCH, ROWS_INTERACT, BadInput, rows
 from ..runtime.conversion import agreement
 from ..sources import Source
 from ..transports import Server
@@ -138,7 +138,7 @@ def _try_example(model: Predictor, example: Any, batched: bool) -> None:
     size = rows.count(example) or 0
     for row in range(min(size, 16) if batched and size > 1 else 0):
         if not rows.agree(rows.cut(whole, row, row + 1), answer(rows.cut(example, row, row + 1))):
-            raise CannotBatch(f"The model cannot be batched: {ROWS_INTERACT}. Set max_batch_size=0.")
+            raise CannotBatch(f"{CANNOT_BATCH}: {ROWS_INTERACT}. Set max_batch_size=0.")
 
 
 def interface(spec: ModelSpec) -> dict[str, str]:

@@ -13,6 +13,9 @@ PACKAGE = "mlflow_triton_runtime"
 REQUEST = "mlflow_request"
 RESPONSE = "mlflow_response"
 
+PLAIN_TYPES = frozenset({str, int, float, bool, type(None)})
+"""Those that JSON holds as they are."""
+
 CANNOT_BATCH = "The model cannot be batched"
 """A failed load starts with these words if, and only if, our check found that the model must not be batched."""
 

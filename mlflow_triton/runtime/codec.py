@@ -10,11 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from . import BadInput, arrays, classes, limits, objects, subclasses
+from . import PLAIN_TYPES, BadInput, arrays, classes, limits, objects, subclasses
 
 MAX_DEPTH = 100
 ALIGNMENT = 16
-_PLAIN = frozenset({str, int, float, bool, type(None)})
 _END_OF_JSON = re.compile(b"\0")
 _dump_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
@@ -34,7 +33,7 @@ class Encoder:
         self._depth = 0
 
     def __call__(self, value: Any) -> Any:
-        if type(value) in _PLAIN:
+        if type(value) in PLAIN_TYPES:
             return value
         self._depth += 1
         if self._depth > MAX_DEPTH:
@@ -66,7 +65,7 @@ class Encoder:
         return objects.encode(value, self)
 
     def items(self, values: list[Any]) -> list[Any]:
-        return values if _PLAIN.issuperset(map(type, values)) else [self(item) for item in values]
+        return values if PLAIN_TYPES.issuperset(map(type, values)) else [self(item) for item in values]
 
     def raw(self, buffer: Any) -> dict[str, Any]:
         if not self.binary:
@@ -88,7 +87,7 @@ class Decoder:
         self._depth = 0
 
     def __call__(self, node: Any) -> Any:
-        if type(node) in _PLAIN:
+        if type(node) in PLAIN_TYPES:
             return node
         self._depth += 1
         if self._depth > 3 * MAX_DEPTH:  # a tagged value takes up to three levels of JSON
@@ -106,7 +105,7 @@ class Decoder:
 
     def _value(self, node: Any) -> Any:
         if isinstance(node, list):
-            return node if _PLAIN.issuperset(map(type, node)) else [self(item) for item in node]
+            return node if PLAIN_TYPES.issuperset(map(type, node)) else [self(item) for item in node]
         tag = node.get("$")
         if tag is None:
             return {key: self(item) for key, item in node.items()}

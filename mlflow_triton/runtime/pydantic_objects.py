@@ -7,12 +7,10 @@ import dataclasses
 import functools
 from typing import TYPE_CHECKING, Any
 
-from . import classes
+from . import PLAIN_TYPES, classes
 
 if TYPE_CHECKING:
     from .codec import Decoder, Encoder
-
-_PLAIN = frozenset({str, int, float, bool, type(None)})
 
 
 def is_one(value: Any) -> bool:
@@ -95,7 +93,7 @@ def _is_dump_of(dumped: Any, held: Any) -> bool:
     if isinstance(held, dict) and isinstance(dumped, dict):
         return held.keys() == dumped.keys() and all(_is_dump_of(dumped[key], held[key]) for key in held)
     if isinstance(held, (list, tuple)) and isinstance(dumped, (list, tuple)):
-        if _PLAIN.issuperset(map(type, held)) and _PLAIN.issuperset(map(type, dumped)):
+        if PLAIN_TYPES.issuperset(map(type, held)) and PLAIN_TYPES.issuperset(map(type, dumped)):
             return list(held) == list(dumped)
         return len(held) == len(dumped) and all(map(_is_dump_of, dumped, held))
     return type(held) is type(dumped) and not hasattr(held, "__array__") and (held == dumped) is True

@@ -38,10 +38,10 @@ _TRANSPORTS = {
 }
 
 
-def connect(address: Address, access: Access | None = None) -> Transport:
+def connect(address: Address) -> Transport:
     module, kind = _TRANSPORTS[address.scheme]
     transport = getattr(importlib.import_module(f".{module}", __package__), kind)
-    return transport(address, access or Access.from_environment(address))
+    return transport(address, Access.from_environment(address))
 
 
 def once_more_if_lost(call: Callable[[], T]) -> T:
