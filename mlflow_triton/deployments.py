@@ -11,16 +11,19 @@ from typing import Any, TypeVar
 
 from mlflow.deployments import BaseDeploymentClient
 
-from . import embedded, lifecycle, options, settings
+from . import embedded, lifecycle, options
 from .errors import InvalidInput, InvalidState, Unavailable, translated
-from .inference import documents, futures, images
+from .inference import futures, images, json_requests
 from .inference.predictor import Predictor
 from .inference.sequences import Sequence
 from .inference.spec import ModelSpec
 from .lifecycle import status
 from .lifecycle.target import Target
+from .record import check_name
 from .repositories import Repository, open_repository
+from .settings import Settings
 from .transports import Server
+from .transports.addresses import LOCAL_TARGET, address_text, parse_target
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")  # no aliases such as dict[str, Any] here: on Python 3.10, MLflow trips over them
@@ -29,12 +32,12 @@ T = TypeVar("T")  # no aliases such as dict[str, Any] here: on Python 3.10, MLfl
 class TritonPlugin(BaseDeploymentClient):
     """Deploys MLflow models to a Triton server. One client is safe in threads and after a fork."""
 
-    def __init__(self, uri: str = "triton") -> None:
+    def __init__(self, uri: str = "triton", settings: Settings | None = None) -> None:
         super().__init__(uri)
-        self._addresses = settings.addresses(uri)
-        self._spelt_out = f"triton://{settings.address_text(uri)}"
-        self._repository = os.environ.get("TRITON_MODEL_REPO", "").strip()
-        self._home = settings.home()
+        self.settings = settings or Settings()
+        self._addresses = parse_target(uri, self.settings.url)
+        self._spelt_out = f"triton://{address_text(uri, self.settings.url)}"
+        self._repository, self._home = self.settings.model_repo, self.settings.home
         self._server: Server | None = None
         self._opened: tuple[int, Repository] | None = None
         self._predictors: dict[tuple[str, str, str | None], Predictor] = {}
@@ -47,20 +50,20 @@ class TritonPlugin(BaseDeploymentClient):
         warn_of_rival_plugins()
         addresses = embedded.with_key(self._home, self._addresses or [embedded.ensure_running(self._home).address])
         if self._server is None or self._server.replicas[0].address != addresses[0]:
-            self._server, self._predictors = Server(addresses), {}
+            self._server, self._predictors = Server(addresses, self.settings), {}
         return self._server
 
     def target(self) -> Target:
         if self._addresses is None:
-            repository = open_repository(str(embedded.repository(self._home)))
+            repository = open_repository(str(embedded.repository(self._home)), self.settings)
             return Target(self.server(), repository, embedded.log_file(self._home))
         if not self._repository:
             raise InvalidState(
                 "This needs the model repository. Set TRITON_MODEL_REPO to the folder or bucket that the server "
-                f"reads, or use the target {settings.LOCAL_TARGET}, which has its own."
+                f"reads, or use the target {LOCAL_TARGET}, which has its own."
             )
         if self._opened is None or self._opened[0] != os.getpid():  # boto3's connections must not cross a fork
-            self._opened = os.getpid(), open_repository(self._repository)
+            self._opened = os.getpid(), open_repository(self._repository, self.settings)
         return Target(self.server(), self._opened[1])
 
     def _result(self, outcome: lifecycle.Outcome) -> dict[str, Any]:
@@ -183,12 +186,12 @@ class TritonPlugin(BaseDeploymentClient):
         _refuse_endpoint(endpoint)
         if (inputs is None) == (df is None):
             raise InvalidInput("Pass the data once, as inputs= or as df=.")
-        file = documents.file_behind_mlflow_command(inputs)
+        file = json_requests.file_behind_mlflow_command(inputs)
 
         def run(predictor: Predictor) -> Any:
             if file is None:
                 return predictor.predict(df if inputs is None else inputs, params, **options)
-            return predictor.predict(*documents.read(file, predictor.describe()))
+            return predictor.predict(*json_requests.read(file, predictor.describe()))
 
         return self._with_predictor(deployment_name or "", options, run)
 
@@ -222,7 +225,7 @@ def _refuse_endpoint(endpoint: str | None) -> None:
 
 def _checked(name: object, endpoint: str | None = None, new: bool = False) -> str:
     _refuse_endpoint(endpoint)
-    return settings.check_name(name, ours=new)
+    return check_name(name, ours=new)
 
 
 @functools.cache
@@ -242,12 +245,12 @@ def run_local(
     name: str, model_uri: str, flavor: str | None = None, config: dict[str, Any] | None = None
 ) -> dict[str, Any]:
     """Deploy to the embedded server, which goes on running in the background."""
-    client = TritonPlugin(settings.LOCAL_TARGET)
+    client = TritonPlugin(LOCAL_TARGET)
     name = _checked(name, new=True)
     deploy = client.update_deployment if client.target().record(name) else client.create_deployment
     result = deploy(name, model_uri, flavor, config)
     address = client.server().replicas[0].address
-    log.info("Call it with the target %s, or at %s/v2/models/%s.", settings.LOCAL_TARGET, address, name)
+    log.info("Call it with the target %s, or at %s/v2/models/%s.", LOCAL_TARGET, address, name)
     return result
 
 

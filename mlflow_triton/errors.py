@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import functools
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
@@ -9,7 +10,7 @@ from typing import ParamSpec, TypeVar
 from mlflow.exceptions import MlflowException
 from mlflow.protos.databricks_pb2 import ErrorCode
 
-from .runtime import BadInput
+from .runtime import DataError
 from .runtime.redaction import printable, redact
 
 P = ParamSpec("P")
@@ -91,11 +92,15 @@ class CannotBatch(LoadFailed):
     """A row's answer depends on the rows beside it."""
 
 
+def unknown_name(what: str, key: object, known: list[str]) -> str:
+    return f"Unknown {what} {key!r}. The nearest is {difflib.get_close_matches(str(key), known, 1, 0)[0]!r}."
+
+
 def _translation(error: Exception, action: str) -> MlflowException:
     if isinstance(error, MlflowException):
         message = printable(redact(error.message))
         return error if message == error.message else MlflowException(message, ErrorCode.Value(error.error_code))
-    if isinstance(error, BadInput):
+    if isinstance(error, DataError):
         return InvalidInput(str(error))
     if isinstance(error, PermissionError):
         return Denied(f"{error}. Check who owns that path.")

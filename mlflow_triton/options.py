@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import logging
 import os
 import textwrap
@@ -11,7 +10,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
-from .errors import InvalidInput
+from .errors import InvalidInput, unknown_name
 
 log = logging.getLogger(__name__)
 
@@ -115,7 +114,7 @@ def parse(given: Mapping[str, Any] | None, inherited: Mapping[str, Any] | None =
     for key in given:
         if key not in Options.model_fields:
             raise InvalidInput(
-                f"{unknown('option', key, list(Options.model_fields))} See `mlflow deployments help -t triton`."
+                f"{unknown_name('option', key, list(Options.model_fields))} See `mlflow deployments help -t triton`."
             )
     if "version" in given and inherited is None:
         log.warning("The option 'version' is ignored. Put the version in the model URI: models:/NAME/VERSION.")
@@ -144,10 +143,6 @@ def over_model_defaults(chosen: Options, metadata: Mapping[str, Any]) -> Options
     if chosen.device == "cpu" or chosen.gpus:
         defaults = {key: value for key, value in defaults.items() if key not in ("device", "gpus")}
     return parse({**defaults, **chosen.stored(), "dry_run": chosen.dry_run})
-
-
-def unknown(what: str, key: object, known: list[str]) -> str:
-    return f"Unknown {what} {key!r}. The nearest is {difflib.get_close_matches(str(key), known, 1, 0)[0]!r}."
 
 
 def describe() -> str:

@@ -10,14 +10,18 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from .errors import InvalidState
+from .errors import InvalidInput, InvalidState
 
 FORMAT_VERSION = 1
 RECORD = "mlflow-meta.json"
 JOURNAL = "mlflow-pending.json"
+FAILURES = "failures.json"
 CONFIG = "config.pbtxt"
 ARCHIVE = "mlflow-releases"  # Triton guesses a backend from the first folder by name, so digits must lead
 KEPT_RELEASES = 5
+MAX_NAME_CHARS = 128
+OUR_FILES = ".mlflow-triton."
+"""How the names of our own files start, at the root of a repository."""
 
 Files = dict[str, Path | bytes]
 """A model folder: the source or the content of each path. A path that ends in "/" is an empty folder."""
@@ -100,6 +104,21 @@ class Journal(BaseModel):
     @classmethod
     def loads(cls, data: bytes, where: str) -> Journal:
         return _validate(cls, _parse(data, where), where)
+
+
+def check_name(name: object, ours: bool = True) -> str:
+    """Refuse a name that is no single folder. `ours` also asks for one that every Triton can load."""
+    if not isinstance(name, str) or not name.strip():
+        raise InvalidInput("Model name cannot be empty. Please enter a valid name to deploy.")
+    if "/" in name or "\\" in name or name.strip() in (".", ".."):
+        raise InvalidInput(f"Path traversal is not allowed in model's name: {name}")
+    if not name.isprintable() or (ours and not re.fullmatch(rf"[A-Za-z0-9_.-]{{1,{MAX_NAME_CHARS}}}", name)):
+        raise InvalidInput(
+            f"{name!r} cannot name a model. Use up to {MAX_NAME_CHARS} letters, digits, '_', '.' and '-'."
+        )
+    if ours and name.lower().startswith(OUR_FILES):
+        raise InvalidInput(f"{name!r} cannot name a model: our own files start with {OUR_FILES!r}. Choose another.")
+    return name
 
 
 def release_of(path: str) -> str | None:

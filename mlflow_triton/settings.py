@@ -1,36 +1,34 @@
-"""Targets, addresses, credentials and folders, from the target URI and the environment."""
+"""What a client takes from its environment. docs/variables.md is generated from this declaration."""
 
 from __future__ import annotations
 
-import base64
-import itertools
+import getpass
 import json
 import os
-import re
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+import socket
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import platformdirs
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, field_validator
 
-from .errors import InvalidInput
+from .errors import InvalidInput, unknown_name
 
-LOCAL_TARGET = "triton:/local"
-MAX_NAME_CHARS = 128
-OUR_FILES = ".mlflow-triton."
-"""How the names of our locks and archives start, at the root of a repository."""
-KEY_HEADER = "mlflow-triton-key"
-_PORTS = {"http": 80, "https": 443, "grpc": 8001, "grpcs": 443}
-_HEADER_NAME = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
-_HEADER_VALUE = re.compile(r"[\t\x20-\x7e]*")
+_ABOUT_THIS_PACKAGE = ("home", "user", "webhook_secret")
+_LOGIN = {"token", "username", "password"}
+_AWS_LOGIN = {"aws_profile", "aws_access_key_id", "aws_secret_access_key", "aws_session_token"}
+_KEEPS_SPACES = ("username", "password", "webhook_secret")
+
+FullPath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
 
 
 def home() -> Path:
+    """The folder of the embedded server, unless a client's settings name another."""
     return _folder("MLFLOW_TRITON_HOME", platformdirs.user_data_dir("mlflow-triton"))
 
 
 def cache() -> Path:
+    """The folder of downloads and environments. The whole process shares it, so it is no field of Settings."""
     return _folder("MLFLOW_TRITON_CACHE", platformdirs.user_cache_dir("mlflow-triton"))
 
 
@@ -38,172 +36,135 @@ def _folder(variable: str, default: str) -> Path:
     return Path(os.environ.get(variable) or default).expanduser().absolute()
 
 
-def check_name(name: object, ours: bool = True) -> str:
-    """Refuse a name that is no single folder. `ours` also asks for one that every Triton can load."""
-    if not isinstance(name, str) or not name.strip():
-        raise InvalidInput("Model name cannot be empty. Please enter a valid name to deploy.")
-    if "/" in name or "\\" in name or name.strip() in (".", ".."):
-        raise InvalidInput(f"Path traversal is not allowed in model's name: {name}")
-    if not name.isprintable() or (ours and not re.fullmatch(rf"[A-Za-z0-9_.-]{{1,{MAX_NAME_CHARS}}}", name)):
-        raise InvalidInput(
-            f"{name!r} cannot name a model. Use up to {MAX_NAME_CHARS} letters, digits, '_', '.' and '-'."
-        )
-    if ours and name.lower().startswith(OUR_FILES):
-        raise InvalidInput(f"{name!r} cannot name a model: our own files start with {OUR_FILES!r}. Choose another.")
-    return name
+def _this_user() -> str:
+    try:
+        name = getpass.getuser()
+    except (KeyError, OSError):  # a container can run under a user id that has no name
+        name = f"uid {os.getuid()}"
+    return f"{name}@{socket.gethostname()}"
 
 
-@dataclass(frozen=True)
-class Address:
-    scheme: str
-    host: str
-    port: int = 0
-    prefix: str = ""
-    login: str | None = field(default=None, repr=False)
-    grpc: Address | None = None
-    """The same server's gRPC address, if it is known."""
-    key: str | None = field(default=None, repr=False)
-    """The embedded server's key to its restricted calls."""
+class Settings(BaseModel):
+    """The address, the credentials and the defaults of one client.
 
-    @property
-    def authority(self) -> str:
-        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+    Each field that you do not pass is read from its environment variable, once, when the object is made. If you
+    pass any part of a login, no other part of it is taken from the environment.
 
-    def __str__(self) -> str:
-        return f"{self.scheme}://{self.authority if self.port else self.host}{self.prefix}"
+    Raises:
+        InvalidInput: A field is unknown, or its value is not valid.
+    """
 
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
-def _not_an_address(text: str) -> InvalidInput:
-    login = " In a user name or password, write , / ? # @ as %2C %2F %3F %23 %40." if "@" in text else ""
-    return InvalidInput(
-        f"{text.rpartition('@')[2].partition('?')[0]!r} is not a server address. Write "
-        "[http://|https://]host[:port][/prefix], grpc://host:port, grpcs://host:port, sagemaker://ENDPOINT or "
-        f"vertex://projects/P/locations/L/endpoints/E.{login}"
+    url: str = Field(
+        default="localhost:8000",
+        repr=False,
+        description="The address of the target `triton`. Commas separate replicas.",
+    )
+    model_repo: str | None = Field(
+        default=None,
+        description="The server's model repository as this machine sees it: a folder or an `s3://` address. "
+        "Predicting needs none.",
+    )
+    token: str | None = Field(default=None, repr=False, description="A bearer token. It replaces a user name.")
+    username: str | None = Field(default=None, description="The user name for basic authentication.")
+    password: str | None = Field(default=None, repr=False, description="The password for basic authentication.")
+    headers: dict[str, str | int | float] = Field(
+        default={},
+        repr=False,
+        description="Headers for every call. The variable holds `name=value,name=value` or a JSON object.",
+    )
+    ca_cert: FullPath | None = Field(default=None, description="A PEM file with the authority that signed the server.")
+    client_cert: FullPath | None = Field(default=None, description="A PEM file with the client's certificate.")
+    client_key: FullPath | None = Field(default=None, description="A PEM file with the client's unencrypted key.")
+    timeout: float = Field(default=300, gt=0, description="The seconds that a prediction may take, with its retries.")
+    shared_memory: bool = Field(
+        default=True, description="Whether large tensors may use shared memory. `off`, `0` or `false` forbids it."
+    )
+    control_mode: Literal["explicit", "poll", "none"] | None = Field(
+        default=None, description="Set it to `poll` if the server polls its repository, since Triton does not say so."
+    )
+    vertex_url: str | None = Field(default=None, repr=False, description="A dedicated or private host for Vertex AI.")
+    aws_profile: str | None = Field(
+        default=None,
+        description="The AWS profile for S3 and SageMaker. Without it or the keys below, boto3's usual sources apply.",
+    )
+    aws_access_key_id: str | None = Field(default=None, description="The AWS key id for S3 and SageMaker.")
+    aws_secret_access_key: str | None = Field(default=None, repr=False, description="The secret of that key.")
+    aws_session_token: str | None = Field(default=None, repr=False, description="The session token of that key.")
+    aws_region: str | None = Field(default=None, description="The AWS region for S3 and SageMaker.")
+    home: FullPath = Field(
+        default_factory=home,
+        description="The folder of the embedded server, with its repository and its log. The default is "
+        "`~/.local/share/mlflow-triton`.",
+    )
+    user: str = Field(
+        default_factory=_this_user,
+        max_length=200,
+        description="Whom the history names for a change. The default is `USER@HOST`.",
+    )
+    webhook_secret: str | None = Field(
+        default=None, repr=False, description="The secret with which MLflow signs its webhooks to sync."
     )
 
+    if not TYPE_CHECKING:  # type checkers keep the signature that pydantic derives from the fields
 
-def parse_address(text: str) -> Address:
-    text = text.strip()
-    problem = _not_an_address(text)
-    scheme, _, rest = text.partition("://") if "://" in text.partition("?")[0] else ("http", "", text)
-    scheme = scheme.lower()
-    if scheme == "sagemaker" and re.fullmatch(r"[A-Za-z0-9-]+/?", rest):
-        return Address(scheme, rest.rstrip("/"))
-    if scheme == "vertex" and re.fullmatch(r"projects/[\w.:-]+/locations/[a-z0-9-]+/endpoints/[\w-]+", rest):
-        return Address(scheme, rest)
-    try:
-        url = urlsplit(f"//{rest}")
-        port = url.port
-    except ValueError:
-        raise problem from None  # the cause could hold a password
-    if scheme not in _PORTS or not url.hostname or not re.fullmatch(r"[\x21-\x7e]+", rest):
-        raise problem
-    # In "me:4711/x@host", the start of a password would be taken for the port. A prefix such as /@team is none.
-    if ":" in url.netloc and re.search(r"[^/]@", rest[len(url.netloc) :]):
-        raise problem
-    login = f"{unquote(url.username)}:{unquote(url.password or '')}" if url.username else None
-    address = Address(scheme, url.hostname, port or _PORTS[scheme], url.path.rstrip("/"), login)
-    if not url.query:
-        return address
-    named = re.fullmatch(r"grpc=(?:([0-9]{1,5})|(grpcs?://[^?]+))", url.query)
-    if not named or not scheme.startswith("http"):
-        raise InvalidInput(
-            f"Only ?grpc=PORT or ?grpc=grpc[s]://host:port may follow an HTTP address, such as {address}."
-        )
-    host = address.authority.rpartition(":")[0]
-    grpc = parse_address(named[2] or f"{scheme.replace('http', 'grpc')}://{host}:{named[1]}")
-    return replace(address, grpc=replace(grpc, login=login))
+        def __init__(self, **given: Any) -> None:
+            try:
+                super().__init__(**{**_from_environment(given), **given})
+            except ValidationError as error:
+                raise _bad_setting(error, given) from None  # the cause would show a secret's value
 
+    @staticmethod
+    def variable(field: str) -> str:
+        """The environment variable of a field."""
+        return f"{'MLFLOW_' if field in _ABOUT_THIS_PACKAGE else ''}TRITON_{field.upper()}"
 
-def address_text(target_uri: str) -> str:
-    """The addresses of a target, as they were typed."""
-    if target_uri.rstrip(":/") == "triton":
-        return os.environ.get("TRITON_URL", "").strip() or "localhost:8000"
-    if not target_uri.startswith("triton:/"):
-        shown = target_uri.rpartition("@")[2]
-        raise InvalidInput(f"{shown!r} is not a target. Use triton, triton://ADDRESS or {LOCAL_TARGET}.")
-    return target_uri.removeprefix("triton:/").removeprefix("/")
+    def aws_session(self) -> dict[str, str | None]:
+        """The arguments of a boto3 session."""
+        keys = self.model_dump(include=_AWS_LOGIN - {"aws_profile"})
+        return {**keys, "profile_name": self.aws_profile, "region_name": self.aws_region}
 
-
-def _has_name_alone(address: str) -> bool:
-    login = address.rpartition("://")[2].rpartition("@")[0]
-    return bool(login) and ":" not in login
-
-
-def addresses(target_uri: str) -> list[Address] | None:
-    """The replicas that a target names, or None for the embedded server."""
-    if target_uri.rstrip("/") == LOCAL_TARGET:
-        return None
-    text = address_text(target_uri)
-    parts = text.strip(", ").split(",")
-    # After a comma, "word@host" is the end of a password, unless the replica before it also has a name alone.
-    for before, part in itertools.pairwise(parts):
-        if _has_name_alone(part) and "://" not in part and not _has_name_alone(before):
-            raise _not_an_address(text)
-    try:
-        return [parse_address(part) for part in parts]
-    except InvalidInput:
-        if len(parts) > 1 and "@" in text:  # the part at fault may be a piece of a password
-            raise _not_an_address(text) from None
-        raise
-
-
-@dataclass(frozen=True)
-class Access:
-    """How to reach and authenticate to a server."""
-
-    headers: Mapping[str, str] = field(default_factory=dict, repr=False)
-    ca_cert: str | None = None
-    client_cert: str | None = None
-    client_key: str | None = None
-
+    @field_validator("headers", mode="before")
     @classmethod
-    def from_environment(cls, address: Address) -> Access:
-        get = os.environ.get
-        headers = _extra_headers(get("TRITON_HEADERS", "").strip())
-        login = address.login or (get("TRITON_USERNAME") and f"{get('TRITON_USERNAME')}:{get('TRITON_PASSWORD', '')}")
-        if get("TRITON_TOKEN"):
-            headers["Authorization"] = f"Bearer {get('TRITON_TOKEN', '').strip()}"
-        elif login:
-            headers["Authorization"] = f"Basic {base64.b64encode(login.encode()).decode()}"
-        if address.key:
-            headers[f"triton-grpc-protocol-{KEY_HEADER}" if address.scheme == "grpc" else KEY_HEADER] = address.key
-        files = [_file(name) for name in ("TRITON_CA_CERT", "TRITON_CLIENT_CERT", "TRITON_CLIENT_KEY")]
-        return cls(check_headers(headers), *files)
+    def _parse_headers(cls, given: Any) -> Any:
+        if not isinstance(given, str):
+            return given
+        try:
+            if given.startswith("{"):
+                return json.loads(given)
+            pairs = (item.split("=", 1) for item in given.split(",") if item.strip())
+            return {name.strip(): value.strip() for name, value in pairs}
+        except ValueError:
+            raise InvalidInput('TRITON_HEADERS must be name=value,name=value or {"name": "value"}.') from None
+
+    @field_validator("shared_memory", mode="before")
+    @classmethod
+    def _on_unless_off(cls, given: Any) -> Any:
+        return given.lower() not in ("off", "0", "false") if isinstance(given, str) else given
+
+    @field_validator("control_mode", mode="before")
+    @classmethod
+    def _lower_case(cls, given: Any) -> Any:
+        return given.lower() if isinstance(given, str) else given
 
 
-def _file(variable: str) -> str | None:
-    path = os.path.expanduser(os.environ.get(variable, ""))
-    if path and not os.path.isfile(path):
-        raise InvalidInput(f"{variable} must be the path of a PEM file, and no such file exists.")
-    return path or None
+def _from_environment(given: dict[str, Any]) -> dict[str, str]:
+    """The fields whose variables are set. An empty variable counts as unset."""
+    left_out = {field for login in (_LOGIN, _AWS_LOGIN) if login & given.keys() for field in login}
+    found = {}
+    for field in Settings.model_fields.keys() - left_out:
+        text = os.environ.get(Settings.variable(field), "")
+        if text.strip():
+            found[field] = text if field in _KEEPS_SPACES else text.strip()
+    return found
 
 
-def _extra_headers(text: str) -> dict[str, str]:
-    try:
-        if text.startswith("{"):
-            return dict(json.loads(text))
-        pairs = (item.split("=", 1) for item in text.split(",") if item.strip())
-        return {name.strip(): value.strip() for name, value in pairs}
-    except ValueError:
-        raise InvalidInput('TRITON_HEADERS must be name=value,name=value or {"name": "value"}.') from None
-
-
-def check_headers(headers: Mapping[str, object]) -> dict[str, str]:
-    for position, (name, value) in enumerate(headers.items(), 1):
-        if not (_HEADER_NAME.fullmatch(str(name)) and _HEADER_VALUE.fullmatch(str(value))):
-            raise InvalidInput(f"Header {position} has a line break or another character that HTTP forbids.")
-        if str(name).lower() in ("content-length", "transfer-encoding", "inference-header-content-length"):
-            raise InvalidInput(f"The header {name} is set from the body, and cannot be given.")
-    return {str(name): str(value) for name, value in headers.items()}
-
-
-def number(variable: str, default: float) -> float:
-    text = os.environ.get(variable, "").strip()
-    try:
-        value = float(text) if text else default
-    except ValueError:
-        value = 0
-    if not 0 < value < float("inf"):
-        raise InvalidInput(f"{variable} must be a positive number, not {text!r}.")
-    return value
+def _bad_setting(error: ValidationError, given: dict[str, Any]) -> InvalidInput:
+    first = error.errors()[0]
+    field = str(first["loc"][0])
+    if field not in Settings.model_fields:
+        return InvalidInput(unknown_name("setting", field, list(Settings.model_fields)))
+    source = f"The setting {field}" if field in given else Settings.variable(field)
+    value = f", not {first['input']!r}" if Settings.model_fields[field].repr else ""
+    return InvalidInput(f"{source} is not valid: {first['msg']}{value}.")

@@ -11,7 +11,7 @@ from typing import BinaryIO
 
 import chardet
 
-from .runtime import BadInput, redaction
+from .runtime import DataError, redaction
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ def warn_about(name: object, message: str) -> None:
 
 
 def decode(content: bytes, name: object) -> str:
-    """A whole file as text. `name` is for the warning about a guessed code page. Raises BadInput."""
+    """A whole file as text. `name` is for the warning about a guessed code page. Raises DataError."""
     parts = as_utf8(io.BytesIO(content), len(content), None, lambda message: warn_about(name, message))
     return b"".join(parts).decode()
 
@@ -49,7 +49,7 @@ def check_encoding(encoding: str) -> str:
     try:
         "a".encode(encoding)
     except (LookupError, ValueError) as error:
-        raise BadInput(f"There is no encoding {encoding!r}. Use a name such as utf-8 or windows-1251.") from error
+        raise DataError(f"There is no encoding {encoding!r}. Use a name such as utf-8 or windows-1251.") from error
     return encoding
 
 
@@ -60,7 +60,7 @@ def as_utf8(
     data, is_start = file.read(SAMPLE_BYTES), True
     for magic, what in _NOT_TEXT.items():
         if data.startswith(magic):
-            raise BadInput(f"It is {what}, not text. Save or unpack it as CSV or JSON.")
+            raise DataError(f"It is {what}, not text. Save or unpack it as CSV or JSON.")
     # UTF-16 and UTF-32 can pass for ASCII. Even where no letter of theirs has a NUL, each line end has.
     is_wide = 8 * data[:200].count(0) > len(data[:200]) or data.count(0) >= data.count(b"\n") > 1
     if not encoding and not is_wide:
@@ -80,7 +80,7 @@ def as_utf8(
             part = decoder.decode(data, final=not following).encode()
         except UnicodeError as error:
             unread = len(following) + len(getattr(error, "object", data)) - getattr(error, "start", 0)
-            raise BadInput(
+            raise DataError(
                 f"At line {_line_at(file, file.tell() - unread)}, the text is not {encoding}. Please {remedy}."
             ) from error
         yield part.removeprefix(codecs.BOM_UTF8) if is_start else part

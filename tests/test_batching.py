@@ -13,7 +13,7 @@ from support.models import THIS_PYTHON, X, assert_same, save_onnx, save_pyfunc, 
 from support.values import Ranked, everything_in, holding
 
 from mlflow_triton.errors import LoadFailed, ModelFailed
-from mlflow_triton.runtime.merging import Job, Merger
+from mlflow_triton.runtime.worker.merging import Job, Merger
 
 DAYS = pd.date_range("2024-01-01", periods=2)
 SLOW = """

@@ -15,7 +15,7 @@ from hypothesis.extra import pandas as frames
 from support.models import assert_same
 from support.values import VALUES, WITH_MORE, Answer, Count, Pair, Point, Ranked, Report, Tagged, everything_in, holding
 
-from mlflow_triton.runtime import BadInput, casts, codec, rows
+from mlflow_triton.runtime import DataError, casts, codec, rows
 
 pytestmark = pytest.mark.core
 
@@ -59,7 +59,7 @@ def test_frames_round_trip(frame):
 def test_a_damaged_message_decodes_or_is_bad_input(data):
     message = bytearray(codec.dumps(VALUES[data.draw(st.sampled_from(["matrix", "dict", "series", "others"]))]))
     cut = data.draw(st.integers(0, message.index(0) - 1))
-    with pytest.raises(BadInput):
+    with pytest.raises(DataError):
         codec.loads(message[:cut])
 
 
@@ -89,16 +89,16 @@ def test_sparse_matrices_keep_their_class():
     ids=["deep", "very deep", "past the end", "pointers", "unknown tag"],
 )
 def test_bad_messages_are_refused(message):
-    with pytest.raises(BadInput):
+    with pytest.raises(DataError):
         codec.loads(message)
 
 
 def test_what_cannot_be_sent_is_named():
     loop = []
     loop.append(loop)
-    with pytest.raises(BadInput, match="nested more than 100"):
+    with pytest.raises(DataError, match="nested more than 100"):
         codec.dumps(loop)
-    with pytest.raises(BadInput, match=r"builtins\.object cannot be sent"):
+    with pytest.raises(DataError, match=r"builtins\.object cannot be sent"):
         codec.dumps({"a": object()})
 
 
@@ -128,7 +128,7 @@ CANNOT_BE_WHOLE = {
 
 @pytest.mark.parametrize("reason", CANNOT_BE_WHOLE)
 def test_what_cannot_arrive_whole_is_refused_with_its_reason(reason):
-    with pytest.raises(BadInput, match=reason):
+    with pytest.raises(DataError, match=reason):
         codec.dumps(CANNOT_BE_WHOLE[reason])
 
 
@@ -175,7 +175,7 @@ ANYTHING = st.recursive(
 def test_a_value_crosses_the_wire_whole_or_is_refused(value, binary):
     try:
         message = codec.dumps(value, binary)
-    except BadInput:
+    except DataError:
         return
     assert everything_in(codec.loads(message)) == everything_in(value)
 
@@ -215,7 +215,7 @@ def test_cutting_and_joining_loses_nothing(value):
     ids=["text", "tuples", "attributes", "keys"],
 )
 def test_pieces_that_are_more_than_rows_are_not_joined(pieces):
-    with pytest.raises(BadInput, match="cannot be joined"):
+    with pytest.raises(DataError, match="cannot be joined"):
         rows.join(pieces)
 
 
@@ -229,5 +229,5 @@ def test_a_cast_keeps_the_mask_and_ignores_what_it_hides():
 
 
 def test_masked_rows_in_a_list_are_refused():
-    with pytest.raises(BadInput, match="has masked values"):
+    with pytest.raises(DataError, match="has masked values"):
         casts.from_python([WITH_MORE["masked"]], "x")

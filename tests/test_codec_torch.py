@@ -2,7 +2,7 @@
 
 import pytest
 
-from mlflow_triton.runtime import BadInput, codec
+from mlflow_triton.runtime import DataError, codec
 
 
 def test_a_transformers_output_arrives_as_itself_with_each_tensor_sent_once():
@@ -28,5 +28,5 @@ def test_torchs_own_tuples_keep_their_fields():
 def test_a_torch_tensor_that_numpy_cannot_hold_is_refused():
     import torch
 
-    with pytest.raises(BadInput, match="unless NumPy can hold it"):
+    with pytest.raises(DataError, match="unless NumPy can hold it"):
         codec.dumps(torch.eye(2).to_sparse())

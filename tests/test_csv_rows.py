@@ -12,9 +12,10 @@ from hypothesis import strategies as st
 
 from mlflow_triton import text
 from mlflow_triton.files import readers
-from mlflow_triton.files.pieces import Reading
+from mlflow_triton.files.chunks import ReadOptions
 from mlflow_triton.inference.spec import ModelSpec
-from mlflow_triton.runtime import BadInput
+from mlflow_triton.runtime import DataError
+from mlflow_triton.schema import ModelKind
 
 TEXT, NUMBERS, DATES = {"text": "string"}, {"a": "double", "b": "double"}, {"d": "datetime"}
 
@@ -28,8 +29,8 @@ def read(tmp_path_factory):
         (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
         columns = [{"type": kind} | ({"name": key} if isinstance(key, str) else {}) for key, kind in kinds.items()]
         signature = {"inputs": columns}
-        model, read.warnings = ModelSpec("m", {}, {}, kind="pyfunc", signature=signature), []
-        return readers.read_whole(folder / name, Reading(model, warn=read.warnings.append, **options))[0]
+        model, read.warnings = ModelSpec("m", {}, {}, model_kind=ModelKind.PYFUNC, signature=signature), []
+        return readers.read_whole(folder / name, ReadOptions(model, warn=read.warnings.append, **options))[0]
 
     return read
 
@@ -104,7 +105,7 @@ def test_blank_lines_in_one_column_are_counted(read):
 
 
 def test_a_stray_quote_swallows_no_records(read):
-    with pytest.raises(BadInput, match="quote that opens at line 2 closes in the middle of a cell"):
+    with pytest.raises(DataError, match="quote that opens at line 2 closes in the middle of a cell"):
         read('id\ttext\n1\t"Best film\n2\tboring\n3\tthe "end"\n4\tfine\n', TEXT, "f.tsv")
 
 
@@ -135,7 +136,7 @@ def test_one_column_of_another_name_beside_pandas_index(read, header):
 
 
 def test_a_carriage_return_does_not_make_two_records_of_one(read):
-    with pytest.raises(BadInput, match="Line 2002 has a carriage return outside quotes"):
+    with pytest.raises(DataError, match="Line 2002 has a carriage return outside quotes"):
         read("text\n" + "a\n" * 2000 + "b\rc\n", TEXT)
 
 
@@ -155,7 +156,7 @@ def test_a_given_header_is_the_first_row_even_if_a_record_looks_like_one(read):
     ],
 )
 def test_a_header_below_possible_records_is_refused(read, content, kinds):
-    with pytest.raises(BadInput, match="could be the header, but the lines above it could be records"):
+    with pytest.raises(DataError, match="could be the header, but the lines above it could be records"):
         read(content, kinds)
 
 
@@ -165,13 +166,13 @@ def test_a_header_below_possible_records_is_refused(read, content, kinds):
 @example(["great", "awful", None, "text", "ok"])
 def test_no_row_of_a_column_of_another_name_vanishes_silently(read, cells):
     content = pd.DataFrame({"comment": ["first", *cells, "last"]}, dtype=object).to_csv(index=False)
-    with contextlib.suppress(BadInput):  # the file may be ambiguous
+    with contextlib.suppress(DataError):  # the file may be ambiguous
         assert len(read(content, TEXT, header=True)) == len(cells) + 2
 
 
 def test_a_record_that_resembles_several_names_stays_a_record(read):
     content = "x,y\nfoo,bar\nText!,Title?\nok,fine\n"
-    with pytest.raises(BadInput, match="needs the columns"):
+    with pytest.raises(DataError, match="needs the columns"):
         read(content, {"text": "string", "title": "string"}, header=True)
 
 
@@ -207,7 +208,7 @@ def test_a_named_encoding_is_used(read, name, content):
 
 
 def test_one_stray_byte_does_not_garble_a_utf8_file(read):
-    with pytest.raises(BadInput, match="At line 52, the text is not utf-8"):
+    with pytest.raises(DataError, match="At line 52, the text is not utf-8"):
         read(("text\n" + "café Müller\n" * 50).encode() + b"it\x92s\n", TEXT)
 
 
@@ -217,7 +218,7 @@ def test_a_cell_cannot_choose_the_encoding(read):
 
 
 def test_bytes_of_another_encoding_are_refused_with_their_line(read):
-    with pytest.raises(BadInput, match="At line 200002, the text is not utf-8"):
+    with pytest.raises(DataError, match="At line 200002, the text is not utf-8"):
         read(("text\n" + "été\n" * 200_000).encode() + "été\n".encode("cp1252"), TEXT)
 
 
@@ -228,7 +229,7 @@ def test_a_whole_file_is_decoded(encoding):
 
 @pytest.mark.parametrize("name", ["f.xlsx", "f.csv"])
 def test_a_spreadsheet_is_called_one(read, name):
-    with pytest.raises(BadInput, match="It is a spreadsheet .*Save"):
+    with pytest.raises(DataError, match="It is a spreadsheet .*Save"):
         read(b"PK\x03\x04\x14\x00\x06\x00\x08\x00\x81\x8d", TEXT, name)
 
 
@@ -254,28 +255,28 @@ def test_an_offset_after_gmt_counts_east(read, written):
 
 
 def test_minutes_in_the_place_of_the_month_are_refused(read):
-    with pytest.raises(BadInput, match="the month is %m"):
+    with pytest.raises(DataError, match="the month is %m"):
         read("d\n04/07/2021\n", DATES, date_format="%d/%M/%Y")
 
 
 def test_an_impossible_date_is_no_proof(read):
-    with pytest.raises(BadInput, match="'04/07/2021': the date is ambiguous"):
+    with pytest.raises(DataError, match="'04/07/2021': the date is ambiguous"):
         read("d\n04/07/2021\n31/02/2021\n", DATES)
 
 
 def test_one_column_is_no_proof_for_another(read):
-    with pytest.raises(BadInput, match="'e' holds '04/07/2021': the date is ambiguous"):
+    with pytest.raises(DataError, match="'e' holds '04/07/2021': the date is ambiguous"):
         read("d,e\n15/01/2023,04/07/2021\n", {"d": "datetime", "e": "datetime"})
 
 
 def test_a_column_that_contradicts_itself_is_refused(read):
-    with pytest.raises(BadInput, match="^The column 'd' has the day first in '15/01/2023' and the month first in"):
+    with pytest.raises(DataError, match="^The column 'd' has the day first in '15/01/2023' and the month first in"):
         read("d\n15/01/2023\n" + "2020-01-01\n" * 30 + "01/15/2023\n", DATES, max_bytes=100)
 
 
 def test_a_date_in_a_json_request_must_be_iso(read):
     content = json.dumps({"dataframe_records": [{"d": "2023-01-14"}, {"d": "15/01/2023"}]})
-    with pytest.raises(BadInput, match="'d' takes dates written as YYYY-MM-DD .* row 1 holds '15/01/2023'"):
+    with pytest.raises(DataError, match="'d' takes dates written as YYYY-MM-DD .* row 1 holds '15/01/2023'"):
         read(content, DATES, "f.json")
 
 

@@ -17,7 +17,8 @@ from support.servers import BIN, Triton
 
 from mlflow_triton.embedded import install
 from mlflow_triton.errors import LoadFailed
-from mlflow_triton.runtime import environments, interpreters
+from mlflow_triton.runtime import environments
+from mlflow_triton.runtime.environments import interpreters
 
 UV = uv.find_uv_bin()
 REPORT = "import six\nreturn [six.__version__, '%d.%d' % sys.version_info[:2], sys.prefix]"

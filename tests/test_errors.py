@@ -10,9 +10,10 @@ from support.forks import cli
 from support.models import X, register, save_bundle, save_onnx, scale_config, scale_graph
 from support.servers import environment, free_port
 
-from mlflow_triton import settings, sources
+from mlflow_triton import sources
 from mlflow_triton.deployments import TritonPlugin
 from mlflow_triton.errors import LoadFailed, TritonError
+from mlflow_triton.transports.addresses import parse_target
 
 pytestmark = pytest.mark.core
 
@@ -187,7 +188,7 @@ def test_no_cause_in_a_traceback_holds_a_password(client, name):
 
 @pytest.mark.parametrize("addresses", ["tok@a:8000,tok@b:8000", "a:8000,me:pw@b:8000", "a:8000/@team,b:8000/@team"])
 def test_an_at_sign_that_is_no_password_is_taken(addresses):
-    assert [each.host for each in settings.addresses(f"triton://{addresses}")] == ["a", "b"]
+    assert [each.host for each in parse_target(f"triton://{addresses}", "")] == ["a", "b"]
 
 
 def test_mlflows_own_errors_lose_their_password_too(tmp_path, monkeypatch):

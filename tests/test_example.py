@@ -10,8 +10,10 @@ import pytest
 from mlflow.models import infer_signature
 from support.models import save_pyfunc
 
-from mlflow_triton.runtime import BadInput, example, supervisor
-from mlflow_triton.runtime.scoring import Scorer
+from mlflow_triton.runtime import DataError
+from mlflow_triton.runtime.host import supervisor
+from mlflow_triton.runtime.worker import example
+from mlflow_triton.runtime.worker.scoring import Scorer
 
 pytestmark = pytest.mark.core
 
@@ -81,7 +83,7 @@ if model_input[0] == "code":
 if model_input[0] == "text":
     raise mlflow.MlflowException("Failed to enforce schema of data 'x'. Error: no")
 if model_input[0] == "our class":
-    raise sys.modules["mlflow_triton.runtime"].BadInput("no")
+    raise sys.modules["mlflow_triton.runtime"].DataError("no")
 if model_input[0] == "its own check":
     mlflow.models.utils._enforce_schema({}, mlflow.models.infer_signature({"a": 1}).inputs)
 __import__("pydantic").TypeAdapter(int).validate_python("no")
@@ -98,11 +100,11 @@ def raising(tmp_path_factory):
 def test_a_models_own_exception_is_never_the_callers_fault(raising, what):
     with pytest.raises(Exception, match="no|missing inputs") as caught:
         raising([what], None)
-    assert not isinstance(caught.value, BadInput)
+    assert not isinstance(caught.value, DataError)
 
 
 def test_a_breach_of_the_type_hint_is_the_callers_fault(raising):
-    with pytest.raises(BadInput, match=r"^MLflow refused the input\."):
+    with pytest.raises(DataError, match=r"^MLflow refused the input\."):
         raising([1], None)
 
 

@@ -13,9 +13,10 @@ from hypothesis import strategies as st
 from support.models import assert_same
 
 from mlflow_triton.files import readers
-from mlflow_triton.files.pieces import Reading
+from mlflow_triton.files.chunks import ReadOptions
 from mlflow_triton.inference.spec import ModelSpec
-from mlflow_triton.runtime import BadInput
+from mlflow_triton.runtime import DataError
+from mlflow_triton.schema import ModelKind
 
 KINDS = {"zip code": "string", "amount": "double", "count": "long", "member": "boolean", "since": "datetime"}
 CLEAN = 'zip code,amount,count,member,since\n007,1234.5,3,true,2024-01-31\n"é\nx",,9007199254740993,false,2024-12-13\n'
@@ -33,9 +34,13 @@ EXPECTED = pd.DataFrame(
 def read(tmp_path, content, kinds=KINDS, name="f.csv", **options):
     (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
     model = ModelSpec(
-        "m", {}, {}, kind="pyfunc", signature={"inputs": [{"name": key, "type": kind} for key, kind in kinds.items()]}
+        "m",
+        {},
+        {},
+        model_kind=ModelKind.PYFUNC,
+        signature={"inputs": [{"name": key, "type": kind} for key, kind in kinds.items()]},
     )
-    return readers.read_whole(tmp_path / name, Reading(model, **options))[0]
+    return readers.read_whole(tmp_path / name, ReadOptions(model, **options))[0]
 
 
 @pytest.mark.parametrize(
@@ -80,17 +85,17 @@ def test_the_same_table_however_it_was_saved(tmp_path, content):
     ],
 )
 def test_what_cannot_be_read_is_named(tmp_path, old, new, said):
-    with pytest.raises(BadInput, match=said):
+    with pytest.raises(DataError, match=said):
         read(tmp_path, CLEAN.replace(old, new))
 
 
 def test_options_settle_what_is_ambiguous(tmp_path):
     dated = read(tmp_path, "d\n01/02/2024", {"d": "datetime"}, date_format="%d/%m/%Y")
     assert dated["d"].tolist() == [pd.Timestamp("2024-02-01")]
-    with pytest.raises(BadInput, match="could be a header or data"):
+    with pytest.raises(DataError, match="could be a header or data"):
         read(tmp_path, "review\ngood", {"text": "string"})
     assert [len(read(tmp_path, "review\ngood", {"text": "string"}, header=each)) for each in (True, False)] == [1, 2]
-    with pytest.raises(BadInput, match="record at line 3 is larger than"):
+    with pytest.raises(DataError, match="record at line 3 is larger than"):
         read(tmp_path, CLEAN.replace("é", "e" * 500), max_bytes=100)
 
 
@@ -111,11 +116,11 @@ def test_no_cut_between_pieces_changes_a_value(tmp_path_factory, rows, max_bytes
         "m",
         {},
         {},
-        kind="pyfunc",
+        model_kind=ModelKind.PYFUNC,
         signature={"inputs": [{"name": "s", "type": "string"}, {"name": "x", "type": "double"}]},
     )
     pieces = [
-        piece() for piece in readers.pieces(io.BytesIO(text.getvalue().encode()), kind, Reading(model, max_bytes))
+        piece() for piece in readers.pieces(io.BytesIO(text.getvalue().encode()), kind, ReadOptions(model, max_bytes))
     ]
     assert_same(
         pd.concat([readers.model_input(each.data, model) for each in pieces if each.count], ignore_index=True), frame

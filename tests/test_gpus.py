@@ -7,8 +7,9 @@ from sklearn.linear_model import LinearRegression
 from support.forks import cli
 from support.models import THIS_PYTHON, save_bundle, save_onnx, save_pyfunc, save_sklearn, scale_config, scale_graph
 
-from mlflow_triton import model_config, options
+from mlflow_triton import options
 from mlflow_triton.errors import InvalidInput, LoadFailed
+from mlflow_triton.layouts import model_config
 from mlflow_triton.sync import file as sync_file
 
 TWO_GROUPS = "instance_group [{kind: KIND_CPU count: 3}, {kind: KIND_GPU gpus: [5]}]"

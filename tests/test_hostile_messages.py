@@ -21,7 +21,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.values import VALUES, WITH_MORE, Answer, Pair, Point
 
-from mlflow_triton.runtime import BadInput, casts, classes, codec, limits, tensors
+from mlflow_triton.runtime import DataError, casts, codec
+from mlflow_triton.runtime.codec import classes, limits
+from mlflow_triton.runtime.worker import tensors
 
 pytestmark = pytest.mark.core
 
@@ -107,27 +109,27 @@ BOMBS = {
 @pytest.mark.parametrize("kind", BOMBS)
 def test_a_small_message_that_would_expand_is_refused(kind):
     message = json.dumps(BOMBS[kind]).encode()
-    with bounded(100 << 20), pytest.raises(BadInput) as caught:
+    with bounded(100 << 20), pytest.raises(DataError) as caught:
         codec.loads(message)
     assert "not valid in the encoding" not in str(caught.value)  # refused by a check, not by running out
 
 
 def test_a_buffer_cannot_be_named_many_times():
     text = json.dumps([{"$": "bytes", "at": [0, 10**5]}] * 10**4).encode()
-    with pytest.raises(BadInput, match="more raw bytes than it holds"):
+    with pytest.raises(DataError, match="more raw bytes than it holds"):
         codec.loads(text + bytes(16 - len(text) % 16) + bytes(10**5))
 
 
 def test_the_json_cells_of_a_request_share_one_limit():
     port = {"tensor": "x", "name": "x", "kind": "json", "dtype": "object", "shape": [-1], "required": True}
     cells = np.array([json.dumps(labels(10**6)).encode()] * 100, object)
-    with pytest.raises(BadInput, match="may expand to 64 MiB"):
+    with pytest.raises(DataError, match="may expand to 64 MiB"):
         tensors.to_model_input({"x": cells}, [port], False, ())
 
 
 def test_one_long_text_does_not_widen_a_whole_tensor():
     port = {"tensor": "x", "name": "x", "kind": "tensor", "dtype": "str", "shape": [-1], "required": True}
-    with pytest.raises(BadInput, match="fixed-width text"):
+    with pytest.raises(DataError, match="fixed-width text"):
         tensors.to_model_input({"x": np.array([b""] * 20_000 + [b"x" * 20_000], object)}, [port], False, ())
 
 
@@ -142,7 +144,7 @@ def test_one_long_text_does_not_widen_a_list_of_numbers():
     ids=["a key for each record", "scalars beside a column"],
 )
 def test_a_table_that_is_nearly_all_gaps_is_refused(data):
-    with pytest.raises(BadInput, match="a table of"):
+    with pytest.raises(DataError, match="a table of"):
         limits.check_table(data)
 
 
@@ -165,7 +167,7 @@ def test_large_and_sparse_inputs_pass(kind):
 
 @pytest.mark.parametrize(("values", "dtype"), [([1.5], "<i8"), (["abc"], "<U2"), ([300], "|u1")])
 def test_values_that_do_not_fit_their_type_are_refused(values, dtype):
-    with pytest.raises(BadInput):
+    with pytest.raises(DataError):
         codec.loads(json.dumps(array(values, dtype)).encode())
 
 
@@ -198,7 +200,7 @@ def test_a_mutated_message_is_refused_or_decoded_within_bounds(data):
     for position in data.draw(st.lists(st.integers(0, len(tail) - 1), max_size=3)) if tail else ():
         tail[position] = 0x7F
     text = json.dumps(tree).encode()
-    with bounded(2 * limits.FREE_BYTES), contextlib.suppress(BadInput):
+    with bounded(2 * limits.FREE_BYTES), contextlib.suppress(DataError):
         codec.loads(text + bytes(16 - len(text) % 16) + tail, hinted=())
 
 
@@ -220,7 +222,7 @@ def test_a_zone_is_never_a_path(zone_file, tag, form):
         "period": {"ordinals": array([0]), "dtype": f"datetime64[ns, {zone}]"},
         "strings": {"values": ["2024-01-01"], "dtype": f"datetime64[ns, {zone}]"},
     }
-    with pytest.raises(BadInput, match="not a name in the tz database|not one of the encoding"):
+    with pytest.raises(DataError, match="not a name in the tz database|not one of the encoding"):
         codec.loads(json.dumps({"$": tag, **nodes[tag]}).encode())
 
 
@@ -290,7 +292,7 @@ def test_a_request_runs_no_code_of_a_class_that_it_names(kind):
     RAN.clear()
     node = {**NAMING[kind], "module": __name__, "class": kind}
     for message in (node, {"$": "set", "values": [node]}):
-        with contextlib.suppress(BadInput):
+        with contextlib.suppress(DataError):
             codec.dumps(codec.loads(json.dumps(message).encode(), hinted=()), result=True)
     gc.collect(0)
     assert not RAN

@@ -12,6 +12,7 @@ from hypothesis.extra import numpy as arrays
 from support.models import assert_same
 
 from mlflow_triton.errors import InvalidInput
+from mlflow_triton.schema import DTYPES
 from mlflow_triton.transports import bodies, tensors
 from mlflow_triton.transports.protocol import Request
 
@@ -29,11 +30,11 @@ def as_bytes(values):
     return np.array([each.encode() if isinstance(each, str) else each for each in values], object)
 
 
-@pytest.mark.parametrize("kind", [kind for kind in tensors.DTYPES if kind != "BYTES"])
+@pytest.mark.parametrize("kind", [kind for kind in DTYPES if kind != "BYTES"])
 @settings(max_examples=15)
 @given(data=st.data())
 def test_every_number_type_round_trips(caller, kind, data):
-    dtype = tensors.DTYPES[kind]
+    dtype = DTYPES[kind]
     array = data.draw(arrays.arrays(np.uint16 if kind == "BF16" else dtype, st.integers(1, 9))).view(dtype)
     result = caller.predict("types", {f"in_{kind}": array})["outputs"]
     assert list(result.index) == [f"out_{kind}"]

@@ -19,10 +19,10 @@ from support.forks import cli
 from support.models import THIS_PYTHON, assert_same, new_path
 from support.servers import Triton, command
 
-from mlflow_triton import layouts, model_config, options, sources, tf_serving
+from mlflow_triton import layouts, options, recipes, sources
 from mlflow_triton.errors import InvalidInput
-from mlflow_triton.layouts.base import Job
-from mlflow_triton.runtime import native
+from mlflow_triton.layouts import model_config, tf_serving
+from mlflow_triton.layouts.base import LayoutRequest
 
 DATA = np.arange(6, dtype=np.float32).reshape(2, 3)
 HERE = {"env": sys.executable}  # for a server that these tests start
@@ -31,7 +31,7 @@ HERE = {"env": sys.executable}  # for a server that these tests start
 def native_layout(uri, flavor, **config):
     """What a server that has the backend would be given."""
     with sources.fetch(sources.pin(uri)) as source:
-        files = layouts.lay_out(Job("m", "r1", source, options.parse(config), None), flavor).files
+        files = layouts.lay_out(LayoutRequest("m", "r1", source, options.parse(config), None), flavor).files
     parsed = model_config.parse(files["config.pbtxt"], "the generated config")
     return files, parsed, {key: value.string_value for key, value in parsed.parameters.items()}
 
@@ -93,7 +93,7 @@ def torch_client(tmp_path_factory):
 
 def first_note(uri, flavor):
     with sources.fetch(sources.pin(uri)) as source:
-        return layouts.lay_out(Job("m", "r1", source, options.parse({}), None), flavor).notes[0]
+        return layouts.lay_out(LayoutRequest("m", "r1", source, options.parse({}), None), flavor).notes[0]
 
 
 @pytest.mark.parametrize(
@@ -148,8 +148,8 @@ def test_the_torchscript_layout(scripted):
         torch.jit.load(files[f"1/{config.default_model_filename}"]),
         json.loads(parameters[model_config.RECIPE]),
     )
-    output = module(torch.from_numpy(native.feed(DATA.tolist(), recipe)["INPUT__0"])).detach().numpy()
-    assert_same(native.result({"OUTPUT__0": output}, DATA, recipe), scripted[1])
+    output = module(torch.from_numpy(recipes.feed(DATA.tolist(), recipe)["INPUT__0"])).detach().numpy()
+    assert_same(recipes.result({"OUTPUT__0": output}, DATA, recipe), scripted[1])
 
 
 def test_torchscript_answers_on_whichever_backend_there_is(client, name, scripted, caplog):
@@ -233,7 +233,7 @@ def test_a_sagemaker_archive_of_tensorflow_serving_folders(client, registry, nam
         command("python", "-c", RUN_NATIVELY, folder, parameters["TF_GRAPH_TAG"], parameters["TF_SIGNATURE_DEF"]).stdout
     )
     recipe = json.loads(parameters[model_config.RECIPE])
-    assert native.result({key: np.array(value) for key, value in outputs.items()}, {"x": DATA}, recipe) == expected
+    assert recipes.result({key: np.array(value) for key, value in outputs.items()}, {"x": DATA}, recipe) == expected
 
 
 SAVE_MODULES = """

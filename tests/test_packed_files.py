@@ -11,17 +11,18 @@ from PIL import Image
 from test_transform import framed
 
 from mlflow_triton.files import readers, recordio
-from mlflow_triton.files.pieces import Reading
+from mlflow_triton.files.chunks import ReadOptions
 from mlflow_triton.inference import images
 from mlflow_triton.inference.spec import ModelSpec, TensorSpec
-from mlflow_triton.runtime import BadInput
+from mlflow_triton.runtime import DataError
+from mlflow_triton.schema import ModelKind
 
 MB = 1 << 20
 LONG = "x" * 2000
 
 
 def model(kind="string"):
-    return ModelSpec("m", {}, {}, kind="pyfunc", signature={"inputs": [{"name": "a", "type": kind}]})
+    return ModelSpec("m", {}, {}, model_kind=ModelKind.PYFUNC, signature={"inputs": [{"name": "a", "type": kind}]})
 
 
 def copies(count):
@@ -48,7 +49,7 @@ def parquet(path, column, **options):
 def test_repeated_values_in_parquet_come_in_pieces_of_the_payload_size(tmp_path, column, options):
     with parquet(tmp_path / "f", column, **options).open("rb") as file:
         found = [
-            piece().data["a"].explode().map(len) for piece in readers.pieces(file, "parquet", Reading(model(), MB))
+            piece().data["a"].explode().map(len) for piece in readers.pieces(file, "parquet", ReadOptions(model(), MB))
         ]
     assert max(lengths.sum() for lengths in found) <= MB
     assert sum(lengths.sum() for lengths in found) >= 5000 * len(LONG)
@@ -56,12 +57,12 @@ def test_repeated_values_in_parquet_come_in_pieces_of_the_payload_size(tmp_path,
 
 def test_one_long_value_in_parquet_does_not_make_the_pieces_small(tmp_path):
     with parquet(tmp_path / "f", ["x" * 10_000] + ["x"] * 20_000).open("rb") as file:
-        assert [piece().count for piece in readers.pieces(file, "parquet", Reading(model(), MB))] == [20_001]
+        assert [piece().count for piece in readers.pieces(file, "parquet", ReadOptions(model(), MB))] == [20_001]
 
 
 def test_a_parquet_bomb_is_not_read_whole(tmp_path):
-    with pytest.raises(BadInput, match="unpacks to over 100 times its size"):
-        readers.read_whole(parquet(tmp_path / "f.parquet", copies(10**6), store_schema=False), Reading(model()))
+    with pytest.raises(DataError, match="unpacks to over 100 times its size"):
+        readers.read_whole(parquet(tmp_path / "f.parquet", copies(10**6), store_schema=False), ReadOptions(model()))
 
 
 @pytest.mark.parametrize(
@@ -70,14 +71,14 @@ def test_a_parquet_bomb_is_not_read_whole(tmp_path):
 )
 def test_a_gzip_bomb_is_not_read_whole(tmp_path, name, start, repeated):
     (tmp_path / name).write_bytes(gzip.compress(start + repeated * 10 * MB))
-    with pytest.raises(BadInput, match="unpacks to over 100 times its size"):
-        readers.read_whole(tmp_path / name, Reading(model()))
+    with pytest.raises(DataError, match="unpacks to over 100 times its size"):
+        readers.read_whole(tmp_path / name, ReadOptions(model()))
 
 
 def test_a_gzipped_json_object_is_refused_by_the_transforms_reader_too():
     file = io.BytesIO(gzip.compress(b'{"instances": [' + b"[]," * 10 * MB))
-    with pytest.raises(BadInput, match="unpacks to over 100 times its size"):
-        next(readers.pieces(file, "json", Reading(model())))
+    with pytest.raises(DataError, match="unpacks to over 100 times its size"):
+        next(readers.pieces(file, "json", ReadOptions(model())))
 
 
 @pytest.mark.parametrize(
@@ -92,25 +93,25 @@ def test_a_gzipped_json_object_is_refused_by_the_transforms_reader_too():
     ids=lambda each: repr(each[:8]),
 )
 def test_a_piece_holds_a_bounded_number_of_tiny_records(kind, content):
-    found = readers.pieces(io.BytesIO(content), kind, Reading(model("double"), max_records=40))
+    found = readers.pieces(io.BytesIO(content), kind, ReadOptions(model("double"), max_records=40))
     assert [piece().count for piece in found] == [40, 40, 20]
 
 
 def test_sparse_records_count_by_their_dense_size():
     sparse = {"float32": {"values": [1], "keys": [0], "shape": [1000]}}
     record = recordio.record_class()(features=[{"key": "values", "value": sparse}]).SerializeToString()
-    found = readers.pieces(io.BytesIO(framed(*[record] * 4)), "recordio", Reading(model(), 4000))
+    found = readers.pieces(io.BytesIO(framed(*[record] * 4)), "recordio", ReadOptions(model(), 4000))
     assert [piece().count for piece in found] == [2, 2]
 
 
 def test_an_npz_bomb_is_refused(tmp_path):
     np.savez_compressed(tmp_path / "f.npz", np.broadcast_to(np.zeros(1), (33 * MB,)))
-    with pytest.raises(BadInput, match="unpacks to over 100 times its size"):
-        readers.read_whole(tmp_path / "f.npz", Reading(model()))
+    with pytest.raises(DataError, match="unpacks to over 100 times its size"):
+        readers.read_whole(tmp_path / "f.npz", ReadOptions(model()))
 
 
 def test_an_image_bomb_is_refused():
     file = io.BytesIO()
     Image.new("1", (8000, 8000)).save(file, "PNG")
-    with pytest.raises(BadInput, match="over 100 for each byte"):
+    with pytest.raises(DataError, match="over 100 for each byte"):
         images.Format(TensorSpec("in", "FP32", (4, 4, 3)), "none", 3, False, 4, 4).read(file.getvalue())

@@ -15,7 +15,8 @@ from support.servers import free_port, tree
 from mlflow_triton import sources
 from mlflow_triton.errors import InvalidInput, LoadFailed
 from mlflow_triton.layouts import wheels
-from mlflow_triton.runtime import environments, interpreters, needs
+from mlflow_triton.runtime import environments
+from mlflow_triton.runtime.environments import interpreters, needs
 
 PACKED = {"triton_options": {"env": "packed"}}
 CONDA = "dependencies:\n- python=3.11\n- pip\n- conda-forge::gdal>=3\n- pip:\n  - lib==1.0\n"

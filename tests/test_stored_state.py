@@ -14,6 +14,7 @@ from support.stores import Bucket, Disk
 
 from mlflow_triton.errors import AlreadyExists, InvalidInput, InvalidState, LoadFailed, NotFound, Unavailable
 from mlflow_triton.repositories import open_repository
+from mlflow_triton.settings import Settings
 
 LEFT_BEHIND = {"config.pbtxt": scale_config(), "1/model.onnx": scale_graph(7).SerializeToString()}
 
@@ -149,7 +150,7 @@ def test_a_multiple_delete_on_s3_carries_the_md5_that_older_servers_need(s3_endp
     store = Bucket(s3_endpoint)
     store.write({"m/a": "", "m/b": ""})
     with proxy(s3_endpoint.removeprefix("http://")) as front:
-        open_repository(f"s3://{front.address}/{store.bucket}/models").remove("m", ["a", "b"])
+        open_repository(f"s3://{front.address}/{store.bucket}/models", Settings()).remove("m", ["a", "b"])
     ((_, headers, body, _),) = front.seen
     assert base64.b64decode(headers["Content-MD5"]) == hashlib.md5(body).digest()
     assert store.snapshot("m") == {}

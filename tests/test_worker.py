@@ -13,7 +13,8 @@ from support.servers import eventually
 
 from mlflow_triton.errors import InvalidInput, LoadFailed, ModelFailed
 from mlflow_triton.layouts.pyfunc import runtime_files
-from mlflow_triton.runtime import CANNOT_BATCH, ROWS_INTERACT, supervisor
+from mlflow_triton.runtime import CANNOT_BATCH, ROWS_INTERACT
+from mlflow_triton.runtime.host import supervisor
 
 MOODY = """
 if model_input == "print":

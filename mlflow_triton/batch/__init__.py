@@ -20,7 +20,7 @@ from ..repositories.protocol import Busy
 from ..text import check_encoding, one_line
 from . import writers
 from .job import FileResult, Job, connections, score_file
-from .places import STATE_FOLDER, File, Place
+from .storage import STATE_FOLDER, File, Storage
 
 __all__ = ["Summary", "transform"]
 log = logging.getLogger(__name__)
@@ -105,7 +105,7 @@ def transform(name: str, input: Location, output: Location, *, engine: str = "lo
     return Summary(sorted(results, key=lambda result: result.path), time.monotonic() - started)
 
 
-def _inputs(job: Job, source: Place, destination: Place) -> list[File]:
+def _inputs(job: Job, source: Storage, destination: Storage) -> list[File]:
     found, files, left_out = source.files(), [], []
     nested = destination.address().startswith(f"{source.address()}/")
     for file in found:

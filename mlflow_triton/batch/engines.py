@@ -15,8 +15,8 @@ from ..errors import InvalidState, translated
 from ..files import columns, parquet
 from . import tables
 from .job import FileResult, Job, score_file
-from .places import File
-from .scoring import patiently
+from .scoring import with_retries
+from .storage import File
 
 
 @functools.lru_cache(maxsize=16)
@@ -48,7 +48,7 @@ class BatchScorer:
         places, _ = columns.match(wanted, list(names or own), ())
         data = wanted.shaped(parquet.to_frame([arrays[place] for place in places], list(places.values())))
         client = _client(self._target, os.getpid())
-        result = patiently(lambda: client.predict(self._name, data, params=self._params))
+        result = with_retries(lambda: client.predict(self._name, data, params=self._params))
         table = tables.from_answer(tables.answer_of(result), len(arrays[0]))
         try:
             table = (

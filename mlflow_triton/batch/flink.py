@@ -16,7 +16,7 @@ from pyflink.table.udf import udf
 
 from . import engines, tables
 from .job import FileResult, Job
-from .places import File
+from .storage import File
 
 
 class _Score(ScalarFunction):

@@ -19,13 +19,14 @@ import pydantic
 from ..deployments import TritonPlugin
 from ..errors import InvalidInput, translated
 from ..files import readers
-from ..files.pieces import Piece, Reading, Rows, skipped_empty_lines
-from ..runtime import BadInput
+from ..files.chunks import Chunk, ReadOptions, Rows, skipped_empty_lines
+from ..runtime import DataError
+from ..schema import ModelKind
 from ..text import warn_about
 from . import writers
-from .places import STATE_FOLDER, File, Place, open_place
 from .releases import Replicas, digest
-from .scoring import Health, ScoreAgain, Scored, Scorer, patiently
+from .scoring import Health, ScoreAgain, Scored, Scorer, with_retries
+from .storage import STATE_FOLDER, File, Storage, open_storage
 
 STATE_VERSION = 1
 WHOLE_FILE_BYTES = 1 << 30
@@ -90,11 +91,13 @@ class FileResult:
 
 
 @functools.lru_cache(maxsize=8)
-def _connections(target: str, source: str, output: str, process: int, run: str) -> tuple[TritonPlugin, Place, Place]:
-    return TritonPlugin(target), open_place(source, is_input=True), open_place(output)
+def _connections(
+    target: str, source: str, output: str, process: int, run: str
+) -> tuple[TritonPlugin, Storage, Storage]:
+    return TritonPlugin(target), open_storage(source, is_input=True), open_storage(output)
 
 
-def connections(job: Job, run: str) -> tuple[TritonPlugin, Place, Place]:
+def connections(job: Job, run: str) -> tuple[TritonPlugin, Storage, Storage]:
     """One client and one pair of places for each run in each process."""
     return _connections(job.target, job.input, job.output, os.getpid(), run)
 
@@ -113,7 +116,7 @@ def score_file(job: Job, run: str, file: File, concurrency: int, advance: Callab
     state_path, out_path = f"{STATE_FOLDER}/{file.path}.json", f"{file.path}.out"
     before = _stored(output, state_path)
     is_finished = state.items() <= before.items() and before.get("size") == output.size(out_path)
-    if is_finished and before.get("releases") == [patiently(replicas.live_release)]:
+    if is_finished and before.get("releases") == [with_retries(replicas.live_release)]:
         advance(file.size)
         return FileResult(file.path, before["rows"], before["rejected"], before["releases"], skipped=True)
     try:
@@ -127,16 +130,16 @@ def score_file(job: Job, run: str, file: File, concurrency: int, advance: Callab
             size = writer.tell()
             if before:  # it must not vouch for the new output if we are killed next
                 output.remove(state_path)
-    except BadInput as error:
+    except DataError as error:
         raise InvalidInput(f"{source.address(file.path)}: {error}") from error
-    result.releases = result.releases or [patiently(replicas.live_release)]
+    result.releases = result.releases or [with_retries(replicas.live_release)]
     with output.writing(state_path) as writer:
         done = {"releases": result.releases, "rows": result.rows, "rejected": result.rejected, "size": size}
         writer.write(json.dumps({**state, **done}).encode())
     return result
 
 
-def _stored(output: Place, path: str) -> dict[str, Any]:
+def _stored(output: Storage, path: str) -> dict[str, Any]:
     if output.size(path) is not None:
         with output.reading(path) as file, contextlib.suppress(ValueError, TypeError):
             return dict(json.loads(file.read(1 << 20)))
@@ -156,15 +159,17 @@ def _score(
     kind, result = job.kind_of(file.path) or "", FileResult(file.path, 0, 0, [])
     reader.seek(0)
     if job.split == "none" and len(readers.unzipped(reader).read(job.max_bytes + 1)) > job.max_bytes:
-        raise BadInput(
+        raise DataError(
             f"With --split none it is one record, and larger than {job.max_payload_mb:g} MB. Raise --max-payload-mb."
         )
-    model = patiently(lambda: client.describe(job.name))
-    one_at_a_time = model.kind != "pyfunc" and any(each.shape[0] == 1 for each in model.inputs.values())
+    model = with_retries(lambda: client.describe(job.name))
+    one_at_a_time = model.model_kind is not ModelKind.PYFUNC and any(
+        each.shape[0] == 1 for each in model.inputs.values()
+    )
     single = job.split != "none" and (job.strategy == "single" or (job.strategy is None and one_at_a_time))
     options = {"params": job.params, "top_k": job.top_k}
     scorer = Scorer(*_watchers(client, job.name), model, job.scaling, options, single, job.on_error == "skip")
-    reading = Reading(
+    reading = ReadOptions(
         model,
         WHOLE_FILE_BYTES if job.split == "none" and kind == "parquet" else job.max_bytes,
         job.keep,
@@ -172,7 +177,7 @@ def _score(
         job.date_format,
         job.scaling,
         job.encoding,
-        max_records=sys.maxsize if job.split == "none" else Reading.max_records,
+        max_records=sys.maxsize if job.split == "none" else ReadOptions.max_records,
         warn=result.warnings.append,
         model_takes=scorer.takes,
     )
@@ -186,7 +191,7 @@ def _score(
             for row, reason in sorted(found.bad.items()):
                 place, record = found.locate(row)
                 if not scorer.skip:
-                    raise BadInput(f"At {place}: {reason} To go on without such records, use --on-error skip.")
+                    raise DataError(f"At {place}: {reason} To go on without such records, use --on-error skip.")
                 rejects = rejects or stack.enter_context(output.writing(rejects_path))
                 rejects.write(f"{json.dumps({'at': place, 'reason': reason, 'record': record})}\n".encode())
             writer.header = found.dialect is None or found.dialect.has_header
@@ -213,23 +218,23 @@ def _score(
     return result
 
 
-def _try_other_files(job: Job, source: Place, file: File, reading: Reading, scorer: Scorer) -> None:
+def _try_other_files(job: Job, source: Storage, file: File, reading: ReadOptions, scorer: Scorer) -> None:
     """If the model answers another file's first record, this file's records are at fault and not the model."""
     quiet = dataclasses.replace(reading, warn=lambda message: None)
     others = [each for each in source.files() if each != file and STATE_FOLDER not in each.path.split("/")]
     kinds = {each: kind for each in others if (kind := job.kind_of(each.path))}
     for other in sorted(kinds, key=lambda each: each.size)[:OTHER_FILES_TRIED]:
-        with source.reading(other.path) as reader, contextlib.suppress(BadInput):
+        with source.reading(other.path) as reader, contextlib.suppress(DataError):
             for piece in itertools.islice(readers.pieces(reader, kinds[other], quiet), 1):
                 found = piece()
                 if found.count > len(found.bad) and scorer.takes(found.data):
                     return
 
 
-def _in_order(pieces: Iterator[Piece], scorer: Scorer, concurrency: int) -> Iterator[tuple[Rows, Scored]]:
+def _in_order(pieces: Iterator[Chunk], scorer: Scorer, concurrency: int) -> Iterator[tuple[Rows, Scored]]:
     """Parse and score side by side, holding only a few pieces at a time."""
 
-    def work(piece: Piece) -> tuple[Rows, Scored]:
+    def work(piece: Chunk) -> tuple[Rows, Scored]:
         found = piece()
         scored, found.data = scorer(found), None
         return found, scored

@@ -10,11 +10,10 @@ from typing import Any, NamedTuple, TypeVar
 
 from mlflow.exceptions import MlflowException
 
-from .. import model_config
 from ..deployments import TritonPlugin
 from ..errors import InvalidState
 from ..inference.predictor import Predictor
-from ..transports import Server
+from ..layouts import model_config
 
 T = TypeVar("T")
 
@@ -38,7 +37,7 @@ class Replicas:
         self._client, self._name = client, name
         server = client.server()
         self._each = {
-            replica.address: Predictor(Server([replica.address]), name)
+            replica.address: Predictor(server.only(replica), name)
             for replica in (server.replicas if server.has_replicas else ())
         }
 

@@ -14,12 +14,13 @@ import pyarrow as pa
 
 from ..errors import InvalidInput, ModelFailed, NotFound, Unavailable
 from ..files import readers
-from ..files.pieces import Rows
+from ..files.chunks import Rows
 from ..files.recordio import Images
 from ..inference import images, results
 from ..inference.predictor import Predictor
 from ..inference.spec import ModelSpec
-from ..runtime import BadInput, rows
+from ..runtime import DataError, rows
+from ..schema import ModelKind
 from . import tables
 from .releases import Replicas
 
@@ -35,7 +36,7 @@ class ScoreAgain(Exception):
     """Records were rejected before the model had answered anything. Now it has, so they get another try."""
 
 
-def patiently(call: Callable[[], T], wait_s: float = WAIT_FOR_SERVER_S) -> T:
+def with_retries(call: Callable[[], T], wait_s: float = WAIT_FOR_SERVER_S) -> T:
     """For a model that has been seen, so its absence means a restart."""
     deadline = None
     while True:
@@ -87,7 +88,7 @@ class Scorer:
         step = _SINGLES_PER_CHECK if self.single else max(count, 1)
         for start in range(0, count, step):
             work = functools.partial(self._score_span, found.data, len(good), start, min(start + step, count))
-            (scored, refused), release = patiently(functools.partial(self.replicas.on_one_release, work))
+            (scored, refused), release = with_retries(functools.partial(self.replicas.on_one_release, work))
             parts += scored
             releases.append(release)
             found.bad.update({int(good[row]): reason for row, reason in refused.items()})
@@ -104,7 +105,7 @@ class Scorer:
     def takes(self, data: Any) -> bool:
         """Whether the model answers the first record."""
         work = functools.partial(self._score_span, data, rows.count(data) or 1, 0, 1)
-        (_, refused), _ = patiently(lambda: self.replicas.on_one_release(work))
+        (_, refused), _ = with_retries(lambda: self.replicas.on_one_release(work))
         return not refused
 
     @property
@@ -134,7 +135,7 @@ class Scorer:
                 answer = self._answer(part, predictor) if stop - start > 1 else self._answer_one(part, predictor)
             except _Outage as outage:
                 raise ModelFailed(str(outage)) from outage.__cause__
-            except (BadInput, InvalidInput, ModelFailed) as error:
+            except (DataError, InvalidInput, ModelFailed) as error:
                 if stop - start > 1:
                     spans += [((start + stop) // 2, stop), (start, (start + stop) // 2)]
                 else:
@@ -162,7 +163,9 @@ class Scorer:
                 raise _Outage(_outage("now fails on an input that it has answered", error)) from error
         elif self._answers_example(predictor):
             self.health.witness = self._example
-        elif isinstance(failure, ModelFailed) or self.model.kind == "pyfunc":  # its own code can refuse any input
+        elif (
+            isinstance(failure, ModelFailed) or self.model.model_kind is ModelKind.PYFUNC
+        ):  # its own code can refuse any input
             self._unproven = failure
             self.health.unproven_failures += 1
             if self.health.unproven_failures >= MAX_UNPROVEN_FAILURES:
@@ -170,7 +173,7 @@ class Scorer:
 
     def _answers_example(self, predictor: Predictor) -> bool:
         try:
-            return self.model.kind == "pyfunc" and self._example(predictor) is not None
+            return self.model.model_kind is ModelKind.PYFUNC and self._example(predictor) is not None
         except (InvalidInput, ModelFailed):  # no proof of an outage: MLflow stores some examples with a loss
             return False
 
@@ -184,7 +187,7 @@ class Scorer:
         if not isinstance(data, Images):
             return tables.answer_of(predictor.predict(readers.model_input(data, self.model), **self.options))
         answer = images.predict_batch(predictor, images.format_of(self.model, self.scaling), data, **self.options)
-        return tables.decoded(answer) if self.model.kind in (None, "onnx") else answer
+        return tables.decoded(answer) if not self.model.model_kind.is_pyfunc else answer
 
 
 class _Outage(Exception):

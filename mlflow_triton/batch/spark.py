@@ -15,7 +15,7 @@ from pyspark.sql.pandas.types import from_arrow_type, to_arrow_type
 
 from . import engines, tables
 from .job import FileResult, Job
-from .places import File
+from .storage import File
 
 MAX_TASKS = 1000
 

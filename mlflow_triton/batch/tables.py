@@ -12,7 +12,7 @@ from ..errors import InvalidState
 from ..inference.predictor import Predictor
 from ..inference.results import dumps, jsonable
 from ..runtime import rows
-from ..transports.tensors import DTYPES
+from ..schema import DTYPES, ModelKind
 
 PREDICTION = "prediction"
 _COLUMN_TYPES = {
@@ -110,11 +110,11 @@ def join(tables: list[pa.Table]) -> pa.Table:
 def result_schema(predictor: Predictor, params: dict[str, Any] | None) -> pa.Schema:
     """The columns of `from_answer`, before any data is seen."""
     model = predictor.describe()
-    if model.kind == "pyfunc":  # its answer to its own example is surer than its signature
+    if model.model_kind is ModelKind.PYFUNC:  # its answer to its own example is surer than its signature
         answer = predictor.ask_worker({"example": True, "params": params})["predictions"]["answer"]
         if rows.count(answer):
             return from_answer(answer, rows.count(answer) or 0).schema
-    if model.kind in (None, "onnx"):
+    if not model.model_kind.is_pyfunc:
         outputs = [(each.name, DTYPES[each.datatype], each.shape) for each in model.outputs.values()]
         return pa.schema([(name, _tensor_type(dtype, shape)) for name, dtype, shape in outputs])
     fields = []

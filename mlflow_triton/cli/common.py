@@ -10,7 +10,7 @@ import click
 
 from ..inference.images import SCALINGS
 from ..inference.results import dumps
-from ..runtime import BadInput
+from ..runtime import DataError
 from ..text import check_encoding, one_line
 
 target_option = click.option(
@@ -29,7 +29,7 @@ def _json_object(context: click.Context, parameter: click.Parameter, text: str |
 def _encoding(context: click.Context, parameter: click.Parameter, name: str | None) -> str | None:
     try:
         return name and check_encoding(name)
-    except BadInput as error:
+    except DataError as error:
         raise click.BadParameter(str(error)) from error
 
 

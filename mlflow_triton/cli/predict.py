@@ -11,9 +11,9 @@ import click
 from ..deployments import TritonPlugin
 from ..errors import InvalidInput, ModelFailed, translated
 from ..files import readers
-from ..files.pieces import Reading
+from ..files.chunks import ReadOptions
 from ..inference import results
-from ..runtime import BadInput
+from ..runtime import DataError
 from ..text import warn_about
 from .common import json_option, reading_options, target_option
 
@@ -70,7 +70,7 @@ def predict(
         return True
 
     for path in () if pictures else files:
-        reading = Reading(
+        reading = ReadOptions(
             model,
             PIECE_BYTES,
             header=header,
@@ -84,6 +84,6 @@ def predict(
             lines.append(
                 client.predict(name, data, params={**(own or {}), **(params or {})} or None, **options).to_json()
             )
-        except (BadInput, InvalidInput) as error:
+        except (DataError, InvalidInput) as error:
             raise InvalidInput(f"{path}: {error}") from error
     click.echo("\n".join(lines), output)

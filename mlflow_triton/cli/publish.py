@@ -10,8 +10,9 @@ from typing import Any
 import click
 import mlflow
 
-from .. import flavor, saved_models, sources, tf_serving
+from .. import flavor, sources
 from ..errors import InvalidInput, translated
+from ..layouts import saved_models, tf_serving
 from ..text import one_line
 
 _EXISTING = click.Path(exists=True, path_type=Path)

@@ -37,7 +37,7 @@ def run(repository: str, port: int, host: str, triton_flags: tuple[str, ...]) ->
     if repository.startswith("s3://"):
         from ..repositories.s3 import S3Repository
 
-        S3Repository(repository).keep_root()
+        S3Repository(repository, settings.Settings()).keep_root()
     else:
         folder = Path(repository).expanduser().absolute()
         folder.mkdir(parents=True, exist_ok=True)

@@ -18,7 +18,8 @@ import uv
 
 from .. import settings
 from ..errors import InvalidState
-from ..runtime import environments, interpreters
+from ..runtime import environments
+from ..runtime.environments import interpreters
 
 log = logging.getLogger(__name__)
 

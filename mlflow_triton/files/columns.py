@@ -12,8 +12,8 @@ from typing import Any
 import pandas as pd
 
 from ..inference.spec import ModelSpec
-from ..runtime import BadInput
-from ..transports.tensors import DTYPES
+from ..runtime import DataError
+from ..schema import DTYPES, ModelKind
 
 _KINDS = {
     "boolean": "bool",
@@ -66,7 +66,11 @@ class Columns:
 
 def of(model: ModelSpec) -> Columns:
     signature = model.signature.get("inputs", [])
-    if signature and signature[0]["type"] != "tensor" and (model.kind != "onnx" or "name" in signature[0]):
+    if (
+        signature
+        and signature[0]["type"] != "tensor"
+        and (model.model_kind is not ModelKind.ONNX or "name" in signature[0])
+    ):
         return Columns(
             tuple(
                 Column(each.get("name"), _KINDS.get(each["type"], "json"), each.get("required", True))
@@ -74,7 +78,7 @@ def of(model: ModelSpec) -> Columns:
             )
         )
     tensors: list[tuple[Any, ...]]
-    if model.kind in (None, "onnx"):
+    if not model.model_kind.is_pyfunc:
         tensors = [
             (each.name, DTYPES[each.datatype].name, each.shape, not each.optional) for each in model.inputs.values()
         ]
@@ -128,7 +132,7 @@ def places_of(name: object, header: Sequence[object]) -> list[int]:
 def find(name: object, header: Sequence[object]) -> int | None:
     places = places_of(name, header)
     if len(places) > 1:
-        raise BadInput(f"The column {name!r} is there twice: {[header[place] for place in places]}.")
+        raise DataError(f"The column {name!r} is there twice: {[header[place] for place in places]}.")
     return places[0] if places else None
 
 
@@ -138,7 +142,7 @@ def match(columns: Columns, header: Sequence[object], keep: Sequence[str]) -> tu
     for name in keep:
         place = find(name, header)
         if place is None:
-            raise BadInput(f"There is no column {name!r} to keep. The columns are {list(header)}.")
+            raise DataError(f"There is no column {name!r} to keep. The columns are {list(header)}.")
         kept[name] = place
     if columns.named:
         places = {column: find(column.name, header) for column in columns.each}
@@ -147,7 +151,7 @@ def match(columns: Columns, header: Sequence[object], keep: Sequence[str]) -> tu
         if not missing and len(found) == sum(place is not None for place in places.values()):
             return found, kept
         if len(columns.each) > 1 or len(header) - len(kept) != 1:
-            raise BadInput(
+            raise DataError(
                 f"The model needs the columns {missing or [each.name for each in columns.each]}, "
                 f"but the file has {list(header)}."
             )
@@ -155,7 +159,7 @@ def match(columns: Columns, header: Sequence[object], keep: Sequence[str]) -> tu
     if len(free) > len(columns.each) > 0:  # pandas' index, or a delimiter at the end of each line
         free = [place for place in free if not re.fullmatch(r"\s*|Unnamed: \d+", str(header[place]))]
     if columns.each and len(free) != len(columns.each):
-        raise BadInput(
+        raise DataError(
             f"The model takes {len(columns.each)} columns by position, but the file has {len(free)}. Name any "
             "others with --keep."
         )

@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 import pandas as pd
 
-from ..runtime import BadInput
+from ..runtime import DataError
 
 _DAY_OR_MONTH_FIRST = re.compile(r"([0-9]{1,2})([/.-])([0-9]{1,2})\2([0-9]{2,4})\b(.*)")
 _YEAR_FIRST = re.compile(r"[0-9]{4}([/.-])[0-9]{1,2}\1[0-9]{1,2}\b.*|[0-9]{8}(T.*)?")
@@ -23,7 +23,7 @@ Order = Callable[[object, re.Match[str]], bool | None]
 """Whether the day is first in a column, asked with one of its dates. None if the column does not show it."""
 
 
-class MixedOrder(BadInput):
+class MixedOrder(DataError):
     """The fault of a whole column, so no record can be skipped for it."""
 
 
@@ -37,7 +37,7 @@ class FileOrder:
     def __call__(self, column: object, date: re.Match[str]) -> bool | None:
         with self._lock:
             if not self._has_read:
-                with contextlib.suppress(BadInput):  # the reading proper will come to it
+                with contextlib.suppress(DataError):  # the reading proper will come to it
                     self._read_file(self._note)
                 self._has_read = True
         proofs = self._proofs.get(column, {})

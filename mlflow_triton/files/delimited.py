@@ -14,17 +14,17 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.csv
 
-from ..runtime import BadInput
+from ..runtime import DataError
 from ..text import SAMPLE_BYTES
 from . import cells, columns, dates, dialects, lines
+from .chunks import Chunk, ReadOptions, Rows
 from .dialects import Dialect
-from .pieces import Piece, Reading, Rows
 
 _MISSING = sorted({form for word in cells.MISSING for form in (word, word.upper(), word.title())} | {"NaN"})
 MAX_EMPTY_BYTES = 64 << 20
 
 
-def pieces(file: BinaryIO, reading: Reading, delimiter: str = ",") -> Iterator[Piece]:
+def pieces(file: BinaryIO, reading: ReadOptions, delimiter: str = ",") -> Iterator[Chunk]:
     source, wanted = lines.chunks(file, reading), columns.of(reading.model)
     start = next(source, b"")
     while start.count(b"\n") < 3 and len(start) <= reading.max_bytes and (more := next(source, b"")):
@@ -61,7 +61,7 @@ def _with_empty_end_apart(blocks: Iterator[lines.Block], dialect: Dialect) -> It
         if block[end:].strip(b"\n"):
             waiting.append((line + block.count(b"\n", 0, end), block[end:]))
         if sum(len(each) for _, each in waiting) > MAX_EMPTY_BYTES:
-            raise BadInput(f"From line {waiting[0][0]}, over {MAX_EMPTY_BYTES >> 20} MB of lines have no values.")
+            raise DataError(f"From line {waiting[0][0]}, over {MAX_EMPTY_BYTES >> 20} MB of lines have no values.")
         is_first = False
     yield from ((*each, True) for each in waiting)
 
@@ -86,7 +86,7 @@ def _check_quotes(block: bytes, line: int, delimiter: str) -> None:
         if not cell[1] or (block[end : end + 1] not in cell_ends and b"\n" in cell[0]):
             line += block.count(b"\n", 0, cell.start())
             how = "closes in the middle of a cell on a later line" if cell[1] else "never closes"
-            raise BadInput(f"The quote that opens at line {line} {how}.")
+            raise DataError(f"The quote that opens at line {line} {how}.")
 
 
 def _last_record_end(block: bytes, delimiter: str) -> int:

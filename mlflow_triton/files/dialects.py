@@ -11,10 +11,10 @@ import itertools
 import re
 from collections.abc import Iterator
 
-from ..runtime import BadInput
+from ..runtime import DataError
 from . import cells, columns
+from .chunks import ReadOptions
 from .columns import Column, Columns
-from .pieces import Reading
 
 MAX_TITLE_ROWS = 50
 SAMPLE_ROWS = 1000
@@ -47,7 +47,7 @@ def records(text: str, delimiter: str, spaced: bool = False, first_line: int = 1
             last = reader.line_num
     except csv.Error as error:
         line = first_line + reader.line_num - 1
-        raise BadInput(f"Line {line} has a carriage return outside quotes, or a NUL. Quote such cells.") from error
+        raise DataError(f"Line {line} has a carriage return outside quotes, or a NUL. Quote such cells.") from error
 
 
 def is_empty(row: list[str]) -> bool:
@@ -97,7 +97,7 @@ def _is_value(text: str) -> bool:
     return bool(re.match(r"\s*[+-]?[0-9][0-9.,/: T-]*$", text))
 
 
-def detect(sample: str, wanted: Columns, reading: Reading, preferred: str) -> Dialect | None:
+def detect(sample: str, wanted: Columns, reading: ReadOptions, preferred: str) -> Dialect | None:
     """None if the file has no records."""
     readings = {each: _filled(sample, each) for each in dict.fromkeys([preferred, ",", ";", "\t", "|"])}
     if not all(readings.values()):
@@ -143,7 +143,7 @@ def detect(sample: str, wanted: Columns, reading: Reading, preferred: str) -> Di
     return Dialect(delimiter, skipped_lines, has_header, len(row), places, kept, style, spaced)
 
 
-def _first_row(rows: list[Record], wanted: Columns, reading: Reading, sample: str) -> tuple[int, bool]:
+def _first_row(rows: list[Record], wanted: Columns, reading: ReadOptions, sample: str) -> tuple[int, bool]:
     """Which row comes after the title, and whether it is a header."""
     top = [row for *_, row in rows[:MAX_TITLE_ROWS]]
     names = [_names_in(row, wanted) for row in top]
@@ -177,11 +177,11 @@ def _first_row(rows: list[Record], wanted: Columns, reading: Reading, sample: st
     if kinds <= {"text", "binary", "json"} and not any(columns.find(name, row) is not None for name in reading.keep):
         if row[0].lstrip().startswith(("[", "{")):
             return position, False
-        raise BadInput(f"Its first row, {row[:5]}, could be a header or data. Say which with --header or --no-header.")
+        raise DataError(f"Its first row, {row[:5]}, could be a header or data. Say which with --header or --no-header.")
     return position, not any(_is_value(cell) for cell in row if cell.strip())
 
 
-def _named_header(rows: list[Record], position: int, wanted: Columns, reading: Reading, sample: str) -> int:
+def _named_header(rows: list[Record], position: int, wanted: Columns, reading: ReadOptions, sample: str) -> int:
     """The row at `position` names the model's columns. Below rows that could be records, it may be one itself."""
     line, _, header = rows[position]
     places = {place: each for each in wanted.each if (place := columns.find(each.name, header)) is not None}
@@ -199,7 +199,7 @@ def _named_header(rows: list[Record], position: int, wanted: Columns, reading: R
     if are_labels or are_comments or (follows_gap and (is_spelt_so or len(places) > 1)):
         reading.warn(f"The header is on line {line}, so the lines above it were skipped as a title.")
         return position
-    raise BadInput(
+    raise DataError(
         f"Line {line}, {header[:5]}, could be the header, but the lines above it could be records. If they are a "
         "title, remove them. If not, put the model's column names in the first line, or give --no-header."
     )

@@ -11,18 +11,18 @@ from typing import Any, BinaryIO
 
 import pyarrow as pa
 
-from ..inference import documents
-from ..runtime import BadInput, rows
+from ..inference import json_requests
+from ..runtime import DataError, rows
 from . import cells, columns, dates
+from .chunks import SMALL_TEXT_BYTES, Chunk, ReadOptions, Rows, check_unpacked, too_large
 from .lines import blocks, chunks, last_line_end
-from .pieces import SMALL_TEXT_BYTES, Piece, Reading, Rows, check_unpacked, too_large
 
 _SPACE = re.compile(r"\s*")
 Record = tuple[int, str]
 """Its line and its text."""
 
 
-def lines(file: BinaryIO, reading: Reading) -> Iterator[Piece]:
+def lines(file: BinaryIO, reading: ReadOptions) -> Iterator[Chunk]:
     def parse(line: int, block: bytes) -> Rows:
         numbered = enumerate(block.decode().split("\n"), line)
         return from_records([(f"line {number}", each) for number, each in numbered if each.strip()], reading)
@@ -31,7 +31,7 @@ def lines(file: BinaryIO, reading: Reading) -> Iterator[Piece]:
         yield functools.partial(parse, line, block)
 
 
-def document(file: BinaryIO, reading: Reading) -> Iterator[Piece]:
+def document(file: BinaryIO, reading: ReadOptions) -> Iterator[Chunk]:
     """A list streams. Any other document, such as {"inputs": ...}, is read whole."""
     source = (data.decode() for data in chunks(file, reading))
     start = next(source, "")
@@ -42,18 +42,18 @@ def document(file: BinaryIO, reading: Reading) -> Iterator[Piece]:
         yield from _whole(content, reading)
 
 
-def whole_text(source: Iterable[str], reading: Reading) -> str:
+def whole_text(source: Iterable[str], reading: ReadOptions) -> str:
     parts, size = [], 0
     for part in source:
         parts.append(part)
         size += len(part)
         check_unpacked(size, reading.packed_bytes or size, SMALL_TEXT_BYTES)
-        if size > documents.MAX_FILE_BYTES:
-            raise BadInput("It has to be read whole, and it is too large for that. Use JSON Lines.")
+        if size > json_requests.MAX_FILE_BYTES:
+            raise DataError("It has to be read whole, and it is too large for that. Use JSON Lines.")
     return "".join(parts)
 
 
-def _in_pieces(records: Iterable[tuple[str, str]], reading: Reading) -> Iterator[Piece]:
+def _in_pieces(records: Iterable[tuple[str, str]], reading: ReadOptions) -> Iterator[Chunk]:
     group: list[tuple[str, str]] = []
     size = 0
     for place, record in records:
@@ -87,22 +87,24 @@ def _items(held: str, source: Iterator[str], max_bytes: int) -> Iterator[Record]
             line += held.count("\n", position, start)
             if len(held) - start > max_bytes and getattr(error, "pos", len(held)) > start + max_bytes // 2:
                 raise too_large(f"line {line}", max_bytes) from error
-            raise BadInput(f"The record at line {line} is not valid JSON: {getattr(error, 'msg', error)}.") from error
+            raise DataError(f"The record at line {line} is not valid JSON: {getattr(error, 'msg', error)}.") from error
         if end > start:
             yield line + held.count("\n", position, start), held[start:end]
         line += held.count("\n", position, after)
         position, first = after + 1, False
         if held[after] == "]":
             if held[position:].strip() or any(map(str.strip, source)):
-                raise BadInput(f"More follows the list that ends at line {line}. For JSON Lines, name the file .jsonl.")
+                raise DataError(
+                    f"More follows the list that ends at line {line}. For JSON Lines, name the file .jsonl."
+                )
             return
 
 
-def _whole(content: str, reading: Reading) -> Iterator[Piece]:
+def _whole(content: str, reading: ReadOptions) -> Iterator[Chunk]:
     try:
         loaded = json.loads(content)
     except (ValueError, RecursionError) as error:
-        raise BadInput(f"It is not valid JSON: {error}. For JSON Lines, name the file .jsonl.") from error
+        raise DataError(f"It is not valid JSON: {error}. For JSON Lines, name the file .jsonl.") from error
     listed = [
         loaded[key] for key in ("dataframe_records", "instances") if isinstance(loaded, dict) and list(loaded) == [key]
     ]
@@ -110,13 +112,13 @@ def _whole(content: str, reading: Reading) -> Iterator[Piece]:
         records = ((f"record {number}", json.dumps(each)) for number, each in enumerate(listed[0], 1))
         yield from _in_pieces(records, reading)
         return
-    data, params = documents.interpret(loaded, reading.model)
+    data, params = json_requests.interpret(loaded, reading.model)
     if params or reading.keep:
-        raise BadInput("--keep needs a list of records, and params are given with --params.")
+        raise DataError("--keep needs a list of records, and params are given with --params.")
     yield lambda: Rows(rows.count(data) or 1, data, lambda row: (f"record {row + 1}", ""))
 
 
-def from_records(records: list[tuple[str, str]], reading: Reading) -> Rows:
+def from_records(records: list[tuple[str, str]], reading: ReadOptions) -> Rows:
     """`records` are the place and the JSON text of each."""
     wanted, style = columns.of(reading.model), cells.Style(False, reading.date_format, reading.date_order)
     matched = functools.cache(lambda keys: columns.match(wanted, keys, reading.keep))
@@ -130,7 +132,7 @@ def from_records(records: list[tuple[str, str]], reading: Reading) -> Rows:
                 ids = {name: value[key] for name in reading.keep for key in value if columns.find(name, [key]) == 0}
                 value = _features(value, wanted, matched, style, reading)
             elif reading.keep:
-                raise BadInput("--keep needs records with named fields.")
+                raise DataError("--keep needs records with named fields.")
             good.append(value)
         except dates.MixedOrder:
             raise
@@ -149,7 +151,7 @@ class Records(list[Any]):
 
 
 def _features(
-    record: dict[str, Any], wanted: columns.Columns, matched: Any, style: cells.Style, reading: Reading
+    record: dict[str, Any], wanted: columns.Columns, matched: Any, style: cells.Style, reading: ReadOptions
 ) -> Any:
     if wanted.matrix and wanted.key in record:
         return {wanted.key: record[wanted.key]}
@@ -164,7 +166,7 @@ def _features(
             except dates.MixedOrder:
                 raise
             except ValueError as error:
-                raise BadInput(f"The field {list(record)[place]!r} holds {value[:80]!r}: {error}.") from error
+                raise DataError(f"The field {list(record)[place]!r} holds {value[:80]!r}: {error}.") from error
         features[position if column.name is None else column.name] = value
     if wanted.named:
         return features

@@ -8,13 +8,13 @@ from typing import BinaryIO
 import numpy as np
 
 from .. import text
-from .pieces import Reading, too_large
+from .chunks import ReadOptions, too_large
 
 Block = tuple[int, bytes]
 """Whole records, after the number of their first line."""
 
 
-def chunks(file: BinaryIO, reading: Reading) -> Iterator[bytes]:
+def chunks(file: BinaryIO, reading: ReadOptions) -> Iterator[bytes]:
     """The file as UTF-8 with "\\n" line ends."""
     held, lone_returns = b"", None
     remedy = "name its encoding with --encoding, or save it as UTF-8"
@@ -33,7 +33,7 @@ def chunks(file: BinaryIO, reading: Reading) -> Iterator[bytes]:
 
 
 def blocks(
-    source: Iterator[bytes], reading: Reading, last_end: Callable[[bytes], int], line: int = 1
+    source: Iterator[bytes], reading: ReadOptions, last_end: Callable[[bytes], int], line: int = 1
 ) -> Iterator[Block]:
     """`last_end` finds where the last whole record of some bytes ends."""
     held = b""

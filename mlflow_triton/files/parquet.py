@@ -14,15 +14,15 @@ import pyarrow.compute as pc
 import pyarrow.parquet
 
 from ..inference.results import dumps, jsonable
-from ..runtime import BadInput
+from ..runtime import DataError
 from . import columns
-from .pieces import MAX_RATIO, SMALL_ARRAY_BYTES, Piece, Reading, Rows
+from .chunks import MAX_RATIO, SMALL_ARRAY_BYTES, Chunk, ReadOptions, Rows
 
 MAX_LIST_RATIO = 1000
 _CAUTIOUS_ROWS = 64
 
 
-def pieces(file: BinaryIO, reading: Reading) -> Iterator[Piece]:
+def pieces(file: BinaryIO, reading: ReadOptions) -> Iterator[Chunk]:
     try:
         parquet, wanted = (
             pyarrow.parquet.ParquetFile(file, buffer_size=1 << 18, pre_buffer=False),
@@ -43,7 +43,7 @@ def pieces(file: BinaryIO, reading: Reading) -> Iterator[Piece]:
             yield functools.partial(_rows, table, size, first, used, keep, wanted)
             first += len(table)
     except (pa.ArrowException, OSError) as error:
-        raise BadInput(f"It is not a readable Parquet file: {error}") from error
+        raise DataError(f"It is not a readable Parquet file: {error}") from error
 
 
 def _tables(file: BinaryIO, parquet: Any, names: list[str], max_bytes: int) -> Iterator[tuple[pa.Table, int]]:
@@ -77,7 +77,7 @@ def _row_bytes(file: BinaryIO, metadata: Any, group: int, names: list[str], max_
         width = max(8, metadata.schema.column(number).length or 0)
         is_huge = chunk.num_values * width > max(SMALL_ARRAY_BYTES, MAX_LIST_RATIO * chunk.total_compressed_size)
         if is_huge and chunk.num_values > stored.num_rows:  # one row may hold them all
-            raise BadInput(f"The lists in {path!r} unpack to over {MAX_LIST_RATIO:,} times their size.")
+            raise DataError(f"The lists in {path!r} unpack to over {MAX_LIST_RATIO:,} times their size.")
         if chunk.physical_type == "BYTE_ARRAY":
             is_dense = chunk.total_uncompressed_size > max(max_bytes, MAX_RATIO * chunk.total_compressed_size)
             if is_dense or any(each.startswith("DELTA") for each in chunk.encodings):

@@ -14,13 +14,13 @@ from typing import Any, BinaryIO, cast
 
 import numpy as np
 
-from ..inference import documents, images
+from ..inference import images, json_requests
 from ..inference.spec import ModelSpec
-from ..runtime import BadInput, rows
+from ..runtime import DataError, rows
 from . import dates, delimited, json_files, lines, parquet, recordio
-from .pieces import SMALL_ARRAY_BYTES, SMALL_TEXT_BYTES, Piece, Reading, check_unpacked, skipped_empty_lines
+from .chunks import SMALL_ARRAY_BYTES, SMALL_TEXT_BYTES, Chunk, ReadOptions, check_unpacked, skipped_empty_lines
 
-READERS: dict[str, Callable[[BinaryIO, Reading], Iterator[Piece]]] = {
+READERS: dict[str, Callable[[BinaryIO, ReadOptions], Iterator[Chunk]]] = {
     "csv": delimited.pieces,
     "tsv": functools.partial(delimited.pieces, delimiter="\t"),
     "jsonl": json_files.lines,
@@ -60,7 +60,7 @@ def format_named(content_type: str) -> str:
     aliases = {"tab-separated-values": "tsv", "plain": "csv", "image": "image"}
     found = "image" if kind == "image" else aliases.get(word) or _SUFFIXES.get(f".{word.lstrip('.')}")
     if found is None or found not in READERS:
-        raise BadInput(f"The content type {content_type!r} is none of {list(READERS)}.")
+        raise DataError(f"The content type {content_type!r} is none of {list(READERS)}.")
     return found
 
 
@@ -71,17 +71,17 @@ def unzipped(file: BinaryIO) -> BinaryIO:
 
 
 @contextlib.contextmanager
-def _opened(file: BinaryIO, reading: Reading) -> Iterator[tuple[BinaryIO, Reading]]:
+def _opened(file: BinaryIO, reading: ReadOptions) -> Iterator[tuple[BinaryIO, ReadOptions]]:
     size = file.seek(0, io.SEEK_END)
     file.seek(0)
     content = unzipped(file)
     try:
         yield content, reading if content is file else dataclasses.replace(reading, packed_bytes=size)
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise BadInput(f"Its gzip data is damaged or cut short: {error}") from error
+        raise DataError(f"Its gzip data is damaged or cut short: {error}") from error
 
 
-def pieces(file: BinaryIO, kind: str, reading: Reading) -> Iterator[Piece]:
+def pieces(file: BinaryIO, kind: str, reading: ReadOptions) -> Iterator[Chunk]:
     def read_for_dates(note: dates.Order) -> None:
         quiet = dataclasses.replace(reading, date_order=note, warn=lambda message: None)
         with open(file.name, "rb") as again, _opened(again, quiet) as opened:
@@ -95,28 +95,28 @@ def pieces(file: BinaryIO, kind: str, reading: Reading) -> Iterator[Piece]:
 def model_input(data: Any, model: ModelSpec) -> Any:
     if not isinstance(data, json_files.Records):
         return data
-    return documents.interpret(list(data), model)[0]
+    return json_requests.interpret(list(data), model)[0]
 
 
-def read_whole(path: Path, reading: Reading) -> tuple[Any, dict[str, Any] | None]:
+def read_whole(path: Path, reading: ReadOptions) -> tuple[Any, dict[str, Any] | None]:
     """A file's data, and its params if it has any."""
     kind = format_of(path.name) or "json"
-    if path.stat().st_size > documents.MAX_FILE_BYTES:
-        raise BadInput(f"It is larger than {documents.MAX_FILE_BYTES >> 30} GB. Use `mlflow-triton transform`.")
+    if path.stat().st_size > json_requests.MAX_FILE_BYTES:
+        raise DataError(f"It is larger than {json_requests.MAX_FILE_BYTES >> 30} GB. Use `mlflow-triton transform`.")
     with path.open("rb") as file:
         if kind in ("npy", "npz"):
             return _arrays(file, path.stat().st_size), None
         if kind == "json":
             with _opened(file, reading) as (content, own):
                 document = json_files.whole_text((data.decode() for data in lines.chunks(content, own)), own)
-            return documents.loads(document, reading.model)
+            return json_requests.loads(document, reading.model)
         _check_size(file, reading)
         parts: list[Any] = []
         empty_lines = size = 0
         for piece in pieces(file, kind, reading):
             found = piece()
             for row, reason in found.bad.items():
-                raise BadInput(f"At {found.locate(row)[0]}: {reason}")
+                raise DataError(f"At {found.locate(row)[0]}: {reason}")
             empty_lines += found.empty_lines
             size += found.unpacked_bytes
             check_unpacked(size, path.stat().st_size, SMALL_ARRAY_BYTES)
@@ -125,18 +125,18 @@ def read_whole(path: Path, reading: Reading) -> tuple[Any, dict[str, Any] | None
     if empty_lines:
         reading.warn(skipped_empty_lines(empty_lines))
     if not parts:
-        raise BadInput("It holds no records.")
+        raise DataError("It holds no records.")
     return parts[0] if len(parts) == 1 else rows.join(parts), None
 
 
-def _check_size(file: BinaryIO, reading: Reading) -> None:
+def _check_size(file: BinaryIO, reading: ReadOptions) -> None:
     """Unpacking alone is quick, so a gzip bomb is refused before any of it is parsed."""
     with _opened(file, reading) as (content, own):
         while own.packed_bytes and content.read(1 << 20):
             check_unpacked(content.tell(), own.packed_bytes, SMALL_TEXT_BYTES)
-            if content.tell() > documents.MAX_FILE_BYTES:
-                raise BadInput(
-                    f"It unpacks to over {documents.MAX_FILE_BYTES >> 30} GB. Use `mlflow-triton transform`."
+            if content.tell() > json_requests.MAX_FILE_BYTES:
+                raise DataError(
+                    f"It unpacks to over {json_requests.MAX_FILE_BYTES >> 30} GB. Use `mlflow-triton transform`."
                 )
 
 
@@ -146,11 +146,11 @@ def _arrays(file: BinaryIO, size: int) -> Any:
         if not isinstance(loaded, np.ndarray):
             unpacked = sum(member.file_size for member in loaded.zip.infolist())
             check_unpacked(unpacked, size, SMALL_ARRAY_BYTES)
-            if unpacked > documents.MAX_FILE_BYTES:
-                raise BadInput(f"It unpacks to over {documents.MAX_FILE_BYTES >> 30} GB.")
+            if unpacked > json_requests.MAX_FILE_BYTES:
+                raise DataError(f"It unpacks to over {json_requests.MAX_FILE_BYTES >> 30} GB.")
             loaded = loaded["arr_0"] if list(loaded) == ["arr_0"] else dict(loaded)
         return loaded
-    except BadInput:
+    except DataError:
         raise
     except Exception as error:
-        raise BadInput(f"It is not a NumPy file without pickles: {error}") from error
+        raise DataError(f"It is not a NumPy file without pickles: {error}") from error

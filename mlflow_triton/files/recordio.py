@@ -14,10 +14,10 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from ..inference import images
-from ..protobufs import message_class
-from ..runtime import BadInput
+from ..layouts.protobufs import message_class
+from ..runtime import DataError
 from . import json_files
-from .pieces import Piece, Reading, Rows, too_large
+from .chunks import Chunk, ReadOptions, Rows, too_large
 
 MAGIC = struct.pack("<I", 0xCED7230A)
 MAX_FEATURES = 1 << 24
@@ -47,7 +47,7 @@ def records(file: BinaryIO, max_bytes: int) -> Iterator[bytes]:
     number = 1
     while head := file.read(8):
         if len(head) < 8 or head[:4] != MAGIC:
-            raise BadInput(f"At record {number}, it is not RecordIO, or it is damaged.")
+            raise DataError(f"At record {number}, it is not RecordIO, or it is damaged.")
         flag, size = divmod(int.from_bytes(head[4:], "little"), 1 << 29)
         if size + sum(len(part) + 4 for part in parts) > max_bytes:
             raise too_large(f"record {number}", max_bytes)
@@ -58,10 +58,10 @@ def records(file: BinaryIO, max_bytes: int) -> Iterator[bytes]:
             yield MAGIC.join(parts)
             parts, number = [], number + 1
     if parts:
-        raise BadInput(f"It ends in the middle of record {number}.")
+        raise DataError(f"It ends in the middle of record {number}.")
 
 
-def pieces(file: BinaryIO, reading: Reading) -> Iterator[Piece]:
+def pieces(file: BinaryIO, reading: ReadOptions) -> Iterator[Chunk]:
     source = records(file, reading.max_bytes)
     first = next(source, None)
     if first is None:
@@ -81,7 +81,7 @@ def pieces(file: BinaryIO, reading: Reading) -> Iterator[Piece]:
     yield functools.partial(parse, group, reading)
 
 
-def image_file(file: BinaryIO, reading: Reading) -> Iterator[Piece]:
+def image_file(file: BinaryIO, reading: ReadOptions) -> Iterator[Chunk]:
     content = file.read(reading.max_bytes + 1)
     if len(content) > reading.max_bytes:
         raise too_large("record 1", reading.max_bytes)
@@ -95,17 +95,17 @@ def _image(payload: bytes) -> bytes | None:
     )
 
 
-def _images(group: list[Record], reading: Reading) -> Rows:
+def _images(group: list[Record], reading: ReadOptions) -> Rows:
     form, good, bad = images.format_of(reading.model, reading.scaling), Images(), {}
     for row, (_, payload, _) in enumerate(group):
         try:
             good.append(form.read(_image(payload) or payload))
-        except BadInput as error:
+        except DataError as error:
             bad[row] = str(error)
     return Rows(len(group), good, lambda row: (group[row].place, ""), bad)
 
 
-def _values(group: list[Record], reading: Reading) -> Rows:
+def _values(group: list[Record], reading: ReadOptions) -> Rows:
     found = json_files.from_records([(each.place, each.as_json) for each in group], reading)
     found.unpacked_bytes = sum(len(each.as_json) for each in group) * _BYTES_PER_CHARACTER
     found.bad = dict.fromkeys(

@@ -9,12 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from .. import settings
-from ..errors import InvalidInput
-from ..options import unknown
+from ..errors import InvalidInput, unknown_name
+from ..transports.access import check_headers
 from ..transports.protocol import Asker
 
-DEFAULT_TIMEOUT_S = 300.0
 _RESERVED = ("sequence_id", "sequence_start", "sequence_end", "priority", "timeout", "headers", "binary_data_output")
 
 
@@ -39,7 +37,7 @@ class Call:
         if not options:
             return cls(params)
         for key in options.keys() - set(cls.__slots__):
-            raise InvalidInput(unknown("option of predict", key, ["model_version", *cls.__slots__]))
+            raise InvalidInput(unknown_name("option of predict", key, ["model_version", *cls.__slots__]))
         call = cls(params, **options)
         for key, kind, least in (
             ("top_k", numbers.Integral, 1),
@@ -52,7 +50,7 @@ class Call:
         if call.compression not in (None, "gzip", "deflate"):
             raise InvalidInput(f"compression must be 'gzip' or 'deflate', not {call.compression!r}.")
         call.outputs = [call.outputs] if isinstance(call.outputs, str) else call.outputs
-        call.headers = call.headers and settings.check_headers(call.headers)
+        call.headers = call.headers and check_headers(call.headers)
         return call
 
     @property

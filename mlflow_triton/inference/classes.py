@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..runtime import BadInput
+from ..runtime import DataError
+from ..schema import DTYPES
 from ..transports.protocol import Json
-from ..transports.tensors import DTYPES
 from .call import Call
 from .spec import ModelSpec
 
@@ -18,12 +18,12 @@ def requested_outputs(model: ModelSpec, call: Call) -> dict[str, Json]:
         return {}
     names = list(call.outputs or model.outputs)
     if model.outputs and not set(names) <= set(model.outputs):
-        raise BadInput(f"{model.name!r} has the outputs {list(model.outputs)}, but {names} were asked for.")
+        raise DataError(f"{model.name!r} has the outputs {list(model.outputs)}, but {names} were asked for.")
     if not call.top_k:
         return {name: {} for name in names}
     scores = [name for name in names if name not in model.outputs or _holds_scores(model, name)]
     if not scores:
-        raise BadInput(f"top_k needs an output with a score for each class, and {model.name!r} has none in {names}.")
+        raise DataError(f"top_k needs an output with a score for each class, and {model.name!r} has none in {names}.")
     return {name: {"classification": int(call.top_k)} if name in scores else {} for name in names}
 
 

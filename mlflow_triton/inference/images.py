@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from ..errors import InvalidInput, InvalidState, NotFound
-from ..runtime import REQUEST, BadInput, rows
-from ..transports.tensors import DTYPES
+from ..runtime import REQUEST, DataError, rows
+from ..schema import DTYPES
 from .call import Call
 from .predictor import Predictor
 from .spec import ModelSpec, TensorSpec
@@ -75,7 +75,7 @@ class Format:
             )
         except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
             reason = "its format is unknown" if isinstance(error, Image.UnidentifiedImageError) else error
-            raise BadInput(f"It is not a readable image: {reason}.") from error
+            raise DataError(f"It is not a readable image: {reason}.") from error
 
     @property
     def has_batch(self) -> bool:
@@ -133,7 +133,7 @@ def predict_batch(predictor: Predictor, form: Format, images: list[Any], **optio
     if form.has_batch and form.tensor.shape[0] > len(images):  # a fixed batch size has to be filled
         array = np.concatenate([array, np.zeros((form.tensor.shape[0] - len(images), *array.shape[1:]), array.dtype)])
     data: Any = array if form.has_batch else array[0]
-    if model.kind not in (None, "onnx"):
+    if model.model_kind.is_pyfunc:
         first = model.signature["inputs"][0]
         data = {first["name"]: data} if "name" in first else data
         return rows.cut(predictor.predict(data, **options)["predictions"], 0, len(images))
@@ -148,7 +148,7 @@ def predict(predictor: Predictor, paths: list[Path], scaling: str, **options: An
         for path in batch:
             try:
                 images.append(form.read(path.read_bytes()))
-            except BadInput as error:
+            except DataError as error:
                 raise InvalidInput(f"{path}: {error}") from error
         answers = predict_batch(predictor, form, images, **options)
         yield from ((path, _row(answers, row)) for row, path in enumerate(batch))

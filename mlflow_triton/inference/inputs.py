@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..runtime import BadInput, casts
-from ..runtime.frames import is_numeric_block
+from ..runtime import DataError, casts
+from ..runtime.codec.frames import is_numeric_block
+from ..schema import DTYPES
 from ..transports import tensors
 from .spec import ModelSpec, TensorSpec
 
@@ -36,8 +37,8 @@ def _from_infer_input(given: Any) -> np.ndarray:
     if raw is not None:
         return tensors.to_array(given.datatype(), given.shape(), raw)
     if getattr(given, "_data", None) is None:
-        raise BadInput(f"The InferInput {given.name()!r} holds no data. Call set_data_from_numpy on it.")
-    return np.array(given._data, tensors.DTYPES[given.datatype()]).reshape(given.shape())
+        raise DataError(f"The InferInput {given.name()!r} holds no data. Call set_data_from_numpy on it.")
+    return np.array(given._data, DTYPES[given.datatype()]).reshape(given.shape())
 
 
 def to_arrays(data: Any, spec: ModelSpec) -> dict[str, np.ndarray]:
@@ -51,14 +52,14 @@ def to_arrays(data: Any, spec: ModelSpec) -> dict[str, np.ndarray]:
     if data.keys() != spec.inputs.keys():
         missing = [name for name, tensor in spec.inputs.items() if not tensor.optional and name not in data]
         if missing or not data.keys() <= spec.inputs.keys():
-            raise BadInput(f"{spec.expects}, but got the inputs {list(data)}.")
+            raise DataError(f"{spec.expects}, but got the inputs {list(data)}.")
     return {name: conform(value, spec.inputs[name], by_rows) for name, value in data.items()}
 
 
 def _only_input(spec: ModelSpec, got: str) -> str:
     names = [name for name, tensor in spec.inputs.items() if not tensor.optional] or list(spec.inputs)
     if len(names) != 1:
-        raise BadInput(f"{spec.expects}, but got {got}. Name each input.")
+        raise DataError(f"{spec.expects}, but got {got}. Name each input.")
     return names[0]
 
 
@@ -68,7 +69,7 @@ def _from_frame(frame: pd.DataFrame, spec: ModelSpec) -> tuple[dict[str, Any], b
     if frame.shape[1] == 1 and len(frame) and isinstance(frame.index[0], str) and frame.index[0] in spec.inputs:
         return frame.iloc[:, 0].to_dict(), False  # NVIDIA's form: one row for each input
     if len(labels) < frame.shape[1]:
-        raise BadInput(f"The frame has two columns of one name: {list(frame.columns)}.")
+        raise DataError(f"The frame has two columns of one name: {list(frame.columns)}.")
     named = {name: frame.iloc[:, labels[name]] for name in spec.inputs if name in labels}
     if named:
         return named, True
@@ -76,7 +77,7 @@ def _from_frame(frame: pd.DataFrame, spec: ModelSpec) -> tuple[dict[str, Any], b
     features = [str(column["name"]) for column in spec.signature.get("inputs", ()) if "name" in column]
     if len(features) > 1 and not isinstance(frame.columns, pd.RangeIndex):
         if not set(features) <= set(labels):
-            raise BadInput(f"{spec.name!r} expects the columns {features}, but got {list(labels)}.")
+            raise DataError(f"{spec.name!r} expects the columns {features}, but got {list(labels)}.")
         if features != list(labels):
             frame = frame.iloc[:, [labels[feature] for feature in features]]
     if frame.shape[1] == 1:
@@ -113,7 +114,7 @@ def _as_array(value: Any, name: Any) -> np.ndarray:
 
 def _typed(array: np.ndarray, datatype: str, name: str) -> np.ndarray:
     if datatype != "BYTES":
-        return casts.to_numbers(array, tensors.DTYPES[datatype], name, datatype)
+        return casts.to_numbers(array, DTYPES[datatype], name, datatype)
     if array.dtype.kind not in "OSUT":
         casts.refuse(array, np.ones(array.shape, bool), name, "BYTES")
     return array.astype(object, copy=False)
@@ -132,4 +133,4 @@ def _completed(shape: tuple[int, ...], tensor: TensorSpec, by_rows: bool) -> tup
     if len(fitting) == 1:
         return fitting[0]
     choice = f", which could mean {' or '.join(str(list(each)) for each in sorted(fitting))}" if fitting else ""
-    raise BadInput(f"Input {tensor.name!r} takes the shape {list(tensor.shape)}, but got {list(shape)}{choice}.")
+    raise DataError(f"Input {tensor.name!r} takes the shape {list(tensor.shape)}, but got {list(shape)}{choice}.")

@@ -11,14 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from .. import settings
+from .. import recipes
 from ..errors import InvalidInput, ModelFailed, NoMetadata, NotFound, TooLarge, translated
-from ..runtime import REQUEST, RESPONSE, BadInput, codec, native, rows
+from ..runtime import REQUEST, RESPONSE, DataError, codec, rows
 from ..transports import Server, tensors
 from ..transports.protocol import Json, Request
 from ..transports.tensors import Tensor
 from . import classes, inputs, results, spec
-from .call import DEFAULT_TIMEOUT_S, Call
+from .call import Call
 from .spec import ModelSpec
 
 SPEC_LIFETIME_S = 5.0  # a backstop: most changes show at once, as a refusal or as other outputs
@@ -37,7 +37,7 @@ class Predictor:
         self.server, self.name, self.version, self._model_uri = server, name, version, model_uri
         self._spec: ModelSpec | None = None
         self._expires = 0.0
-        self._timeout_s = settings.number("TRITON_TIMEOUT", DEFAULT_TIMEOUT_S)
+        self._timeout_s = server.settings.timeout
         self._max_bytes: float = min(replica.max_body_bytes for replica in server.replicas)
 
     @translated
@@ -69,21 +69,21 @@ class Predictor:
         known = self.describe(call=call)
         try:
             return self._predict(known, data, call)
-        except (BadInput, InvalidInput, NotFound):
+        except (DataError, InvalidInput, NotFound):
             if not was_known or call.sequence or self.describe(True, call=call) == known:
                 raise
         return self._predict(self.describe(call=call), data, call)
 
     def _predict(self, model: ModelSpec, data: Any, call: Call) -> Any:
-        if model.kind in (None, "onnx"):
+        if not model.model_kind.is_pyfunc:
             return results.outputs(self._tensors(model, data, call), model.release)
         if call.outputs or call.top_k:
             raise InvalidInput("outputs and top_k are for models with tensor outputs, and this is a pyfunc model.")
         if model.recipe:  # pyfunc, too, ignores params that the signature lacks
             arrays = self._tensors(
-                model, native.feed(data, model.recipe), dataclasses.replace(call, params=None) if call.params else call
+                model, recipes.feed(data, model.recipe), dataclasses.replace(call, params=None) if call.params else call
             )
-            return results.predictions(native.result(arrays, data, model.recipe), model.release)
+            return results.predictions(recipes.result(arrays, data, model.recipe), model.release)
 
         def encode(piece: Any) -> list[Tensor]:
             return [tensors.from_message(REQUEST, codec.encode({"data": piece, "params": call.params}, call.binary))]
@@ -114,7 +114,7 @@ class Predictor:
         counts = {len(array) for array in arrays.values()}
         by_rows = all(model.inputs[name].shape[0] == -1 for name in arrays)
         if model.max_batch_size and by_rows and len(counts) > 1:
-            raise BadInput(
+            raise DataError(
                 f"The inputs have different numbers of rows: { {key: len(item) for key, item in arrays.items()} }."
             )
         if by_rows and counts == {0} and model.outputs and not model.stateful:
@@ -140,7 +140,7 @@ class Predictor:
         if answers.keys() <= model.outputs.keys():
             return model
         now = self.describe(refresh=True, call=call)
-        if now.kind != model.kind or model.recipe:
+        if now.model_kind is not model.model_kind or model.recipe:
             raise _Changed(f"{self.name!r} was replaced during the call.")
         return now
 
@@ -179,7 +179,7 @@ class Predictor:
             try:
                 piece = rows.cut(data, start, start + step, keep_index=True)
                 return self._in_pieces(piece, max_rows, encode, send, max_bytes)
-            except (BadInput, InvalidInput) as error:
+            except (DataError, InvalidInput) as error:
                 raise InvalidInput(results.renumbered(str(error), start)) from error
 
         pool = ThreadPoolExecutor(CONCURRENT_PIECES * len(self.server.replicas))

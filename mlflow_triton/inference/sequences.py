@@ -10,7 +10,6 @@ import numpy as np
 from mlflow.exceptions import MlflowException
 
 from ..errors import InvalidInput, InvalidState, translated
-from ..transports import Server
 from . import inputs
 from .call import Call
 from .predictor import Predictor
@@ -27,7 +26,7 @@ class Sequence:
         self._options = options
         replica = predictor.server.call(lambda each: (each.ready(), each)[1]) if predictor.server.has_replicas else None
         self._predictor = (
-            Predictor(Server([replica.address]), predictor.name, predictor.version) if replica else predictor
+            Predictor(predictor.server.only(replica), predictor.name, predictor.version) if replica else predictor
         )
         self._model = self._predictor.describe(call=Call.of(None, options))
         if self._model.config and not self._model.stateful:

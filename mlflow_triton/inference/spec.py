@@ -8,28 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from .. import layouts, model_config, sources
+from .. import layouts, sources
 from ..errors import Denied
-from ..layouts.base import Job
+from ..layouts import model_config
+from ..layouts.base import LayoutRequest
 from ..options import Options
 from ..record import CONFIG, content
-from ..runtime import REQUEST, BadInput
+from ..runtime import REQUEST, DataError
+from ..schema import ModelKind, Signature, TensorSpec, datatype_of
 from ..transports.protocol import ANYONE, Asker, Json, Transport
-from ..transports.tensors import datatype_of
-
-
-@dataclass(frozen=True)
-class TensorSpec:
-    name: str
-    datatype: str
-    shape: tuple[int, ...]
-    """With the batch dimension, if there is one."""
-    optional: bool = False
-    padded: bool = False
-    """Whether the last dimension is one that Triton needs and the model does not have."""
-
-    def __str__(self) -> str:
-        return f"{self.name} {self.datatype} {list(self.shape)}{' (optional)' if self.optional else ''}"
 
 
 @dataclass(frozen=True)
@@ -39,10 +26,9 @@ class ModelSpec:
     outputs: dict[str, TensorSpec]
     max_batch_size: int = 0
     stateful: bool = False
-    kind: str | None = None
-    """Which of our layouts wrote its config, if one did."""
+    model_kind: ModelKind = ModelKind.TRITON
     release: str | None = None
-    signature: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
+    signature: Signature = field(default_factory=dict)
     recipe: Json | None = None
     """For a pyfunc model on a native backend: see runtime/native.py."""
     config: Json = field(default_factory=dict, compare=False)
@@ -64,13 +50,15 @@ def fetch(transport: Transport, name: str, version: str, timeout_s: float, asker
         }
         for side in ("inputs", "outputs")
     )
-    return ModelSpec(name, inputs, outputs, kind="pyfunc" if REQUEST in inputs else None)
+    return ModelSpec(name, inputs, outputs, model_kind=ModelKind.PYFUNC if REQUEST in inputs else ModelKind.TRITON)
 
 
 def from_model(name: str, model_uri: str) -> ModelSpec:
     """What this plugin would deploy for a model, where the server cannot be asked."""
     with sources.fetch(sources.pin(model_uri)) as source:
-        layout = layouts.lay_out(Job(name, "r0", source, Options(), None), layouts.choose_flavor(source, None))
+        layout = layouts.lay_out(
+            LayoutRequest(name, "r0", source, Options(), None), layouts.choose_flavor(source, None)
+        )
         config = model_config.parse(content(layout.files, CONFIG) or b"", CONFIG)
     return from_config({**json.loads(model_config.to_json(config)), "name": name})
 
@@ -78,7 +66,7 @@ def from_model(name: str, model_uri: str) -> ModelSpec:
 def from_arrays(name: str, data: Any) -> ModelSpec:
     """With no description at all, the arrays are taken as they are."""
     if not hasattr(data, "items"):
-        raise BadInput("This server has no metadata. Pass a dict of arrays, or model_uri= to take the types from.")
+        raise DataError("This server has no metadata. Pass a dict of arrays, or model_uri= to take the types from.")
     inputs = {}
     for key, value in data.items():
         array = np.atleast_1d(np.asarray(value))
@@ -108,7 +96,7 @@ def from_config(config: Json) -> ModelSpec:
         {entry["name"]: tensor(entry) for entry in config.get("output", ())},
         max_batch_size,
         "sequence_batching" in config,
-        kind,
+        ModelKind(kind),
         model_config.parameter(config, model_config.RELEASE),
         json.loads(model_config.parameter(config, model_config.SIGNATURE) or "{}"),
         json.loads(model_config.parameter(config, model_config.RECIPE) or "null"),

@@ -10,13 +10,13 @@ from typing import Any
 from mlflow.models import Model
 from mlflow.models.utils import EXAMPLE_DATA_KEY, EXAMPLE_PARAMS_KEY
 
-from .. import model_config
+from ..compile.agreement import Reference
 from ..errors import Denied, InvalidInput, Unavailable
 from ..options import Options
 from ..record import CONFIG, Files
-from ..runtime.conversion.agreement import Reference
 from ..sources import Source
 from ..transports.protocol import Transport
+from . import model_config
 
 EMBEDDED = "mlflow-triton"
 """The name by which the embedded server calls itself."""
@@ -24,7 +24,7 @@ MAX_EXAMPLE_BYTES = 512 << 20
 
 
 @dataclass(frozen=True)
-class Job:
+class LayoutRequest:
     name: str
     release: str
     source: Source
@@ -70,7 +70,7 @@ def signature(source: Source) -> dict[str, list[dict[str, Any]]]:
     return {part: json.loads(stored.get(part) or "[]") or [] for part in ("inputs", "outputs", "params")}
 
 
-def input_example(job: Job) -> Any:
+def input_example(job: LayoutRequest) -> Any:
     """MLflow's loader opens any path that MLmodel or the example names, so both are checked first."""
     source, info = job.source, job.source.mlmodel.get("saved_input_example_info")
     if not (job.options.check_example and info):
@@ -93,7 +93,7 @@ def _unreadable_example(reason: str) -> InvalidInput:
     return InvalidInput(f"The model's input example cannot be read: {reason}. Set check_example=false to go without.")
 
 
-def own_config(job: Job, logged: Path | None) -> bytes | None:
+def own_config(job: LayoutRequest, logged: Path | None) -> bytes | None:
     """The user's config, byte for byte unless its name or an option forces a change."""
     path = Path(job.options.config) if job.options.config else logged
     if job.options.config and path and not path.is_file():

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import re
 
-from .. import model_config
 from ..errors import InvalidInput
 from ..record import ARCHIVE, CONFIG, JOURNAL, RECORD, Files
-from .base import Job, Layout, own_config
+from . import model_config
+from .base import Layout, LayoutRequest, own_config
 
 
-def lay_out(job: Job) -> Layout:
+def lay_out(job: LayoutRequest) -> Layout:
     folder = job.source.flavors["triton"].get("data", "")
     found = job.source.under(folder)
     if not found:

@@ -10,13 +10,14 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from .. import model_config, runtime
+from .. import runtime
+from ..compile.agreement import Reference
 from ..errors import InvalidInput, LoadFailed
 from ..record import CONFIG, Files
-from ..runtime import codec, environments, interpreters
-from ..runtime.conversion.agreement import Reference
-from . import onnx_graph, ports, pyfunc
-from .base import Job, Layout, input_example, signature
+from ..runtime import codec, environments
+from ..runtime.environments import interpreters
+from . import model_config, onnx_graph, ports, pyfunc
+from .base import Layout, LayoutRequest, input_example, signature
 from .onnx import warn_if_too_new
 
 log = logging.getLogger(__name__)
@@ -24,15 +25,16 @@ log = logging.getLogger(__name__)
 _TREES = ("onnxmltools", "skl2onnx")
 _CONVERTERS = {"sklearn": _TREES, "xgboost": _TREES, "lightgbm": _TREES, "pytorch": ("onnxscript",)}
 _CUDA_OPTIONS_SINCE = (2, 47)  # container 24.06; older ones refuse a config that has any
+# A bare package over our folder: the model's environment cannot run our own __init__.py, and may hold another copy.
 _BOOT = (
-    "import sys; sys.path[:] = filter(None, sys.path); import importlib, importlib.util;"
-    "spec = importlib.util.spec_from_file_location(*sys.argv[1:3]);"
-    "spec.loader.exec_module(sys.modules.setdefault(spec.name, importlib.util.module_from_spec(spec)));"
-    "importlib.import_module(spec.name + '.convert').main(sys.argv[3])"
+    "import sys; sys.path[:] = filter(None, sys.path); import types;"
+    "sys.modules['mlflow_triton_compile'] = package = types.ModuleType('mlflow_triton_compile');"
+    "package.__path__ = [sys.argv[1]];"
+    "from mlflow_triton_compile.compile import convert; convert.main(sys.argv[2])"
 )
 
 
-def lay_out(job: Job) -> Layout:
+def lay_out(job: LayoutRequest) -> Layout:
     source, options, schema = job.source, job.options, signature(job.source)
     flavor = source.flavors.get("python_function", {}).get("loader_module", "").removeprefix("mlflow.")
     if flavor not in _CONVERTERS:
@@ -79,7 +81,7 @@ def _refusal(reason: str) -> InvalidInput:
     return InvalidInput(f"compile=onnx cannot take this model. {reason} Without compile, it runs in a worker.")
 
 
-def _convert(job: Job, flavor: str, folder: Path, inputs: list[dict[str, Any]]) -> dict[str, Any]:
+def _convert(job: LayoutRequest, flavor: str, folder: Path, inputs: list[dict[str, Any]]) -> dict[str, Any]:
     source, options = job.source, job.options
     task = {
         "model": str(source.path),
@@ -100,7 +102,7 @@ def _convert(job: Job, flavor: str, folder: Path, inputs: list[dict[str, Any]]) 
         if found is None:
             raise InvalidInput(f"env={python} is not a Python on this machine, where compile=onnx converts the model.")
         # In a folder of ours, so that nothing in the user's or the model's is imported or read as a setting.
-        command = [os.path.abspath(found), "-c", _BOOT, runtime.PACKAGE, runtime.__file__, str(folder)]
+        command = [os.path.abspath(found), "-c", _BOOT, str(Path(runtime.__file__).parents[1]), str(folder)]
         interpreters.run(command, "run the converter", cwd=folder)
     except RuntimeError as error:
         raise LoadFailed(str(error)) from error

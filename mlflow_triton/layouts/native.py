@@ -10,20 +10,19 @@ from typing import Any
 
 import numpy as np
 
-from .. import model_config, saved_models
 from ..errors import InvalidInput
-from ..model_config import Port
 from ..record import CONFIG, Files
-from ..transports.tensors import DTYPES, datatype_of
-from . import script_modules
-from .base import Job, Layout, input_example, signature
+from ..schema import DTYPES, datatype_of
+from . import model_config, saved_models, script_modules
+from .base import Layout, LayoutRequest, input_example, signature
+from .model_config import Port
 
 
 class Unfit(Exception):
     """Why the model has to run in a worker."""
 
 
-def torchscript(job: Job) -> Layout:
+def torchscript(job: LayoutRequest) -> Layout:
     file = job.source.under(job.source.flavors["pytorch"].get("model_data", "data")).get("model.pth")
     if not file or not script_modules.is_script_module(file):
         raise Unfit("the pytorch backend takes only a ScriptModule that was logged with serialization_format='pickle'")
@@ -36,7 +35,7 @@ def torchscript(job: Job) -> Layout:
     return _layout(job, "pytorch", "model.pt", {"model.pt": file}, [inputs], [outputs], recipe, {})
 
 
-def saved_model(job: Job) -> Layout:
+def saved_model(job: LayoutRequest) -> Layout:
     flavor = job.source.flavors["tensorflow"]
     files = job.source.under(flavor["saved_model_dir"]) if "saved_model_dir" in flavor else {}
     if "saved_model.pb" not in files:
@@ -63,7 +62,7 @@ def saved_model(job: Job) -> Layout:
     return _layout(job, "tensorflow", "model.savedmodel", placed, inputs, outputs, recipe, parameters)
 
 
-def _one_tensor(job: Job, side: str, name: str) -> Port:
+def _one_tensor(job: LayoutRequest, side: str, name: str) -> Port:
     specs = signature(job.source)[side]
     if len(specs) != 1 or specs[0]["type"] != "tensor" or "name" in specs[0]:
         raise Unfit(f"a native backend needs a signature whose {side} are one unnamed tensor")
@@ -80,7 +79,7 @@ def _array_result(port: Port) -> dict[str, Any]:
 
 
 def _layout(
-    job: Job,
+    job: LayoutRequest,
     backend: str,
     filename: str,
     files: Files,

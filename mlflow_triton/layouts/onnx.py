@@ -8,11 +8,11 @@ import posixpath
 from pathlib import Path
 from typing import Any
 
-from .. import model_config, sources
+from .. import sources
 from ..errors import InvalidInput
 from ..record import CONFIG, Files
-from . import onnx_graph
-from .base import Job, Layout, input_example, own_config, signature
+from . import model_config, onnx_graph
+from .base import Layout, LayoutRequest, input_example, own_config, signature
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ _READABLE = [
 ]
 
 
-def lay_out(job: Job) -> Layout:
+def lay_out(job: LayoutRequest) -> Layout:
     source = job.source
     relative = source.inside(source.flavors["onnx"].get("data", "model.onnx"))
     if relative not in source.files:
@@ -101,7 +101,7 @@ def _label_file(output: model_config.Port, outputs: int, labels: dict[str, Path]
     return name if outputs == 1 or output.shape[-1:] == [len(file.read_bytes().splitlines())] else None
 
 
-def warn_if_too_new(job: Job, model: Any) -> None:
+def warn_if_too_new(job: LayoutRequest, model: Any) -> None:
     version = job.triton_version()
     _, container, max_ir, max_opset = next(row for row in _READABLE if version >= row[0])
     opset = max((each.version for each in model.opset_import if each.domain in ("", "ai.onnx")), default=0)

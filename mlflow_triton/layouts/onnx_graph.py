@@ -12,8 +12,8 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from ..errors import InvalidInput
-from ..model_config import Port
-from ..transports.tensors import datatype_of
+from ..schema import datatype_of
+from .model_config import Port
 
 _GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9
 _LARGE = 1 << 16

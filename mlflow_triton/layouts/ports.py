@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..runtime import REQUEST, RESPONSE
-from ..transports.tensors import datatype_of
+from ..schema import datatype_of
 
 _COLUMNS = {
     "boolean": "bool",

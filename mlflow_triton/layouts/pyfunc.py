@@ -9,15 +9,15 @@ import re
 from pathlib import Path
 from typing import Any
 
-from .. import model_config, runtime
+from .. import runtime
 from ..errors import InvalidInput
 from ..options import Options
 from ..record import CONFIG, Files
-from ..runtime import local_packages, needs
-from ..runtime.tensors import wire_shape
+from ..runtime.environments import local_packages, needs
+from ..runtime.worker.tensors import wire_shape
 from ..sources import Source
-from . import ports, wheels
-from .base import Job, Layout, own_config, signature
+from . import model_config, ports, wheels
+from .base import Layout, LayoutRequest, own_config, signature
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ CPU_FLAVORS = (
 DEFAULT_MAX_BATCH_SIZE = 1_000_000  # only a ceiling for one request: Triton never waits to fill a batch
 
 
-def lay_out(job: Job) -> Layout:
+def lay_out(job: LayoutRequest) -> Layout:
     source, schema = job.source, signature(job.source)
     inputs, outputs = (
         ports.from_schema(schema["inputs"], "input"),
@@ -64,7 +64,7 @@ def lay_out(job: Job) -> Layout:
         **{f"wheels/{name}": path for name, path in packed.items()},
     }
     # Triton imports "<version>.<file name>", so the entry file cannot lie in a subfolder.
-    files: Files = {f"1/{job.release}.py": code / "model.py", CONFIG: model_config.dumps(config)}
+    files: Files = {f"1/{job.release}.py": code / "host/model.py", CONFIG: model_config.dumps(config)}
     files.update({f"1/{job.release}/{name}": file for name, file in release.items()})
     batching = f"on, up to {config.max_batch_size:,} rows" if config.max_batch_size else "off"
     note = (
@@ -75,8 +75,9 @@ def lay_out(job: Job) -> Layout:
 
 
 def runtime_files() -> Files:
-    code = sorted(Path(runtime.__file__).parent.glob("*.py"))
-    return {f"{runtime.PACKAGE}/{file.name}": file for file in code if file.stem not in ("model", "convert", "native")}
+    folder = Path(runtime.__file__).parent
+    files = sorted(set(folder.rglob("*.py")) - {folder / "host/model.py"})
+    return {f"{runtime.PACKAGE}/{file.relative_to(folder).as_posix()}": file for file in files}
 
 
 def _needs(source: Source) -> needs.Needs:
@@ -117,7 +118,7 @@ def is_row_wise(source: Source) -> bool:
 
 
 def _config(
-    job: Job, inputs: list[dict[str, Any]], outputs: list[dict[str, Any]]
+    job: LayoutRequest, inputs: list[dict[str, Any]], outputs: list[dict[str, Any]]
 ) -> tuple[model_config.Config, Options]:
     """The config, and the options with the device that it was made for."""
     fixed = [port["tensor"] for port in inputs + outputs if port["shape"][:1] != [-1]]

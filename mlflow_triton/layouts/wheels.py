@@ -22,11 +22,11 @@ from packaging.markers import Marker
 from packaging.requirements import Requirement
 
 from ..errors import InvalidInput
-from ..runtime import interpreters, local_packages
-from ..runtime.needs import Needs
+from ..runtime.environments import interpreters, local_packages
+from ..runtime.environments.needs import Needs
+from ..runtime.environments.requirement_files import SOURCES, expanded, file_name, parse, without_hashes
+from ..runtime.environments.resolution import Resolver
 from ..runtime.redaction import redact
-from ..runtime.requirement_files import SOURCES, expanded, file_name, parse, without_hashes
-from ..runtime.resolution import Resolver
 from ..sources import Source, walk
 from ..transports.protocol import Transport
 

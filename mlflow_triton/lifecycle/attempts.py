@@ -8,7 +8,7 @@ from pathlib import Path
 
 from .. import layouts, sources
 from ..errors import CannotBatch, LoadFailed, NoBackend
-from ..layouts.base import Job, Layout
+from ..layouts.base import Layout, LayoutRequest
 from ..options import Options
 from ..record import CONFIG, Record, Release, content
 from ..repositories.protocol import size_of
@@ -20,7 +20,7 @@ from .target import Target
 log = logging.getLogger(__name__)
 
 
-def until_live(target: Target, record: Record, release: Release, job: Job) -> Outcome:
+def until_live(target: Target, record: Record, release: Release, job: LayoutRequest) -> Outcome:
     while True:  # only a load can show these, and each is put right once
         try:
             return _release(target, record, release, job)
@@ -46,7 +46,7 @@ def config_digest(chosen: Options) -> str | None:
     return sources.digest({CONFIG: Path(chosen.config)}) if chosen.config and Path(chosen.config).is_file() else None
 
 
-def _release(target: Target, record: Record, release: Release, job: Job) -> Outcome:
+def _release(target: Target, record: Record, release: Release, job: LayoutRequest) -> Outcome:
     layout = layouts.lay_out(job, release.flavor)
     if release.flavor == "onnx" and layout.example is not None and not job.options.dry_run:
         checks.rehearse_onnx(job.source, layout.example)

@@ -11,8 +11,9 @@ import logging
 from collections.abc import Iterator
 
 from ..errors import TritonError
-from ..settings import Address
+from ..settings import Settings
 from ..transports import connect, grpc_port
+from ..transports.addresses import Address
 from ..transports.http import HttpTransport
 from ..transports.protocol import Transport, probe_control
 from .target import Target
@@ -23,25 +24,25 @@ log = logging.getLogger(__name__)
 @contextlib.contextmanager
 def for_control(target: Target, replica: Transport) -> Iterator[Transport]:
     if replica not in target.grpc_addresses and isinstance(replica, HttpTransport):
-        target.grpc_addresses[replica] = _working_grpc_address(replica)
+        target.grpc_addresses[replica] = _working_grpc_address(replica, target.settings)
     address = target.grpc_addresses.get(replica)
     if address is None:
         yield replica
         return
-    with _opened(address) as channel:
+    with _opened(address, target.settings) as channel:
         yield channel
 
 
-def _opened(address: Address) -> contextlib.AbstractContextManager[Transport]:
+def _opened(address: Address, settings: Settings) -> contextlib.AbstractContextManager[Transport]:
     """Closed after each use, since a program that forks must not hold gRPC's threads."""
-    return contextlib.closing(connect(address))  # type: ignore[type-var]
+    return contextlib.closing(connect(address, settings))  # type: ignore[type-var]
 
 
-def _working_grpc_address(replica: HttpTransport) -> Address | None:
+def _working_grpc_address(replica: HttpTransport, settings: Settings) -> Address | None:
     try:
         address = grpc_port.find(replica)
         if address:
-            with _opened(address) as channel:
+            with _opened(address, settings) as channel:
                 probe_control(channel, grpc_port.PROBE_TIMEOUT_S)
             return address
         reason = "No gRPC port of this server was found. Name it after the address, as in host:8000?grpc=8001."

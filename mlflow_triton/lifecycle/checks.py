@@ -11,22 +11,21 @@ from typing import Any
 import numpy as np
 from mlflow.exceptions import MlflowException
 
-from .. import model_config
+from ..compile import agreement
 from ..errors import CannotBatch, InvalidInput, LoadFailed, ModelFailed
 from ..files import readers
-from ..files.pieces import Reading
+from ..files.chunks import ReadOptions
 from ..inference import inputs
 from ..inference.predictor import Predictor
 from ..inference.spec import ModelSpec, TensorSpec
+from ..layouts import model_config
 from ..layouts.base import Layout, signature
 from ..options import Options
 from ..record import Release
-from ..runtime import CANNOT_BATCH, ROWS_INTERACT, BadInput, rows
-from ..runtime.conversion import agreement
+from ..runtime import CANNOT_BATCH, ROWS_INTERACT, DataError, rows
+from ..schema import ModelKind, datatype_of
 from ..sources import Source
 from ..transports import Server
-from ..transports.protocol import Transport
-from ..transports.tensors import datatype_of
 
 log = logging.getLogger(__name__)
 
@@ -34,23 +33,19 @@ REHEARSE_UP_TO_BYTES = 64 << 20
 REHEARSE_UP_TO_S = 10
 
 
-def predictor(replica: Transport, name: str) -> Predictor:
-    return Predictor(Server([replica.address]), name)
-
-
-def loaded_release(replica: Transport, name: str, release: Release, layout: Layout | None) -> None:
+def loaded_release(server: Server, name: str, release: Release, layout: Layout | None) -> None:
     """A worker has tried its own example while loading; the layout's is for the other backends."""
     example = layout.example if layout else None
-    model = predictor(replica, name)
+    model, replica = Predictor(server, name), server.replicas[0]
     spec = model.describe()
     release.interface = interface(spec)
     if (instances := model_config.instances(spec.config)) > 1:  # only the server knows how many GPUs it has
         log.info("%s: instances=%d in all, at %s.", name, instances, replica.address)
     if example is not None:
-        _try_example(model, example, batched=bool(spec.kind and spec.max_batch_size))
+        _try_example(model, example, batched=spec.model_kind is not ModelKind.TRITON and spec.max_batch_size > 0)
     for reference in layout.references if layout else []:
         _compare(model, reference, spec.max_batch_size)
-    if spec.kind == "pyfunc" and release.options.get("env", "build") not in ("build", "packed"):
+    if spec.model_kind is ModelKind.PYFUNC and release.options.get("env", "build") not in ("build", "packed"):
         *mismatches, python = model.ask_worker({"mismatches": True})["predictions"]
         if python != f"Python {release.details['python']}":
             mismatches.append(f"it is {python}, not {release.details['python']}")
@@ -78,10 +73,10 @@ def sample(source: Source, chosen: Options) -> Any:
     """The rows of the option compile_data, typed by the model's signature."""
     if not (chosen.compile and chosen.compile_data):
         return None
-    model = ModelSpec("", {}, {}, kind="pyfunc", signature=signature(source))
+    model = ModelSpec("", {}, {}, model_kind=ModelKind.PYFUNC, signature=signature(source))
     try:
-        return readers.read_whole(Path(chosen.compile_data), Reading(model))[0]
-    except (BadInput, OSError) as error:
+        return readers.read_whole(Path(chosen.compile_data), ReadOptions(model))[0]
+    except (DataError, OSError) as error:
         raise InvalidInput(f"compile_data={chosen.compile_data}: {error}") from error
 
 
@@ -143,7 +138,7 @@ def _try_example(model: Predictor, example: Any, batched: bool) -> None:
 
 def interface(spec: ModelSpec) -> dict[str, str]:
     """The type of each input, output and param, as callers see them."""
-    if spec.kind in (None, "onnx"):
+    if not spec.model_kind.is_pyfunc:
         sides = (("input", spec.inputs), ("output", spec.outputs))
         return {
             f"{side} {name}": f"{each.datatype} {list(each.shape)}"
@@ -160,9 +155,9 @@ def interface(spec: ModelSpec) -> dict[str, str]:
     return described
 
 
-def live_interface(replica: Transport, name: str) -> dict[str, str]:
+def live_interface(server: Server, name: str) -> dict[str, str]:
     try:
-        return interface(predictor(replica, name).describe())
+        return interface(Predictor(server, name).describe())
     except MlflowException:
         return {}
 

@@ -6,8 +6,8 @@ import dataclasses
 import logging
 from typing import Any
 
-from .. import model_config
 from ..errors import InvalidState
+from ..layouts import model_config
 from ..layouts.base import Layout
 from ..options import Options
 from ..record import CONFIG, KEPT_RELEASES, Files, Record, Release, content
@@ -66,14 +66,14 @@ def go_live(target: Target, record: Record, release: Release, files: Files, layo
     before = record if record.releases else None
     others = [each.model_copy() for each in record.releases if each.id != release.id]
     after = record.model_copy(update={"releases": [release, *others][:KEPT_RELEASES]})
-    was = (before.live.interface or checks.live_interface(target.server.replicas[0], name)) if before else {}
+    was = (before.live.interface or checks.live_interface(target.server, name)) if before else {}
     timeout_s = Options(**release.options).timeout
     switch(
         target,
         before,
         after,
         files,
-        lambda replica: checks.loaded_release(replica, name, release, layout),
+        lambda replica: checks.loaded_release(target.server.only(replica), name, release, layout),
         timeout_s,
     )
     changes = checks.changes(was, release.interface)

@@ -8,8 +8,8 @@ import uuid
 from collections.abc import Callable
 from typing import TypeVar
 
-from .. import model_config
 from ..errors import InvalidInput, LoadFailed, ModelFailed, NoModelControl, NotFound, TimedOut
+from ..layouts import model_config
 from ..record import CONFIG
 from ..transports.protocol import CONTROL_TIMEOUT_S, Json, Transport, probe_control
 from ..transports.replicas import once_more_if_lost

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 
-from .. import model_config
 from ..errors import CannotBatch, InvalidState, LoadFailed, NoBackend, TritonError
+from ..layouts import model_config
 from ..runtime import CANNOT_BATCH
 from ..transports.protocol import Transport
 from .target import Target

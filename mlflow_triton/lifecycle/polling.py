@@ -8,7 +8,7 @@ import os
 import select
 import sys
 
-from ..errors import InvalidInput, NoModelControl
+from ..errors import NoModelControl
 from ..transports.protocol import Transport
 from .target import Target
 
@@ -20,9 +20,7 @@ _IN_OPEN = 0x20
 
 def confirm(target: Target, replica: Transport) -> None:
     """Raise unless the server polls. Its interface answers just the same when it loads nothing at all."""
-    mode = os.environ.get("TRITON_CONTROL_MODE", "").strip().lower()
-    if mode not in ("", "poll", "none", "explicit"):
-        raise InvalidInput(f"TRITON_CONTROL_MODE must be explicit, poll or none, not {mode!r}.")
+    mode = target.settings.control_mode
     if mode == "poll" or (not mode and target.repository.shares_disk and _is_scanned(target.repository.location())):
         return
     raise NoModelControl(

@@ -1,6 +1,6 @@
 """The order of writes and loads that replaces one release with another, or leaves no trace.
 
-A journal is written first and removed last. Writing the record is the commit. `settle` then makes the
+A journal is written first and removed last. Writing the record is the commit. `recover` then makes the
 folder and the server match the record, whether the change succeeded, failed, or was killed long ago.
 """
 
@@ -38,7 +38,7 @@ def repair(target: Target, name: str, wait_s: float) -> None:
     # With no record, all of the folder goes, so even a damaged journal says enough.
     journal = Journal() if target.repository.read(name, RECORD) is None else target.journal(name) or Journal()
     log.warning("Repairing %r after an interrupted change.", name)
-    settle(target, name, journal, target.server.replicas, max(wait_s, CONTROL_TIMEOUT_S))
+    recover(target, name, journal, target.server.replicas, max(wait_s, CONTROL_TIMEOUT_S))
 
 
 @contextlib.contextmanager
@@ -121,12 +121,12 @@ def switch(
         repository.put(name, {RECORD: after.dumps()})
     finally:
         try:
-            settle(target, name, journal, asked, timeout_s)
+            recover(target, name, journal, asked, timeout_s)
         except Exception as error:
             log.warning("Tidying up %r failed, and the next command on it will do that: %s", name, error)
 
 
-def settle(target: Target, name: str, journal: Journal, replicas: list[Transport], timeout_s: float) -> None:
+def recover(target: Target, name: str, journal: Journal, replicas: list[Transport], timeout_s: float) -> None:
     """Finish or undo the journal's change. Safe to repeat. `replicas` may have loaded the new release."""
     repository, record = target.repository, target.record(name)
     repository.check_lock(name)  # else the journal may be that of the lock's next holder

@@ -8,8 +8,9 @@ from pathlib import Path
 from ..errors import NotFound
 from ..record import JOURNAL, RECORD, Journal, Record
 from ..repositories.protocol import Repository
-from ..settings import Address
+from ..settings import Settings
 from ..transports import Server
+from ..transports.addresses import Address
 from ..transports.protocol import Transport
 
 
@@ -21,6 +22,10 @@ class Target:
     """The server's log, if we can read it."""
     grpc_addresses: dict[Transport, Address | None] = field(default_factory=dict, compare=False)
     """Of the HTTP replicas, once they have been looked for."""
+
+    @property
+    def settings(self) -> Settings:
+        return self.server.settings
 
     def record(self, name: str) -> Record | None:
         data = self.repository.read(name, RECORD)

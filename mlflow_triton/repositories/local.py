@@ -13,8 +13,7 @@ from pathlib import Path
 import filelock
 
 from ..errors import InvalidState, NotFound
-from ..record import ARCHIVE, JOURNAL, RECORD, Files, release_of
-from ..settings import OUR_FILES
+from ..record import ARCHIVE, FAILURES, JOURNAL, OUR_FILES, RECORD, Files, release_of
 from .protocol import MAX_READ_BYTES, Busy, is_bookkeeping, progress
 
 _BLOCK = 4 << 20
@@ -122,6 +121,22 @@ class LocalRepository:
                     empty = empty.parent
         with contextlib.suppress(OSError):
             (folder / ARCHIVE).rmdir()
+
+    def read_failures(self, name: str) -> bytes | None:
+        return self.read("", f"{OUR_FILES}{name}.{FAILURES}")
+
+    def put_failures(self, name: str, content: bytes | None) -> None:
+        path = self._root / f"{OUR_FILES}{name}.{FAILURES}"
+        partial = path.with_suffix(".new")
+        try:
+            if content is None:
+                path.unlink(missing_ok=True)
+            else:
+                with partial.open("xb") as file:  # so that no link is followed
+                    file.write(content)
+                os.replace(partial, path)
+        finally:
+            partial.unlink(missing_ok=True)
 
     def begin_delete(self, name: str) -> None:
         # A rename takes no room, and a record reads as the journal of no change.

@@ -48,6 +48,11 @@ class Repository(Protocol):
 
     def remove(self, name: str, paths: Iterable[str]) -> None: ...
 
+    def read_failures(self, name: str) -> bytes | None: ...
+
+    def put_failures(self, name: str, content: bytes | None) -> None:
+        """Replace the list of failed attempts, which lies outside the model's folder. None removes it."""
+
     def begin_delete(self, name: str) -> None:
         """Replace the record with a journal, which commits the delete. This must work on a full disk."""
 

@@ -15,8 +15,8 @@ from collections.abc import Iterable, Iterator
 from botocore.exceptions import ClientError
 
 from ..errors import Denied, NotFound
-from ..record import JOURNAL, RECORD, Files, Journal
-from ..settings import OUR_FILES
+from ..record import FAILURES, JOURNAL, OUR_FILES, RECORD, Files, Journal
+from ..settings import Settings
 from ..sources import scratch_folder
 from . import s3_lease
 from .protocol import MAX_READ_BYTES, LockLost, is_bookkeeping, size_of
@@ -28,8 +28,8 @@ _DELETES_PER_CALL = 1000
 class S3Repository:
     shares_disk = False
 
-    def __init__(self, address: str) -> None:
-        self._place = Bucket(address)
+    def __init__(self, address: str, settings: Settings) -> None:
+        self._place = Bucket(address, settings)
         self._s3, self._errors, self._list = self._place.client, self._place.errors, self._place.listing
         self._address, self._bucket, self._root = self._place.address, self._place.name, self._place.root
         self._leases: dict[str, s3_lease.Lease] = {}
@@ -77,9 +77,21 @@ class S3Repository:
         return {path: size for path, size in sizes.items() if path and not is_bookkeeping(path)}
 
     def read(self, name: str, path: str) -> bytes | None:
+        return self._get(self._key(name, path))
+
+    def read_failures(self, name: str) -> bytes | None:
+        return self._get(self._aside(name, FAILURES))
+
+    def put_failures(self, name: str, content: bytes | None) -> None:
+        if content is None:
+            self._delete(name, [self._aside(name, FAILURES)])
+        else:
+            self._upload(name, {self._aside(name, FAILURES): content})
+
+    def _get(self, key: str) -> bytes | None:
         with self._errors():
             try:
-                return self._s3.get_object(Bucket=self._bucket, Key=self._key(name, path))["Body"].read(MAX_READ_BYTES)
+                return self._s3.get_object(Bucket=self._bucket, Key=key)["Body"].read(MAX_READ_BYTES)
             except self._s3.exceptions.NoSuchKey:
                 return None
 

@@ -18,6 +18,7 @@ from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
 
 from ..errors import Denied, InvalidInput, InvalidState, Unavailable
 from ..record import Files
+from ..settings import Settings
 from .protocol import progress
 
 _ADDRESS = re.compile(
@@ -34,7 +35,7 @@ def _add_md5(request: Any, **_: Any) -> None:
 
 
 class Bucket:
-    def __init__(self, address: str) -> None:
+    def __init__(self, address: str, settings: Settings) -> None:
         found = _ADDRESS.fullmatch(address)
         if not found:
             raise InvalidInput(
@@ -46,7 +47,9 @@ class Bucket:
         endpoint = found["host"] and f"{found['scheme'] or 'http://'}{found['host']}"
         config = Config(max_pool_connections=20, connect_timeout=10, retries={"mode": "standard"})
         with self.errors():
-            self.client = boto3.session.Session().client("s3", endpoint_url=endpoint, config=config)
+            self.client = boto3.session.Session(**settings.aws_session()).client(
+                "s3", endpoint_url=endpoint, config=config
+            )
         self.client.meta.events.register("before-sign.s3.DeleteObjects", _add_md5)
 
     @contextlib.contextmanager

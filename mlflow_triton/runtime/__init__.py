@@ -1,27 +1,9 @@
-"""Code that is copied into each pyfunc release and runs on the server.
+"""The code that is copied into each pyfunc release, and runs on the server.
 
-It runs under other Pythons, without the rest of this package, so its imports are relative. The side
-that runs inside Triton (model, supervisor, environments, interpreters, wire, codec) needs only NumPy.
+It runs under other Pythons and without the rest of this package, so its imports are relative.
 """
 
-FORMAT = 1
-"""Version of a release's manifest.json and of the encoding."""
+from .constants import CANNOT_BATCH, FORMAT, PACKAGE, PLAIN_TYPES, REQUEST, RESPONSE, ROWS_INTERACT
+from .errors import DataError
 
-PACKAGE = "mlflow_triton_runtime"
-"""The name of this package inside a release."""
-
-REQUEST = "mlflow_request"
-RESPONSE = "mlflow_response"
-
-PLAIN_TYPES = frozenset({str, int, float, bool, type(None)})
-"""Those that JSON holds as they are."""
-
-CANNOT_BATCH = "The model cannot be batched"
-"""A failed load starts with these words if, and only if, our check found that the model must not be batched."""
-
-ROWS_INTERACT = "its rows are not independent"
-"""The reason that follows them. Clients of version 1.0 look for it."""
-
-
-class BadInput(ValueError):
-    """The request is at fault, not the model."""
+__all__ = ["CANNOT_BATCH", "FORMAT", "PACKAGE", "PLAIN_TYPES", "REQUEST", "RESPONSE", "ROWS_INTERACT", "DataError"]

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from . import BadInput
+from . import DataError
 
 _NUMBERS: Any = (numbers.Real, np.bool_, decimal.Decimal)
 _PLAIN_NUMBERS = {int, float, bool}
@@ -24,7 +24,7 @@ def has_masked(value: Any) -> bool:
 def unmasked(value: Any, name: Any) -> Any:
     """For an input that has no room for a mask: the value as it is, unless a mask hides a part of it."""
     if has_masked(value):
-        raise BadInput(f"Input {name!r} has masked values, and can take none. Fill them with .filled(value).")
+        raise DataError(f"Input {name!r} has masked values, and can take none. Fill them with .filled(value).")
     return value
 
 
@@ -93,7 +93,7 @@ def from_python(values: Any, name: Any) -> np.ndarray:
     try:
         array = np.array(values, dtype)
     except ValueError:
-        raise BadInput(f"Input {name!r} has rows of different lengths.") from None
+        raise DataError(f"Input {name!r} has rows of different lengths.") from None
     if array.dtype.kind == "f" and (np.abs(array) >= 2.0**53).any():  # it rounds large integers
         return np.array(values, object)
     return array
@@ -125,4 +125,4 @@ def refuse_at(array: np.ndarray, position: int, name: Any, wanted: str) -> NoRet
     value = array.flat[position]
     row = position // (array.size // len(array)) if array.ndim else 0
     shown = repr(value.item() if isinstance(value, np.generic) else value)[:80]
-    raise BadInput(f"Input {name!r} takes {wanted}, but row {row} holds {shown}.")
+    raise DataError(f"Input {name!r} takes {wanted}, but row {row} holds {shown}.")

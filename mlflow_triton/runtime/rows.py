@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from . import BadInput, casts, subclasses
-from .frames import column_types, is_numeric_block
+from . import DataError, casts
+from .codec import subclasses
+from .codec.frames import column_types, is_numeric_block
 
 _CONTAINERS = (dict, list, np.ndarray, pd.DataFrame, pd.Series)
 
@@ -57,7 +58,7 @@ def _type_key(dtype: Any) -> Any:
 
 
 def join(values: Sequence[Any], keep_index: bool = False) -> Any:
-    """Raises BadInput if the pieces hold more than rows, and differ in that."""
+    """Raises DataError if the pieces hold more than rows, and differ in that."""
     first = values[0]
     if any(type(value) is not type(first) for value in values):
         raise _cannot_join("are of different types")
@@ -76,8 +77,8 @@ def join(values: Sequence[Any], keep_index: bool = False) -> Any:
     return [item for value in values for item in value]
 
 
-def _cannot_join(reason: str) -> BadInput:
-    return BadInput(f"The rows were sent in pieces, whose results {reason} and cannot be joined. Send fewer rows.")
+def _cannot_join(reason: str) -> DataError:
+    return DataError(f"The rows were sent in pieces, whose results {reason} and cannot be joined. Send fewer rows.")
 
 
 def _masked_like(first: Any, joined: Any) -> Any:

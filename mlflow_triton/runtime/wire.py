@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from . import codec, limits
+from . import codec
+from .codec import limits
 
 _LENGTH = struct.Struct("<Q")
 _JOIN_BELOW = 1 << 16

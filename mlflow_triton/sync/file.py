@@ -12,10 +12,12 @@ from typing import Any
 import pydantic
 import yaml
 
-from .. import options, settings
-from ..errors import InvalidInput
-from ..runtime import BadInput
+from .. import options
+from ..errors import InvalidInput, unknown_name
+from ..record import check_name
+from ..runtime import DataError
 from ..text import decode
+from ..transports.addresses import parse_target
 
 FORMAT_VERSION = 1
 MAX_BYTES = 1 << 20
@@ -69,7 +71,7 @@ def read(path: str | os.PathLike[str]) -> SyncFile:
         if root is None:
             raise InvalidInput(f"{path}, line 1: The file is empty. It needs the key 'deployments'.")
         return _file(root, Path(os.path.abspath(path)))
-    except BadInput as error:
+    except DataError as error:
         raise InvalidInput(f"{path}: {error}") from error
     except _Problem as problem:
         raise InvalidInput(f"{path}, line {problem.line}: {problem.text}") from problem.__cause__
@@ -100,7 +102,7 @@ def _mapping(node: yaml.Node, known: list[str] | None = None, depth: int = 0) ->
         if text == "<<":
             merged = _mapping(value, known, depth + 1)
         elif known is not None and text not in known and not text.startswith("x-"):
-            raise _Problem(key, options.unknown("key", text, known))
+            raise _Problem(key, unknown_name("key", text, known))
         found[text] = key, value
     return {text: nodes for text, nodes in {**merged, **found}.items() if text != "<<"}
 
@@ -128,7 +130,7 @@ def _file(root: yaml.Node, path: Path) -> SyncFile:
             with _at(node):
                 given[key] = pydantic.TypeAdapter(kinds[key]).validate_python(_text(node))
                 if key == "target":
-                    settings.addresses(given[key])
+                    parse_target(given[key], "localhost")
     if given.pop("version", FORMAT_VERSION) != FORMAT_VERSION:
         raise _Problem(top["version"][1], f"This mlflow-triton reads version {FORMAT_VERSION} of the file.")
     deployments = {name: _wanted(*nodes, path.parent) for name, nodes in _mapping(top["deployments"][1]).items()}
@@ -137,7 +139,7 @@ def _file(root: yaml.Node, path: Path) -> SyncFile:
 
 def _wanted(key: yaml.Node, node: yaml.Node, folder: Path) -> Wanted:
     with _at(key):
-        settings.check_name(_text(key))
+        check_name(_text(key))
     entry = {"model": (key, node)} if isinstance(node, yaml.ScalarNode) else _mapping(node, _ENTRY)
     model, flavor = (_text(entry[part][1]) if part in entry else "" for part in ("model", "flavor"))
     if not model:

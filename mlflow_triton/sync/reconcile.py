@@ -12,13 +12,14 @@ from typing import Any
 
 from mlflow.exceptions import MlflowException
 
-from .. import lifecycle, settings, sources
+from .. import lifecycle, sources
 from ..deployments import TritonPlugin
 from ..errors import AlreadyExists, Denied, InvalidState, Unavailable, translated
 from ..lifecycle import status
 from ..lifecycle.target import Target
 from ..options import Options
 from ..record import Record
+from ..transports.addresses import LOCAL_TARGET, parse_target
 from .file import SyncFile, Wanted
 from .registry import Registry
 from .tags import Tagger
@@ -63,7 +64,7 @@ class Reconciler:
         self.target_uri, self._client = target, TritonPlugin(target)
         self._dry_run, self._stop, self._take_over = dry_run, stop or threading.Event(), take_over
         self._registry = Registry(self._stop)
-        where = ",".join(map(str, settings.addresses(target) or ())) or settings.LOCAL_TARGET
+        where = ",".join(map(str, parse_target(target, self._client.settings.url) or ())) or LOCAL_TARGET
         self._tagger = Tagger(where, self._registry)
         self._failures: dict[str, _Failure] = {}
         self._said: dict[str, str] = {}

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import InvalidInput
+from ..schema import DTYPES
 from . import tensors
 from .protocol import Json, Output, Request
 
@@ -69,6 +70,6 @@ def read(body: memoryview, json_size: int | None) -> dict[str, Output]:
             position += size
         elif "data" in entry:
             values = [value.encode() for value in entry["data"]] if datatype == "BYTES" else entry["data"]
-            array = np.array(values, tensors.DTYPES[datatype]).reshape(shape)
+            array = np.array(values, DTYPES[datatype]).reshape(shape)
         outputs[entry["name"]] = Output(datatype, shape, array)
     return outputs

@@ -19,7 +19,8 @@ import numpy as np
 
 from ..errors import ConnectionLost, Denied, InvalidInput, TritonError
 from ..runtime import wire
-from ..settings import Access, Address
+from .access import Access
+from .addresses import Address
 from .protocol import timed_out, unreachable
 
 CONNECT_TIMEOUT_S = 5.0

@@ -14,8 +14,10 @@ from tritonclient.grpc import service_pb2 as messages
 from tritonclient.grpc import service_pb2_grpc
 
 from ..errors import ConnectionLost, InvalidInput, TritonError
-from ..settings import Access, Address
+from ..settings import Settings
 from . import tensors
+from .access import Access
+from .addresses import Address
 from .protocol import ANYONE, CONTROL_TIMEOUT_S, Asker, Json, Output, Request, refusal, timed_out, unreachable
 
 _OPTIONS = [
@@ -48,8 +50,9 @@ _COMPRESSIONS = {None: None, "gzip": grpc.Compression.Gzip, "deflate": grpc.Comp
 class GrpcTransport:
     max_body_bytes = 1 << 30
 
-    def __init__(self, address: Address, access: Access) -> None:
-        self.address, self._access = address, access
+    def __init__(self, address: Address, settings: Settings | None) -> None:
+        """Without settings, it sends no credentials."""
+        self.address, self._access = address, Access.to(address, settings) if settings else Access()
         self._channels: dict[int, Any] = {}
         self._stubs: dict[int, Any] = {}  # by process; a child must not even close its parent's channel
 

@@ -9,7 +9,7 @@ import time
 from typing import TYPE_CHECKING
 
 from ..errors import TritonError
-from ..settings import Access, Address
+from .addresses import Address
 from .http import HttpTransport
 from .protocol import Json
 
@@ -31,7 +31,7 @@ def find(replica: HttpTransport) -> Address | None:
         return None
     usual = dataclasses.replace(address, scheme="grpc", port=address.port + 1)
     # No credentials go to a port that may be someone else's.
-    with contextlib.closing(GrpcTransport(usual, Access())) as other:
+    with contextlib.closing(GrpcTransport(usual, None)) as other:
         for proof in (_same_statistics, _same_mark):
             with contextlib.suppress(TritonError):
                 if (same := proof(replica, other)) is not None:

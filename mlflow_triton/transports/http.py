@@ -11,8 +11,10 @@ from typing import Any
 from urllib.parse import quote, urlencode
 
 from ..errors import TritonError
-from ..settings import Access, Address
+from ..settings import Settings
 from . import bodies
+from .access import Access
+from .addresses import Address
 from .connections import JSON_LENGTH, MAX_REPLY_BYTES, Pool, Reply
 from .protocol import ANYONE, CONTROL_TIMEOUT_S, Asker, Json, Output, Request, refusal
 
@@ -28,9 +30,9 @@ def model_path(model: str, version: str = "") -> str:
 class HttpTransport:
     max_body_bytes = 64 << 20  # Triton's default limit; a lower one is learnt from a refusal
 
-    def __init__(self, address: Address, access: Access) -> None:
+    def __init__(self, address: Address, settings: Settings) -> None:
         self.address = address
-        self._pool = Pool(address, access)
+        self._pool = Pool(address, Access.to(address, settings))
 
     def _send(self, method: str, path: str, headers: Json, body: list[Any], timeout_s: float) -> Reply:
         return self._pool.request(method, path, headers, body, timeout_s)

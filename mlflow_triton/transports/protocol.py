@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from .. import errors
-from ..settings import Address
+from .addresses import Address
 from .tensors import Tensor
 
 CONTROL_TIMEOUT_S = 60.0

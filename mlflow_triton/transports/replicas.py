@@ -10,7 +10,6 @@ import contextlib
 import dataclasses
 import importlib
 import itertools
-import os
 import random
 import sys
 import threading
@@ -19,7 +18,8 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from ..errors import ConnectionLost, NotFound, TimedOut, TritonError, Unavailable
-from ..settings import Access, Address
+from ..settings import Settings
+from .addresses import Address
 from .protocol import Output, Request, Transport
 from .shared_memory import SharedMemory
 
@@ -38,10 +38,10 @@ _TRANSPORTS = {
 }
 
 
-def connect(address: Address) -> Transport:
+def connect(address: Address, settings: Settings) -> Transport:
     module, kind = _TRANSPORTS[address.scheme]
     transport = getattr(importlib.import_module(f".{module}", __package__), kind)
-    return transport(address, Access.from_environment(address))
+    return transport(address, settings)
 
 
 def once_more_if_lost(call: Callable[[], T]) -> T:
@@ -61,18 +61,25 @@ class _Health:
 
 
 class Server:
-    def __init__(self, addresses: Sequence[Address]) -> None:
-        self.replicas = [connect(address) for address in addresses]
+    def __init__(self, addresses: Sequence[Address], settings: Settings) -> None:
+        self.settings = settings
+        self.replicas = [connect(address, settings) for address in addresses]
         # A random start spreads many short-lived clients, such as Spark's, over the replicas.
         self._turn = itertools.count(random.SystemRandom().randrange(len(addresses)))
         self._health = {replica: _Health() for replica in self.replicas}
-        switched_off = os.environ.get("TRITON_SHARED_MEMORY", "").lower() in ("off", "0", "false")
-        allowed = sys.platform == "linux" and not switched_off
+        allowed = sys.platform == "linux" and settings.shared_memory
         self._shared = {each: SharedMemory(each) for each in self.replicas if allowed and each.address.port}
 
     @property
     def has_replicas(self) -> bool:
         return len(self.replicas) > 1
+
+    def only(self, replica: Transport) -> Server:
+        """A server of this one replica, for calls that must not go to another."""
+        return Server([replica.address], self.settings)
+
+    def close(self) -> None:
+        """Release the connections and the shared memory. A later call opens new ones."""
 
     def infer(self, request: Request, deadline: float) -> dict[str, Output]:
         if "sequence_id" in request.parameters:  # a step that ran twice would corrupt the model's state

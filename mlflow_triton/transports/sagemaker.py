@@ -17,7 +17,8 @@ from botocore.exceptions import (
 )
 
 from ..errors import ConnectionLost, Denied, InvalidInput, NoMetadata, TimedOut, TritonError
-from ..settings import Access, Address
+from ..settings import Settings
+from .addresses import Address
 from .connections import JSON_LENGTH, Reply
 from .http import HttpTransport
 from .protocol import Json, refusal, timed_out, unreachable
@@ -35,8 +36,8 @@ _ARGUMENTS = {
 class SageMakerTransport(HttpTransport):
     max_body_bytes = 6_000_000
 
-    def __init__(self, address: Address, access: Access) -> None:
-        self.address = address
+    def __init__(self, address: Address, settings: Settings) -> None:
+        self.address, self._settings = address, settings
         self._clients: dict[tuple[int, int], Any] = {}
 
     def _client(self, timeout_s: float) -> Any:
@@ -44,7 +45,9 @@ class SageMakerTransport(HttpTransport):
         if key not in self._clients:
             # Retries are ours, since only we know which requests may be repeated.
             config = Config(read_timeout=key[1], connect_timeout=5, retries={"total_max_attempts": 1})
-            self._clients[key] = boto3.session.Session().client("sagemaker-runtime", config=config)
+            self._clients[key] = boto3.session.Session(**self._settings.aws_session()).client(
+                "sagemaker-runtime", config=config
+            )
         return self._clients[key]
 
     def _content_headers(self, json_size: int | None) -> Json:

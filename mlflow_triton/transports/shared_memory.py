@@ -21,7 +21,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from ..errors import ConnectionLost, InvalidInput, ModelFailed, NotFound, TimedOut, TritonError, Unavailable
-from . import tensors
+from ..schema import DTYPES
 from .protocol import Json, Output, Request, Transport
 
 FOLDER = "/dev/shm"
@@ -130,7 +130,7 @@ class SharedMemory:
             raise
         for name, slot in slots.items():
             output = outputs[name]
-            dtype, start = tensors.DTYPES[output.datatype], slot["shared_memory_offset"]
+            dtype, start = DTYPES[output.datatype], slot["shared_memory_offset"]
             if output.datatype == "BYTES":  # the model has been replaced
                 self._idle.append(region)
                 return None

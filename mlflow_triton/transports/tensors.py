@@ -1,4 +1,4 @@
-"""Triton's tensor types, and arrays as the bytes that Triton reads and writes."""
+"""Arrays as the bytes that Triton reads and writes."""
 
 from __future__ import annotations
 
@@ -7,23 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
+from ..schema import DTYPES
 from . import strings
-
-DTYPES: dict[str, np.dtype] = {
-    "BOOL": np.dtype(bool),
-    **{f"{sign}INT{bits}": np.dtype(f"{sign.lower()}int{bits}") for sign in ("", "U") for bits in (8, 16, 32, 64)},
-    **{f"FP{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
-    "BF16": np.dtype(ml_dtypes.bfloat16),
-    "BYTES": np.dtype(object),
-}
-_DATATYPES = {dtype: name for name, dtype in DTYPES.items()}
-
-
-def datatype_of(dtype: np.dtype) -> str | None:
-    return "BYTES" if dtype.kind in "OSUT" else _DATATYPES.get(dtype.newbyteorder("="), _DATATYPES.get(dtype))
 
 
 @dataclass(slots=True)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-import os
 from typing import Any
 
 from ..errors import Denied, InvalidInput, InvalidState
-from ..settings import Access, Address, parse_address
+from ..settings import Settings
+from .access import Access
+from .addresses import Address, parse_address
 from .connections import Pool, Reply
 from .http import HttpTransport
 from .protocol import Json
@@ -18,10 +19,10 @@ _BINARY = "application/vnd.vertex-ai-triton.binary+json;json-header-size="
 class VertexTransport(HttpTransport):
     max_body_bytes = 1_500_000
 
-    def __init__(self, address: Address, access: Access) -> None:
+    def __init__(self, address: Address, settings: Settings) -> None:
         self.address = address
-        host = os.environ.get("TRITON_VERTEX_URL") or f"https://{address.host.split('/')[3]}-aiplatform.googleapis.com"
-        self._pool = Pool(parse_address(host), dataclasses.replace(access, headers={}))
+        host = settings.vertex_url or f"https://{address.host.split('/')[3]}-aiplatform.googleapis.com"
+        self._pool = Pool(parse_address(host), dataclasses.replace(Access.to(address, settings), headers={}))
         self._credentials: Any = None
 
     def _token(self) -> str:

@@ -1,6 +1,6 @@
 """Models that this plugin did not deploy, placed in a repository by hand."""
 
-from mlflow_triton.transports.tensors import DTYPES
+from mlflow_triton.schema import DTYPES
 
 from .models import python_backend
 

@@ -1,0 +1,19 @@
+"""The names and numbers on which a client and a release agree."""
+
+FORMAT = 1
+"""Version of a release's manifest.json and of the encoding."""
+
+PACKAGE = "mlflow_triton_runtime"
+"""The name of this package inside a release."""
+
+REQUEST = "mlflow_request"
+RESPONSE = "mlflow_response"
+
+PLAIN_TYPES = frozenset({str, int, float, bool, type(None)})
+"""Those that JSON holds as they are."""
+
+CANNOT_BATCH = "The model cannot be batched"
+"""A failed load starts with these words if, and only if, our check found that the model must not be batched."""
+
+ROWS_INTERACT = "its rows are not independent"
+"""The reason that follows them. Clients of version 1.0 look for it."""

@@ -1,0 +1,156 @@
+"""What a model says that it needs, in MLmodel, requirements.txt, python_env.yaml and conda.yaml.
+
+Triton's Python has no YAML parser, so the client reads these and puts the result in the manifest.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import date
+from pathlib import Path
+from typing import Any
+
+from ..redaction import redact
+from . import requirement_files
+from .requirement_files import CONSTRAINT, INCLUDES, OPTIONS, Requirement, canonical, inside, parse
+
+MLFLOW = ("mlflow", "mlflow-skinny")
+_INSTALLERS = ("pip", "wheel")
+_LAST_DAY_OF_PKG_RESOURCES = "2024-08-30"  # MLflow 2.16 is the first that does not import it
+
+
+@dataclass(frozen=True)
+class Needs:
+    packages: list[str]
+    constraints: list[str]
+    options: list[str]
+    build_dependencies: list[str]
+    day: str | None
+    """When the model was logged, such as 2024-01-31."""
+
+    def values(self, flag: str) -> list[str]:
+        return [line.partition(" ")[2] for line in self.options if line.partition(" ")[0] == flag]
+
+    def mlflow(self) -> Requirement | None:
+        return next((each for each in map(parse, self.packages) if each.name in MLFLOW), None)
+
+    def beside(self) -> list[str]:
+        """What the worker imports, and what older versions of MLflow need but do not say."""
+        mlflow = self.mlflow()
+        needed = ["numpy", "pandas"] if mlflow else ["numpy", "pandas", "mlflow"]
+        version = [int(number) for number in re.findall(r"[0-9]+", mlflow.pin)] if mlflow else []
+        if any(re.match(r"mlflow(\[.*\])?(==2\.|<3)", line) for line in self.packages):
+            needed.append("sqlalchemy<2.1")
+        old = version < [2, 16] if version else self.day is not None and self.day <= _LAST_DAY_OF_PKG_RESOURCES
+        if old:
+            needed.append("setuptools<82")  # the last with pkg_resources
+        return needed
+
+
+def read(model: Path) -> Needs:
+    text = _requirements_text(model)
+    if text is None:
+        raise RuntimeError(
+            "The model has no requirements.txt, and no conda.yaml that can be read. Log it again, or set "
+            "env=<a Python on the server>."
+        )
+    packages, constraints, options = [], [], []
+    for line in requirement_files.flatten(model, text):
+        flag, _, value = line.partition(" ")
+        if flag in INCLUDES:
+            raise RuntimeError(f"The model's requirements include {redact(value)!r}, which is not a file of the model.")
+        if flag == CONSTRAINT:
+            constraints.append(value)
+        elif flag in OPTIONS:
+            options.append(line)
+        elif line.startswith("-"):
+            raise RuntimeError(f"The model's requirements have the option {flag!r}, which is not supported.")
+        else:
+            packages.append(line)
+    return Needs(packages, constraints, options, _build_dependencies(model), _day(model))
+
+
+def requirement_lines(folder: str) -> Iterator[str]:
+    """The packages that the model names, without options, constraints or hashes."""
+    for line in requirement_files.flatten(Path(folder), _requirements_text(Path(folder)) or ""):
+        if not line.startswith("-"):
+            yield requirement_files.without_hashes(line)
+
+
+def only_in_conda(model: Path, needs: Needs) -> list[str]:
+    """The packages of conda.yaml that will not be installed."""
+    conda, pip = _conda_dependencies(model)
+    lines = [*needs.packages, *needs.build_dependencies, *needs.beside()]
+    installed = {"python", "setuptools", *_INSTALLERS, *(parse(line).name for line in lines)}
+    names = [_conda_name(entry) for entry in conda] + [parse(line).name for line in pip if not line.startswith("-")]
+    return [name for name in dict.fromkeys(names) if name and name not in installed]
+
+
+def python_version(model: Path) -> str | None:
+    """The version in python_env.yaml, or else in conda.yaml."""
+    version = _environment_file(model, "virtualenv", "python_env.yaml").get("python")
+    if isinstance(version, str):
+        return version
+    entries = (entry for entry in _conda_dependencies(model)[0] if _conda_name(entry) == "python")
+    return next((entry.rpartition("python")[2].lstrip("= ") for entry in entries), None)
+
+
+def _requirements_text(model: Path) -> str | None:
+    if (model / "requirements.txt").is_file():
+        return requirement_files.read_text(model / "requirements.txt")
+    conda, pip = _conda_dependencies(model)
+    return "\n".join(pip) if conda or pip else None
+
+
+def _conda_dependencies(model: Path) -> tuple[list[str], list[str]]:
+    """conda's own packages, and those under `pip:`."""
+    entries = _environment_file(model, "conda", "conda.yaml").get("dependencies")
+    sections = [entry for entry in entries if isinstance(entry, dict)] if isinstance(entries, list) else []
+    return _texts(entries), _texts(next((section["pip"] for section in sections if "pip" in section), None))
+
+
+def _conda_name(entry: str) -> str:
+    """The name in an entry such as conda-forge::numpy=1.26."""
+    return canonical(re.split(r"[^\w.-]", entry.rpartition("::")[2])[0])
+
+
+def _build_dependencies(model: Path) -> list[str]:
+    listed = _texts(_environment_file(model, "virtualenv", "python_env.yaml").get("build_dependencies"))
+    text = re.sub(r"\.post20[0-9]{6}\b", "", "\n".join(listed))  # conda's builds add a day, which no index has
+    lines = [line for line in requirement_files.flatten(model, text) if not line.startswith("-")]
+    return [line for line in lines if parse(line).name not in _INSTALLERS]
+
+
+def _day(model: Path) -> str | None:
+    created = _yaml(model / "MLmodel").get("utc_time_created")
+    try:
+        return date.fromisoformat(created[:10]).isoformat() if isinstance(created, str) else None
+    except ValueError:
+        return None
+
+
+def _environment_file(model: Path, manager: str, usual: str) -> dict[str, Any]:
+    """MLmodel names a file for each manager. Before MLflow 2, it named only conda's."""
+    named: Any = _yaml(model / "MLmodel")
+    for key in ("flavors", "python_function", "env"):
+        named = named.get(key) if isinstance(named, dict) else None
+    name = (named if isinstance(named, dict) else {"conda": named}).get(manager)
+    file = inside(model, name if isinstance(name, str) else usual)
+    return _yaml(file) if file else {}
+
+
+def _yaml(file: Path) -> dict[str, Any]:
+    """Every scalar stays text, or Python 3.10 would be 3.1. A broken file says nothing."""
+    import yaml
+
+    try:
+        content = yaml.load(requirement_files.read_text(file), yaml.BaseLoader)
+    except (OSError, RuntimeError, yaml.YAMLError):
+        return {}
+    return content if isinstance(content, dict) else {}
+
+
+def _texts(entries: Any) -> list[str]:
+    return list(dict.fromkeys(each for each in entries if isinstance(each, str))) if isinstance(entries, list) else []

@@ -1,0 +1,1 @@
+"""What runs in Triton's own Python process, with only the standard library and NumPy."""

@@ -1,0 +1,203 @@
+"""One MLflow model, called as `mlflow.pyfunc` calls it."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import itertools
+import os
+import traceback
+from typing import Any
+
+import mlflow.pyfunc
+import numpy as np
+import pandas as pd
+from mlflow.exceptions import MlflowException
+
+from .. import DataError, casts, rows
+from ..codec import classes, limits
+from ..codec.frames import column_types, is_numeric_block
+from . import fast_paths
+from .tensors import Port
+
+_NUMBERS = ("boolean", "integer", "long", "float", "double")
+_MISFIT = "The input does not fit the model's signature."
+_MLFLOW = os.path.dirname(mlflow.__file__) + os.sep
+_INPUT_CHECKS = ("_enforce_schema", "_enforce_params_schema")
+_ON_THE_WAY = (__file__, contextlib.__file__)
+
+
+class Scorer:
+    def __init__(self, path: str, ports: list[Port]) -> None:
+        self.model = mlflow.pyfunc.load_model(path, suppress_warnings=True)
+        meta = self.model.metadata
+        self.wants_list = bool(getattr(meta, "_is_signature_from_type_hint", bool)())
+        self.hinted = classes.in_hint(_input_hint(self.model))
+        self.param_names = {spec.name for spec in meta.get_params_schema() or []}
+        self._ports = [] if self.wants_list else ports
+        self._numbers = {
+            position if port["name"] is None else port["name"]: np.dtype(port["dtype"])
+            for position, port in enumerate(self._ports)
+            if port["kind"] in _NUMBERS
+        }
+        floats = {port["kind"] for port in self._ports} in ({"double"}, {"float"})
+        self._takes_array = floats and fast_paths.takes_array(self.model, list(self._numbers))
+        self.no_rows: Any = np.empty(0)
+        self._proven: dict[Any, bool] = {}
+        # MLflow rebuilds a frame column by column to check it, which costs more than most models do.
+        self._unchecked = copy.copy(self.model)
+        self._unchecked._model_meta = copy.copy(meta)
+        self._unchecked._model_meta.get_input_schema = lambda: None
+
+    def __call__(self, data: Any, params: dict[str, Any] | None) -> Any:
+        try:
+            return self._predict(data, params)
+        except Exception:
+            if rows.count(data) == 0:  # scikit-learn, for one, refuses an empty input
+                return self.no_rows
+            raise
+
+    def _predict(self, data: Any, params: dict[str, Any] | None) -> Any:
+        is_exact = type(data) is pd.DataFrame and not data.attrs and self._matches_signature(data)
+        try:
+            data = data if is_exact else self._conform(data)
+        except DataError:
+            raise
+        except (ValueError, TypeError) as error:  # ragged text, for one
+            raise DataError(f"{_MISFIT} {error}") from error
+        try:
+            if not is_exact:
+                return self.model.predict(data, params=params)
+            if self._takes_array and not (params or self.param_names):
+                return self.model._predict_fn(np.asfortranarray(data.to_numpy()))
+            return self._unchecked.predict(_as_mlflow_lays_out(data), params=params)
+        except Exception as error:
+            refusal = _refusal(error, self.wants_list)
+            if refusal:
+                raise DataError(refusal) from error
+            if isinstance(error, DataError):  # the model's, not ours
+                raise ValueError(str(error)) from error
+            raise
+
+    def _matches_signature(self, frame: pd.DataFrame) -> bool:
+        """Whether names and types alone show that MLflow's check would hand the frame on unchanged."""
+        names, dtypes = np.asarray(frame.columns).tolist(), column_types(frame)
+        key = (*names, *dtypes)
+        if key not in self._proven:
+            if len(self._proven) > 256:
+                self._proven.clear()
+            self._proven[key] = (
+                bool(names)
+                and names == [port["name"] for port in self._ports]
+                and all(map(_is_exactly, dtypes, self._ports))
+            )
+        return self._proven[key]
+
+    def _conform(self, data: Any) -> Any:
+        """Cast numbers to the signature's types where no meaning is lost: JSON has no float32."""
+        if not self._ports:
+            return data
+        first = self._ports[0]
+        if first["kind"] == "tensor":
+            if first["name"] is None or not isinstance(data, dict):
+                return _as_tensor(data, first) if len(self._ports) == 1 else data
+            ports = {port["name"]: port for port in self._ports}
+            return {key: _as_tensor(item, ports[key]) if key in ports else item for key, item in data.items()}
+        limits.check_table(data)  # we or MLflow will make a frame of it
+        if len(self._numbers) == len(self._ports) and isinstance(data, (dict, list, np.ndarray)):
+            data = self._as_frame(data)
+        if not isinstance(data, pd.DataFrame) or not data.columns.is_unique:
+            return data
+        result = data.copy(deep=False)
+        for position, (label, dtype) in enumerate(zip(data.columns, column_types(data))):
+            wanted = self._numbers.get(position if first["name"] is None else label)
+            if wanted is not None and dtype != wanted and _needs_cast(data[label], wanted):
+                result[label] = casts.to_numbers(data[label].to_numpy(), wanted, label)
+        return result
+
+    def _as_frame(self, data: Any) -> Any:
+        """Rows of numbers as a frame, named by position if they come without names."""
+        try:
+            single = isinstance(data, dict) and not any(map(pd.api.types.is_list_like, data.values()))
+            frame = pd.DataFrame([data] if single else data)
+        except ValueError:
+            return data
+        if isinstance(frame.columns, pd.RangeIndex) and frame.shape[1] == len(self._numbers):
+            frame.columns = list(self._numbers)
+        return frame
+
+
+def _input_hint(model: Any) -> Any:
+    python_model = getattr(model._model_impl, "python_model", None)
+    return getattr(getattr(python_model, "predict_type_hints", None), "input", None)
+
+
+def _refusal(error: Exception, type_hinted: bool) -> str | None:
+    """Why MLflow refused the input, or None if the failure is the model's.
+
+    A model can raise any class with any code and text, so we go by whose code was running.
+    """
+    if _is_from_check(error):
+        return f"{_MISFIT} {error}"
+    if not isinstance(error, MlflowException) or _after_mlflow(error):
+        return None
+    if isinstance(error.__context__, Exception) and _is_from_check(error.__context__):
+        return f"{_MISFIT} {error.__context__}"  # the outer one prints all the data
+    # A flavor's wrapper has checks of its own. An error that it raises for another may stand for the model's.
+    if error.error_code in ("INVALID_PARAMETER_VALUE", "BAD_REQUEST") and (type_hinted or error.__context__ is None):
+        return f"MLflow refused the input. {error.message}"
+    return None
+
+
+def _code_of(error: Exception) -> list[Any]:
+    return [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
+
+
+def _is_mlflow(code: Any) -> bool:
+    return code.co_filename.startswith(_MLFLOW) or code.co_filename in _ON_THE_WAY
+
+
+def _after_mlflow(error: Exception) -> bool:
+    """Whether the call had gone on to code that is not MLflow's."""
+    return not all(map(_is_mlflow, _code_of(error)))
+
+
+def _is_from_check(error: Exception) -> bool:
+    """Whether the call reached one of MLflow's checks of the input before any other code."""
+    return any(code.co_name in _INPUT_CHECKS for code in itertools.takewhile(_is_mlflow, _code_of(error)))
+
+
+def _needs_cast(column: pd.Series, wanted: np.dtype) -> bool:
+    if column.dtype == object:  # MLflow takes these as they are: booleans with gaps, for one
+        return wanted.kind != "b" and not column.isna().all()
+    return isinstance(column.dtype, np.dtype) or isinstance(column.dtype, pd.StringDtype)  # noqa: SIM101
+
+
+def _is_exactly(dtype: Any, port: Port) -> bool:
+    if port["kind"] == "string":
+        return isinstance(dtype, pd.StringDtype) or (dtype == np.object_ and pd.__version__ < "3")
+    return port["kind"] in _NUMBERS and dtype == np.dtype(port["dtype"])
+
+
+def _as_mlflow_lays_out(frame: pd.DataFrame) -> pd.DataFrame:
+    """MLflow's check leaves numbers column by column in memory, and BLAS rounds by layout."""
+    if len(frame) > 1 and is_numeric_block(frame):
+        block = frame.to_numpy()
+        if not block.flags.f_contiguous:
+            return pd.DataFrame(np.asfortranarray(block), frame.index, frame.columns, copy=False)
+    return frame
+
+
+def _as_tensor(value: Any, port: Port) -> Any:
+    if port["dtype"] in ("str", "bytes", "object"):
+        if not isinstance(value, list):
+            return value
+        return np.array(value, object) if port["dtype"] == "object" else limits.text_array(value, port["dtype"])
+    name, dtype = port["tensor"], np.dtype(port["dtype"])
+    if isinstance(value, list):
+        value = casts.from_python(value, name)
+    elif isinstance(value, pd.DataFrame) and port["name"] is None and value.shape[1] > 1:
+        value = value.to_numpy()
+    if not isinstance(value, np.ndarray) or (value.dtype == object and -1 in port["shape"][1:]):
+        return value  # sparse, ragged, or a frame that MLflow reshapes itself
+    return casts.to_numbers(value, dtype, name)
