@@ -70,6 +70,7 @@ setup(
         "requests",
         "tqdm",
         "tritonclient[http,grpc]>=2.51",
+        "typing-extensions>=4.6",
         "uv>=0.10",
         "uvicorn",
     ],

@@ -2,83 +2,96 @@
 
 from __future__ import annotations
 
-import functools
-import importlib.metadata
 import logging
 import os
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections import abc
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Literal, NoReturn, TypeVar
 
 from mlflow.deployments import BaseDeploymentClient
+from typing_extensions import Self, Unpack
 
-from . import embedded, lifecycle, options
-from .errors import InvalidInput, InvalidState, Unavailable, translated
+from . import lifecycle, logs, options
+from .errors import InvalidInput, Unavailable, translated
 from .inference import futures, images, json_requests
+from .inference.call import Call, PredictOptions
 from .inference.predictor import Predictor
+from .inference.results import Outputs, Predictions
 from .inference.sequences import Sequence
 from .inference.spec import ModelSpec
-from .lifecycle import status
+from .lifecycle import plans, status
+from .lifecycle.results import DeploymentResult, DeploymentStatus, HistoryEntry, Plan
 from .lifecycle.target import Target
 from .record import check_name
-from .repositories import Repository, open_repository
+from .session import Session
+from .session import warn_of_rival_plugins as warn_of_rival_plugins
 from .settings import Settings
 from .transports import Server
-from .transports.addresses import LOCAL_TARGET, address_text, parse_target
+from .transports.addresses import LOCAL_TARGET
 
 log = logging.getLogger(__name__)
+logs.show_unless_configured()
 T = TypeVar("T")  # no aliases such as dict[str, Any] here: on Python 3.10, MLflow trips over them
 
 
 class TritonPlugin(BaseDeploymentClient):
-    """Deploys MLflow models to a Triton server. One client is safe in threads and after a fork."""
+    """Deploys MLflow models to a Triton server, and calls them. `get_deploy_client("triton")` returns one.
+
+    One client is safe in threads and after a fork. It can be pickled, and closes at the end of a `with` block.
+    Every method raises `Unavailable` if the server cannot be reached, and `Denied` if it refuses access.
+
+    Args:
+        uri: The target: `triton`, `triton://ADDRESS`, or `triton:/local` for the embedded server.
+        settings: The credentials, the repository and the defaults. Without it, they are read from the environment
+            now, and a pickled copy reads its credentials from the environment in which it is opened.
+
+    Raises:
+        InvalidInput: The target or a variable is not valid.
+    """
 
     def __init__(self, uri: str = "triton", settings: Settings | None = None) -> None:
         super().__init__(uri)
-        self.settings = settings or Settings()
-        self._addresses = parse_target(uri, self.settings.url)
-        self._spelt_out = f"triton://{address_text(uri, self.settings.url)}"
-        self._repository, self._home = self.settings.model_repo, self.settings.home
-        self._server: Server | None = None
-        self._opened: tuple[int, Repository] | None = None
-        self._predictors: dict[tuple[str, str, str | None], Predictor] = {}
+        self._session = Session(uri, settings)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_server": None, "_opened": None, "_predictors": {}}
+    @property
+    def settings(self) -> Settings:
+        """The settings that this client uses."""
+        return self._session.settings
 
-    def server(self) -> Server:
-        """The target's replicas. For `triton:/local`, this starts the server if it is not running."""
-        warn_of_rival_plugins()
-        addresses = embedded.with_key(self._home, self._addresses or [embedded.ensure_running(self._home).address])
-        if self._server is None or self._server.replicas[0].address != addresses[0]:
-            self._server, self._predictors = Server(addresses, self.settings), {}
-        return self._server
+    def close(self) -> None:
+        """Release the connections and the shared memory. The embedded server runs on, and a later call reconnects."""
+        self._session.close()
 
-    def target(self) -> Target:
-        if self._addresses is None:
-            repository = open_repository(str(embedded.repository(self._home)), self.settings)
-            return Target(self.server(), repository, embedded.log_file(self._home))
-        if not self._repository:
-            raise InvalidState(
-                "This needs the model repository. Set TRITON_MODEL_REPO to the folder or bucket that the server "
-                f"reads, or use the target {LOCAL_TARGET}, which has its own."
-            )
-        if self._opened is None or self._opened[0] != os.getpid():  # boto3's connections must not cross a fork
-            self._opened = os.getpid(), open_repository(self._repository, self.settings)
-        return Target(self.server(), self._opened[1])
+    def __enter__(self) -> Self:
+        return self
 
-    def _result(self, outcome: lifecycle.Outcome) -> dict[str, Any]:
-        live = outcome.record.live
-        for predictor in list(self._predictors.values()):
-            if predictor.name == outcome.record.name:
-                predictor.forget()
-        return {
-            "name": outcome.record.name,
-            "flavor": live.flavor,
-            "release": live.id,
-            "resolved_uri": live.resolved_uri,
-            "changed": outcome.changed and not outcome.dry_run,
-            "interface_changes": outcome.interface_changes,
-        }
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @translated
+    def deploy(
+        self,
+        model_uri: str,
+        name: str | None = None,
+        flavor: str | None = None,
+        config: Mapping[str, Any] | None = None,
+    ) -> DeploymentResult:
+        """Create a deployment, or update it if it exists.
+
+        Args:
+            model_uri: The model, such as `models:/NAME@ALIAS`, `runs:/ID/model` or a folder.
+            name: The deployment. The default is the name of the registered model or of the folder.
+            flavor: As for `create_deployment`.
+            config: As for `create_deployment` and `update_deployment`.
+
+        Returns:
+            The live release.
+
+        Raises:
+            InvalidInput: No name was given, and the URI has none. It also raises what a create or an update does.
+        """
+        name = lifecycle.name_for(model_uri, name)
+        return self._result(lifecycle.deploy(self.target(), name, model_uri, flavor, config))
 
     @translated
     def create_deployment(
@@ -86,10 +99,29 @@ class TritonPlugin(BaseDeploymentClient):
         name: str,
         model_uri: str,
         flavor: str | None = None,
-        config: dict[str, Any] | None = None,
+        config: Mapping[str, Any] | None = None,
         endpoint: str | None = None,
-    ) -> dict[str, Any]:
-        """Deploy a model, and return once it is live. `target_help` lists the options of `config`."""
+    ) -> DeploymentResult:
+        """Deploy a model, and return once it is live. A create that fails leaves nothing behind.
+
+        Args:
+            name: The deployment, which is also the model's name on the server.
+            model_uri: The model, such as `models:/NAME@ALIAS`, `runs:/ID/model` or a folder.
+            flavor: `onnx`, `triton` or one of the model's other flavors. It is detected by default.
+            config: The deployment options. With `dry_run`, the plan is printed and returned.
+            endpoint: It must be None, since Triton has no endpoints.
+
+        Returns:
+            The live release.
+
+        Raises:
+            AlreadyExists: The name is taken.
+            InvalidInput: The name, an option or the model is not valid.
+            NotFound: There is no model at the URI.
+            InvalidState: No repository is set, or the server does not load from it.
+            LoadFailed: The model did not load, or it failed on its own input example.
+            TimedOut: The load took longer than the option `timeout`.
+        """
         name = _checked(name, endpoint, new=True)
         return self._result(lifecycle.create(self.target(), name, model_uri, flavor, config))
 
@@ -99,71 +131,115 @@ class TritonPlugin(BaseDeploymentClient):
         name: str,
         model_uri: str | None = None,
         flavor: str | None = None,
-        config: dict[str, Any] | None = None,
+        config: Mapping[str, Any] | None = None,
         endpoint: str | None = None,
-    ) -> dict[str, Any]:
-        """Replace the model or change options. If that fails, the old release goes on serving."""
+    ) -> DeploymentResult:
+        """Replace the model or change options. If that fails, the old release goes on serving.
+
+        Args:
+            name: The deployment.
+            model_uri: The new model. The default is the live one, wherever its alias has gone since.
+            flavor: The flavor. The default is the one asked for before, or else it is detected.
+            config: The options to change. The others are kept, and None or an empty string resets one.
+            endpoint: It must be None.
+
+        Returns:
+            The live release. `changed` is False if the model and the options were live already.
+
+        Raises:
+            NotFound: There is no such deployment, or no model at the URI.
+            InvalidInput: An option or the model is not valid.
+            LoadFailed: The model did not load, or it failed on its own input example.
+            TimedOut: The load took longer than the option `timeout`.
+        """
         name = _checked(name, endpoint)
         return self._result(lifecycle.update(self.target(), name, model_uri, flavor, config))
 
     @translated
-    def rollback_deployment(self, name: str, to: str | None = None) -> dict[str, Any]:
-        """Return to the release that was live before this one, or to the release `to`."""
+    def rollback_deployment(self, name: str, to: str | int | None = None) -> DeploymentResult:
+        """Return to a kept release. This needs no registry.
+
+        Args:
+            name: The deployment.
+            to: A release's id, or its registry version as `3` or `models:/NAME/3`. The default is the release
+                that was live before this one.
+
+        Returns:
+            The live release.
+
+        Raises:
+            NotFound: There is no such deployment, or it keeps no such release.
+            InvalidInput: The deployment keeps that version number of two registered models.
+            InvalidState: The release's kept files have been changed.
+            LoadFailed: The release did not load. The live one goes on serving.
+        """
         name = _checked(name)
         return self._result(lifecycle.rollback(self.target(), name, to))
 
-    @translated
-    def delete_deployment(self, name: str, config: dict[str, Any] | None = None, endpoint: str | None = None) -> None:
-        """Unload the model and remove its files and history. A missing deployment is no error."""
-        name = _checked(name, endpoint)
-        lifecycle.delete(self.target(), name, config)
+    def _result(self, outcome: lifecycle.Outcome) -> DeploymentResult:
+        self._session.forget(outcome.record.name)
+        _print_plan(outcome.plan)
+        return outcome.result()
 
     @translated
-    def get_deployment(self, name: str, endpoint: str | None = None) -> dict[str, Any]:
+    def delete_deployment(
+        self, name: str, config: Mapping[str, Any] | None = None, endpoint: str | None = None
+    ) -> Plan | None:
+        """Unload the model, and remove its files and its history. A missing deployment is no error.
+
+        Args:
+            name: The deployment.
+            config: The options `timeout` and `dry_run`.
+            endpoint: It must be None.
+
+        Returns:
+            The plan in a dry run, and otherwise None.
+
+        Raises:
+            InvalidState: The model is a step of a loaded ensemble.
+        """
+        name = _checked(name, endpoint)
+        plan = lifecycle.delete(self.target(), name, config)
+        _print_plan(plan)
+        return plan
+
+    @translated
+    def get_deployment(self, name: str, endpoint: str | None = None) -> DeploymentStatus:
+        """Report what is recorded for a deployment, and what each replica really serves.
+
+        Args:
+            name: The deployment.
+            endpoint: It must be None.
+
+        Raises:
+            NotFound: There is no such deployment.
+            InvalidState: Its record is damaged.
+        """
         name = _checked(name, endpoint)
         return status.get(self.target(), name)
 
     @translated
-    def list_deployments(self, endpoint: str | None = None) -> list[dict[str, Any]]:
+    def list_deployments(self, endpoint: str | None = None) -> list[DeploymentStatus]:
+        """Report every deployment of the repository, as `get_deployment` does, whether it serves or not.
+
+        Args:
+            endpoint: It must be None.
+        """
         _refuse_endpoint(endpoint)
         return status.list_all(self.target())
 
     @translated
-    def deployment_history(self, name: str) -> list[dict[str, Any]]:
-        """The kept releases, the live one first."""
+    def deployment_history(self, name: str) -> list[HistoryEntry]:
+        """List the kept releases, the live one first, with who made each change and the attempts that failed.
+
+        Args:
+            name: The deployment.
+
+        Raises:
+            NotFound: There is no such deployment.
+        """
         name = _checked(name)
         return status.history(self.target(), name)
-
-    @translated
-    def predictor(self, name: str, model_version: str | int | None = None, model_uri: str | None = None) -> Predictor:
-        """The cached caller of one model."""
-        key = (name, "" if model_version is None else str(model_version), model_uri)
-        found = self._predictors.get(key) if isinstance(name, str) else None
-        if found is None:
-            _checked(name)
-            found = Predictor(self.server(), *key)
-            self._predictors[key] = found
-        return found
-
-    def describe(self, name: str) -> ModelSpec:
-        """What the server says now that a model takes and gives."""
-        return self._with_predictor(name, {}, lambda predictor: predictor.describe(refresh=True))
-
-    def portable_target(self) -> str:
-        """This target with its addresses spelt out, for processes that lack our environment."""
-        if self._addresses is None:
-            return f"triton://{self.server().replicas[0].address}"
-        return self._spelt_out
-
-    def _with_predictor(self, name: str, options: dict[str, Any], action: Callable[[Predictor], T]) -> T:
-        key = name, options.pop("model_version", None), options.pop("model_uri", None)
-        predictor = self.predictor(*key)
-        try:
-            return action(predictor)
-        except Unavailable:
-            if self._addresses or self.server() is predictor.server:
-                raise
-        return action(self.predictor(*key))  # the embedded server has been started again
 
     @translated
     def predict(
@@ -173,49 +249,174 @@ class TritonPlugin(BaseDeploymentClient):
         endpoint: str | None = None,
         *,
         df: Any = None,
-        params: dict[str, Any] | None = None,
-        **options: Any,
-    ) -> Any:
-        """Run a model on `inputs`, which NVIDIA's plugin calls `df`.
+        params: Mapping[str, Any] | None = None,
+        model_version: str | int | None = None,
+        outputs: str | abc.Sequence[str] | None = None,
+        top_k: int | None = None,
+        request_id: str | None = None,
+        timeout: float | None = None,
+        priority: int | None = None,
+        headers: Mapping[str, str] | None = None,
+        query_params: Mapping[str, Any] | None = None,
+        compression: Literal["gzip", "deflate"] | None = None,
+        binary: bool = True,
+        model_uri: str | None = None,
+    ) -> Predictions | Outputs:
+        """Run a model. It can be any model on the server, and no repository is needed.
 
-        The options are model_version, outputs, top_k, request_id, timeout, priority, headers, query_params,
-        compression, binary and model_uri.
+        Args:
+            deployment_name: The model.
+            inputs: For a pyfunc model, whatever its own `predict` takes. For any other, a DataFrame, an array or a
+                dict of arrays.
+            endpoint: It must be None. A dict in this position is taken as `params`, as in pyfunc's `predict`.
+            df: The name of `inputs` in NVIDIA's plugin.
+            params: A pyfunc model's params, or another model's request parameters.
+            model_version: Triton's version number. The default is the latest.
+            outputs: The output tensors to return. The default is all of them.
+            top_k: Return the best classes of each output tensor, each with its score, index and label.
+            request_id: The id that the request has on the server.
+            timeout: The seconds to wait for each request, with its retries. The default is that of the settings.
+            priority: The request's level in a model with priority queues, where 1 is the highest.
+            headers: More headers for this call.
+            query_params: Query parameters for this call, over HTTP.
+            compression: How to compress the request and the reply.
+            binary: Whether tensors go as bytes. Set it to False for a proxy that passes only JSON.
+            model_uri: For SageMaker, which has no metadata, the MLflow model that gives the types.
+
+        Returns:
+            `Predictions` from a pyfunc model, and `Outputs` from any other.
+
+        Raises:
+            InvalidInput: The data or an argument does not fit the model.
+            NotFound: The server does not serve the model.
+            ModelFailed: The model raised an exception, died or hung.
+            TimedOut: No answer came in time.
         """
-        if isinstance(endpoint, dict) and params is None:  # by position, as in pyfunc's predict(data, params)
+        if isinstance(endpoint, dict) and params is None:
             endpoint, params = None, endpoint
         _refuse_endpoint(endpoint)
         if (inputs is None) == (df is None):
             raise InvalidInput("Pass the data once, as inputs= or as df=.")
+        call = Call(params, outputs, top_k, request_id, timeout, priority, headers, query_params, compression, binary)
         file = json_requests.file_behind_mlflow_command(inputs)
 
-        def run(predictor: Predictor) -> Any:
+        def run(predictor: Predictor) -> Predictions | Outputs:
             if file is None:
-                return predictor.predict(df if inputs is None else inputs, params, **options)
+                return predictor.run(df if inputs is None else inputs, call)
             return predictor.predict(*json_requests.read(file, predictor.describe()))
 
-        return self._with_predictor(deployment_name or "", options, run)
+        return self._with_predictor(deployment_name or "", model_version, model_uri, run)
 
-    def predict_async(self, *arguments: Any, **options: Any) -> futures.AwaitableFuture:
-        """`predict` in the background. Call `result()` on the future, or await it."""
-        return futures.submit(lambda: self.predict(*arguments, **options))
+    def predict_async(
+        self,
+        deployment_name: str | None = None,
+        inputs: Any = None,
+        endpoint: str | None = None,
+        *,
+        df: Any = None,
+        **options: Unpack[PredictOptions],
+    ) -> futures.AwaitableFuture[Predictions | Outputs]:
+        """Run `predict` in the background, with the same arguments.
+
+        Returns:
+            A future. Call its `result()`, or await it. Either raises what `predict` raises.
+        """
+        return futures.submit(lambda: self.predict(deployment_name, inputs, endpoint, df=df, **options))
 
     @translated
-    def predict_images(self, name: str, sources: Any, scaling: str = "none", **options: Any) -> dict[str, Any]:
-        """Run a model on image files, or folders of them. Returns each file's row of the answer, by path."""
+    def predict_images(
+        self,
+        name: str,
+        sources: str | os.PathLike[str] | Iterable[str | os.PathLike[str]],
+        scaling: str = "none",
+        **options: Unpack[PredictOptions],
+    ) -> dict[str, Any]:
+        """Run a model on image files, which are resized and laid out as its config asks.
+
+        Args:
+            name: The model.
+            sources: An image file or a folder of them, or a list of such.
+            scaling: How to scale the pixels: `none`, `inception`, `vgg` or `imagenet`.
+            **options: The keyword arguments of `predict`.
+
+        Returns:
+            Each file's row of the answer, by its path.
+
+        Raises:
+            NotFound: A path is missing, or a folder holds no images.
+            InvalidInput: A file is no readable image, or the model takes none.
+            InvalidState: Pillow is not installed.
+        """
         paths = images.find([sources] if isinstance(sources, (str, os.PathLike)) else sources)
-        return self._with_predictor(
-            name,
-            options,
-            lambda model: {str(path): row for path, row in images.predict(model, paths, scaling, **options)},
-        )
+        version, model_uri = options.pop("model_version", None), options.pop("model_uri", None)
+
+        def run(predictor: Predictor) -> dict[str, Any]:
+            return {str(path): row for path, row in images.predict(predictor, paths, scaling, **options)}
+
+        return self._with_predictor(name, version, model_uri, run)
 
     @translated
-    def sequence(self, name: str, sequence_id: int | str | None = None, **options: Any) -> Sequence:
-        """A context manager for the steps of a stateful model."""
-        return self._with_predictor(name, options, lambda predictor: Sequence(predictor, sequence_id, **options))
+    def sequence(self, name: str, sequence_id: int | str | None = None, **options: Unpack[PredictOptions]) -> Sequence:
+        """Open a sequence of a stateful model, for a `with` block.
 
-    def explain(self, deployment_name: str | None = None, df: Any = None, endpoint: str | None = None) -> Any:
+        Args:
+            name: The model.
+            sequence_id: The sequence's id. The default is a random one of the type that the model takes.
+            **options: The keyword arguments of `predict`, for every step.
+
+        Raises:
+            InvalidInput: The model takes no sequences, or the id is 0 or empty.
+        """
+        version, model_uri = options.pop("model_version", None), options.pop("model_uri", None)
+        return self._with_predictor(name, version, model_uri, lambda model: Sequence(model, sequence_id, **options))
+
+    def describe(self, name: str) -> ModelSpec:
+        """Ask the server what a model takes and gives.
+
+        Args:
+            name: The model.
+
+        Raises:
+            NotFound: The server does not serve it.
+        """
+        return self._with_predictor(name, None, None, lambda predictor: predictor.describe(refresh=True))
+
+    def explain(self, deployment_name: str | None = None, df: Any = None, endpoint: str | None = None) -> NoReturn:
+        """Raise `InvalidInput`, since Triton gives no explanations."""
         raise InvalidInput("Triton gives no explanations. Deploy the explainer as a model, and call predict.")
+
+    @translated
+    def predictor(self, name: str, model_version: str | int | None = None, model_uri: str | None = None) -> Predictor:
+        """Return the cached caller of one model. The arguments are those of `predict`."""
+        return self._session.predictor(name, model_version, model_uri)
+
+    def server(self) -> Server:
+        """Return the target's replicas. For `triton:/local`, this starts the server if it is not running."""
+        return self._session.server()
+
+    def target(self) -> Target:
+        """Return the server together with its model repository."""
+        return self._session.target()
+
+    def portable_target(self) -> str:
+        """Return this target with its addresses spelt out, for processes that have another environment."""
+        return self._session.portable_target()
+
+    def _with_predictor(
+        self, name: str, version: str | int | None, model_uri: str | None, action: Callable[[Predictor], T]
+    ) -> T:
+        predictor = self.predictor(name, version, model_uri)
+        try:
+            return action(predictor)
+        except Unavailable:
+            if not self._session.has_moved(predictor.server):
+                raise
+        return action(self.predictor(name, version, model_uri))
+
+
+def _print_plan(plan: Plan | None) -> None:
+    if plan:  # `mlflow deployments` shows nothing of what we return but the name and the flavor
+        print(plans.as_text(plan))
 
 
 def _refuse_endpoint(endpoint: str | None) -> None:
@@ -228,33 +429,20 @@ def _checked(name: object, endpoint: str | None = None, new: bool = False) -> st
     return check_name(name, ours=new)
 
 
-@functools.cache
-def warn_of_rival_plugins() -> None:
-    for entry in importlib.metadata.entry_points(group="mlflow.deployments", name="triton"):
-        package = entry.dist.name if entry.dist else entry.value
-        if entry.value != __name__ or package.replace("_", "-") != "mlflow-triton":
-            log.warning(
-                "The package %s also claims the target 'triton', and MLflow picks one of us without saying so. "
-                "Run `pip uninstall %s`, then install mlflow-triton again.",
-                *(package, package),
-            )
-
-
 @translated
 def run_local(
-    name: str, model_uri: str, flavor: str | None = None, config: dict[str, Any] | None = None
-) -> dict[str, Any]:
-    """Deploy to the embedded server, which goes on running in the background."""
-    client = TritonPlugin(LOCAL_TARGET)
-    name = _checked(name, new=True)
-    deploy = client.update_deployment if client.target().record(name) else client.create_deployment
-    result = deploy(name, model_uri, flavor, config)
-    address = client.server().replicas[0].address
+    name: str, model_uri: str, flavor: str | None = None, config: Mapping[str, Any] | None = None
+) -> DeploymentResult:
+    """Deploy to the embedded server, which goes on running in the background. It is `deploy` on `triton:/local`."""
+    with TritonPlugin(LOCAL_TARGET) as client:
+        result = client.deploy(model_uri, check_name(name), flavor, config)
+        address = client.server().replicas[0].address
     log.info("Call it with the target %s, or at %s/v2/models/%s.", LOCAL_TARGET, address, name)
     return result
 
 
 def target_help() -> str:
+    """Return the text of `mlflow deployments help -t triton`."""
     return f"""\
 Deploy any MLflow model to NVIDIA's Triton Inference Server.
 

@@ -1,11 +1,31 @@
-"""Every failure is one of these. Each is an MlflowException with its own error code."""
+"""The errors that this package raises. Each is an MlflowException with its own error code.
+
+TritonError
+├── InvalidInput
+│   └── TooLarge
+├── NotFound
+├── AlreadyExists
+├── InvalidState
+│   ├── NoModelControl
+│   ├── NoBackend
+│   └── NoMetadata
+├── Denied
+├── Unavailable
+│   └── ConnectionLost
+├── TimedOut
+├── ModelFailed
+└── LoadFailed
+    └── CannotBatch
+"""
 
 from __future__ import annotations
 
 import difflib
 import functools
-from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+import inspect
+import re
+from collections.abc import Callable, Iterable
+from typing import Any, ParamSpec, TypeVar
 
 from mlflow.exceptions import MlflowException
 from mlflow.protos.databricks_pb2 import ErrorCode
@@ -16,8 +36,18 @@ from .runtime.redaction import printable, redact
 P = ParamSpec("P")
 T = TypeVar("T")
 
+# Python's own tracebacks, and the list of frames that Triton's Python backend appends.
+_FRAMES = re.compile(
+    r"Traceback \(most recent call last\):\n(?:[ \t].*\n)*"
+    r"|^(?:During handling of the above exception|The above exception was the direct cause).*\n"
+    r"|^At:\n(?:[ \t].*(?:\n|\Z))+",
+    re.MULTILINE,
+)
+
 
 class TritonError(MlflowException):
+    """The base of them all, and the error for a failure that no other class describes."""
+
     code = "INTERNAL_ERROR"
 
     def __init__(self, message: str) -> None:
@@ -25,7 +55,7 @@ class TritonError(MlflowException):
 
 
 class InvalidInput(TritonError):
-    """A bad name, option, file or request."""
+    """A name, an option, a file or a request is not valid."""
 
     code = "INVALID_PARAMETER_VALUE"
 
@@ -35,12 +65,14 @@ class TooLarge(InvalidInput):
 
 
 class NotFound(TritonError, ValueError):
-    """Also a ValueError, which is what scripts for NVIDIA's plugin catch."""
+    """There is no such deployment, release or model. It is also a ValueError, as in NVIDIA's plugin."""
 
     code = "RESOURCE_DOES_NOT_EXIST"
 
 
 class AlreadyExists(TritonError):
+    """The name or the folder is taken."""
+
     code = "RESOURCE_ALREADY_EXISTS"
 
 
@@ -63,6 +95,8 @@ class NoMetadata(InvalidState):
 
 
 class Denied(TritonError):
+    """The server, the registry or the repository refused access."""
+
     code = "PERMISSION_DENIED"
 
 
@@ -77,6 +111,8 @@ class ConnectionLost(Unavailable):
 
 
 class TimedOut(TritonError):
+    """A request or a load took longer than its timeout."""
+
     code = "DEADLINE_EXCEEDED"
 
 
@@ -94,6 +130,19 @@ class CannotBatch(LoadFailed):
 
 def unknown_name(what: str, key: object, known: list[str]) -> str:
     return f"Unknown {what} {key!r}. The nearest is {difflib.get_close_matches(str(key), known, 1, 0)[0]!r}."
+
+
+def without_traceback(message: str) -> str:
+    """A message without the frames of the model's traceback that it may quote. The exception's own line stays."""
+    return "\n".join(line for line in _FRAMES.sub("", message).splitlines() if line.strip())
+
+
+def _unknown_argument(function: Callable[..., Any], given: Iterable[str]) -> InvalidInput | None:
+    parameters = inspect.signature(function).parameters
+    unknown = [name for name in given if name not in parameters]
+    if not unknown or not parameters or any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+        return None
+    return InvalidInput(unknown_name(f"option of {function.__name__}", unknown[0], list(parameters)))
 
 
 def _translation(error: Exception, action: str) -> MlflowException:
@@ -126,7 +175,8 @@ def translated(function: Callable[P, T]) -> Callable[P, T]:
         try:
             return function(*args, **kwargs)
         except Exception as error:
-            ours = _translation(error, function.__name__)
+            misspelt = _unknown_argument(function, kwargs) if isinstance(error, TypeError) else None
+            ours = misspelt or _translation(error, function.__name__)
             if _hides_something(error):  # a traceback prints the causes too
                 raise ours from None
             if ours is error:

@@ -1,4 +1,4 @@
-"""What we store beside a model: its record, and the journal of a change in progress."""
+"""What we store beside a model: its record, the journal of a change in progress, and the changes that failed."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import re
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError
 
 from .errors import InvalidInput, InvalidState
 
@@ -30,7 +30,17 @@ _RELEASE_PATH = re.compile(r"1/(r[0-9]+-[0-9a-f]{8})(/|\.py$)")
 M = TypeVar("M", bound=BaseModel)
 
 
+class EarlierChange(BaseModel):
+    """A time at which a release was made live, before a rollback made it live again."""
+
+    action: str
+    deployed_at: str | None = None
+    deployed_by: str | None = None
+
+
 class Release(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
     id: str
     mlflow_model_uri: str
     flavor: str
@@ -41,7 +51,10 @@ class Release(BaseModel):
     digest: str | None = None
     options: dict[str, Any] = {}
     deployed_at: str | None = None
+    deployed_by: str | None = None
     action: str = "found"
+    earlier_changes: list[EarlierChange] = []
+    """The latest first."""
     generated: bool = False
     """Whether its files have a folder of their own, which its config selects."""
     fingerprint: str | None = None
@@ -50,6 +63,11 @@ class Release(BaseModel):
     """Of the files that are kept for a rollback. Records of the first released version lack it."""
     interface: dict[str, str] = {}
     details: dict[str, Any] = {}
+
+    @property
+    def is_found(self) -> bool:
+        """Whether someone else wrote its files: NVIDIA's plugin, or a person."""
+        return self.id.endswith("-found")
 
 
 class Record(BaseModel):
@@ -65,6 +83,11 @@ class Record(BaseModel):
     @property
     def live(self) -> Release:
         return self.releases[0]
+
+    def with_release(self, release: Release) -> Record:
+        """The record with `release` in place of the one that has its id."""
+        releases = [release if each.id == release.id else each for each in self.releases]
+        return self.model_copy(update={"releases": releases})
 
     def dumps(self) -> bytes:
         nvidia = {
@@ -85,6 +108,33 @@ class Record(BaseModel):
         if not record.releases:
             raise InvalidState(f"{where} lists no release. Restore it, or delete the deployment.")
         return record
+
+
+class Failure(BaseModel):
+    """An update or a rollback that did not go live."""
+
+    action: str
+    model_uri: str
+    error: str = ""
+    attempted_at: str
+    attempted_by: str
+    times: int = 1
+    """How often it failed in this way, with nothing else between."""
+    live_release: str
+
+
+class Failures(BaseModel):
+    """A deployment's failed attempts, the latest first. They lie outside its folder, which a failure must not alter."""
+
+    format_version: int = FORMAT_VERSION
+    attempts: list[Failure] = []
+
+    def dumps(self) -> bytes:
+        return json.dumps(self.model_dump(), indent=2).encode()
+
+    @classmethod
+    def loads(cls, data: bytes, where: str) -> Failures:
+        return _validate(cls, _parse(data, where), where)
 
 
 class Journal(BaseModel):

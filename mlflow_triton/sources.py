@@ -26,7 +26,7 @@ from mlflow.store.artifact.runs_artifact_repo import RunsArtifactRepository
 from mlflow.store.artifact.utils.models import _parse_model_uri, get_model_name_and_version
 from mlflow.utils.uri import get_databricks_profile_uri_from_artifact_uri
 
-from . import settings
+from . import progress, settings
 from .errors import Denied, InvalidInput, NotFound, TritonError, Unavailable
 from .runtime.redaction import redact
 
@@ -127,22 +127,38 @@ def registry_of(uri: str) -> Any:
     return mlflow.MlflowClient(registry_uri=get_databricks_profile_uri_from_artifact_uri(uri))
 
 
-def pin(uri: object) -> Pinned:
+def check_uri(uri: object) -> str:
     if not isinstance(uri, (str, os.PathLike)) or not os.fspath(uri).strip():
         raise InvalidInput("A model URI is needed, such as models:/NAME@ALIAS, runs:/ID/model or a folder.")
-    typed = os.fspath(uri)
-    if not typed.startswith("models:"):
-        local = _local_path(typed)
-        return Pinned(typed, os.path.abspath(local) if local else typed)
-    with _reading(typed):
-        _parse_model_uri(typed)
-        registry = registry_of(typed)
-    with _reading(typed, lambda: NotFound):  # MLflow has no error code for a missing alias or an empty stage
-        found = get_model_name_and_version(registry, typed)
+    return os.fspath(uri)
+
+
+def pin(uri: object, typed: str | None = None) -> Pinned:
+    """`typed` is how the user once wrote the URI, if this is one that was resolved then."""
+    uri = check_uri(uri)
+    typed = typed or uri
+    if not uri.startswith("models:"):
+        local = _local_path(uri)
+        return Pinned(typed, os.path.abspath(local) if local else uri)
+    with _reading(uri):
+        _parse_model_uri(uri)
+        registry = registry_of(uri)
+    with _reading(uri, lambda: NotFound):  # MLflow has no error code for a missing alias or an empty stage
+        found = get_model_name_and_version(registry, uri)
     if len(found) == 1:
-        return Pinned(typed, typed)
-    profile = urlsplit(typed).netloc
-    return Pinned(typed, f"models:{'//' + profile if profile else ''}/{found[0]}/{found[1]}", found[0], str(found[1]))
+        return Pinned(typed, uri)
+    name, version = found
+    profile = urlsplit(uri).netloc
+    return Pinned(typed, f"models:{'//' + profile if profile else ''}/{name}/{version}", name, str(version))
+
+
+def own_name(uri: str) -> str | None:
+    """The name of the registered model or of the folder at a URI. The other kinds of URI hold no telling name."""
+    if uri.startswith("models:"):
+        with _reading(uri):
+            return _parse_model_uri(uri).name
+    local = _local_path(uri)
+    return local and os.path.basename(os.path.abspath(local))
 
 
 def _local_path(uri: str) -> str | None:
@@ -191,7 +207,12 @@ def _download(pinned: Pinned, folder: Path) -> str:
         except Exception as error:
             return _kind_of(error, failed) or InvalidInput
 
-    with _reading(pinned.typed, by_listing):
+    def downloaded() -> str:
+        with contextlib.suppress(OSError):  # MLflow renames files as it goes
+            return f"received {sum(path.stat().st_size for path in folder.rglob('*')) / 1e6:,.0f} MB"
+        return "received more"
+
+    with _reading(pinned.typed, by_listing), progress.step(f"Downloading {public(pinned.uri)}", downloaded):
         folder.mkdir()
         return mlflow.artifacts.download_artifacts(pinned.uri, dst_path=str(folder))
 

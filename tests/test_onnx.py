@@ -20,7 +20,7 @@ from support.servers import Triton
 
 from mlflow_triton import flavor
 from mlflow_triton.errors import CannotBatch, InvalidInput, LoadFailed, ModelFailed
-from mlflow_triton.lifecycle.switch import fingerprint_of
+from mlflow_triton.lifecycle.digests import fingerprint_of
 
 pytestmark = pytest.mark.core
 FLOAT = TensorProto.FLOAT

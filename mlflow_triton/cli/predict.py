@@ -56,7 +56,7 @@ def predict(
     pictures = [path for path in files if path.is_dir() or readers.format_of(path.name) == "image"]
     if pictures and len(pictures) < len(files):
         raise InvalidInput("Give either images or other files, not both.")
-    lines = []
+    lines: list[Any] = []
     if pictures:
         for file, answer in client.predict_images(name, pictures, scaling, params=params, **options).items():
             key = "outputs" if isinstance(answer, dict) else "predictions"

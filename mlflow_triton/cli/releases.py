@@ -17,7 +17,7 @@ from .common import json_option, print_json, print_table, target_option
 def status(name: str | None, target: str, as_json: bool) -> None:
     """Show what each replica really serves."""
     client = TritonPlugin(target)
-    rows = [client.get_deployment(name)] if name else client.list_deployments()
+    rows: list[Any] = [client.get_deployment(name)] if name else client.list_deployments()
     if as_json:
         print_json(rows)
         return
@@ -37,7 +37,7 @@ def status(name: str | None, target: str, as_json: bool) -> None:
     print_table(["NAME", "STATE", "RELEASE", "MODEL", "FLAVOR", "SERVER", "NOTE"], lines)
 
 
-def _note(row: dict[str, Any], replica: dict[str, Any]) -> str:
+def _note(row: Any, replica: Any) -> str:
     held = row.get("rolled_back_from")
     notes = [
         replica["reason"] or (row["reason"] if row["state"] == "READY" else ""),

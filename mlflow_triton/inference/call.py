@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import numbers
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal, TypedDict
 
 import numpy as np
 
@@ -14,6 +14,28 @@ from ..transports.access import check_headers
 from ..transports.protocol import Asker
 
 _RESERVED = ("sequence_id", "sequence_start", "sequence_end", "priority", "timeout", "headers", "binary_data_output")
+
+
+class CallOptions(TypedDict, total=False):
+    """The options of one call. `TritonPlugin.predict` describes them."""
+
+    outputs: str | Sequence[str] | None
+    top_k: int | None
+    request_id: str | None
+    timeout: float | None
+    priority: int | None
+    headers: Mapping[str, str] | None
+    query_params: Mapping[str, Any] | None
+    compression: Literal["gzip", "deflate"] | None
+    binary: bool
+
+
+class PredictOptions(CallOptions, total=False):
+    """The keyword arguments of `TritonPlugin.predict`, for the methods that pass them on."""
+
+    params: Mapping[str, Any] | None
+    model_version: str | int | None
+    model_uri: str | None
 
 
 @dataclasses.dataclass(slots=True)
@@ -29,29 +51,27 @@ class Call:
     compression: str | None = None
     binary: bool = True
     sequence: Mapping[str, Any] | None = None
+    """The id and the flags of a step in a sequence."""
+
+    def __post_init__(self) -> None:
+        if self.params is not None and not isinstance(self.params, Mapping):
+            raise InvalidInput(f"params must be a dict, not {type(self.params).__name__}.")
+        _check_number("top_k", self.top_k, numbers.Integral, 1)
+        _check_number("priority", self.priority, numbers.Integral, 0)
+        _check_number("timeout", self.timeout, numbers.Real, 1e-3)
+        if self.compression not in (None, "gzip", "deflate"):
+            raise InvalidInput(f"compression must be 'gzip' or 'deflate', not {self.compression!r}.")
+        if isinstance(self.outputs, str):
+            self.outputs = [self.outputs]
+        if self.headers:
+            self.headers = check_headers(self.headers)
 
     @classmethod
-    def of(cls, params: Mapping[str, Any] | None, options: dict[str, Any]) -> Call:
-        if params is not None and not isinstance(params, Mapping):
-            raise InvalidInput(f"params must be a dict, not {type(params).__name__}.")
-        if not options:
-            return cls(params)
-        for key in options.keys() - set(cls.__slots__):
-            raise InvalidInput(unknown_name("option of predict", key, ["model_version", *cls.__slots__]))
-        call = cls(params, **options)
-        for key, kind, least in (
-            ("top_k", numbers.Integral, 1),
-            ("priority", numbers.Integral, 0),
-            ("timeout", numbers.Real, 1e-3),
-        ):
-            value = getattr(call, key)
-            if value is not None and not (isinstance(value, kind) and least <= float(value) < 2**31):
-                raise InvalidInput(f"{key} must be a number of at least {least}, not {value!r}.")
-        if call.compression not in (None, "gzip", "deflate"):
-            raise InvalidInput(f"compression must be 'gzip' or 'deflate', not {call.compression!r}.")
-        call.outputs = [call.outputs] if isinstance(call.outputs, str) else call.outputs
-        call.headers = call.headers and check_headers(call.headers)
-        return call
+    def of(cls, params: Mapping[str, Any] | None, options: Mapping[str, Any]) -> Call:
+        for key in options:
+            if key not in cls.__slots__:
+                raise InvalidInput(unknown_name("option of predict", key, list(PredictOptions.__annotations__)))
+        return cls(params, **options)
 
     @property
     def asker(self) -> Asker:
@@ -79,3 +99,8 @@ class Call:
             if type(value) not in (bool, int, float, str):
                 raise InvalidInput(f"The param {key!r} must be a bool, a number or a string for this model.")
         return values
+
+
+def _check_number(name: str, value: Any, kind: type, least: float) -> None:
+    if value is not None and not (isinstance(value, kind) and least <= value < 2**31):  # type: ignore[operator]
+        raise InvalidInput(f"{name} must be a number of at least {least}, not {value!r}.")

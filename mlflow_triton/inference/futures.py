@@ -7,13 +7,16 @@ import functools
 import os
 from collections.abc import Callable, Generator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Any, TypeVar
 
 MAX_CALLS = 32
+T = TypeVar("T")
 
 
-class AwaitableFuture(Future[Any]):
-    def __await__(self) -> Generator[Any, None, Any]:
+class AwaitableFuture(Future[T]):
+    """A `concurrent.futures.Future` that asyncio can also await."""
+
+    def __await__(self) -> Generator[Any, None, T]:
         return asyncio.wrap_future(self).__await__()
 
 
@@ -23,8 +26,8 @@ def _pool(process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(MAX_CALLS, "mlflow-triton")
 
 
-def submit(call: Callable[[], Any]) -> AwaitableFuture:
-    future = AwaitableFuture()
+def submit(call: Callable[[], T]) -> AwaitableFuture[T]:
+    future: AwaitableFuture[T] = AwaitableFuture()
 
     def run() -> None:
         if future.set_running_or_notify_cancel():

@@ -49,7 +49,8 @@ class Format:
         if not self.channels:
             return content
         pixels = np.asarray(self._decoded(content), np.float32).reshape(self.height, self.width, self.channels)
-        offset, divisor = SCALINGS[self.scaling][self.channels == 1]
+        for_colour, for_grey = SCALINGS[self.scaling]
+        offset, divisor = for_grey if self.channels == 1 else for_colour
         pixels = (pixels - np.float32(offset)) / np.float32(divisor)
         return (pixels.transpose(2, 0, 1) if self.channels_first else pixels).astype(DTYPES[self.tensor.datatype])
 
@@ -83,7 +84,9 @@ class Format:
 
     @property
     def batch(self) -> int:
-        return 1 if not self.has_batch else BATCH if self.tensor.shape[0] < 0 else self.tensor.shape[0]
+        if not self.has_batch:
+            return 1
+        return BATCH if self.tensor.shape[0] < 0 else self.tensor.shape[0]
 
 
 def format_of(model: ModelSpec, scaling: str) -> Format:
@@ -95,7 +98,8 @@ def format_of(model: ModelSpec, scaling: str) -> Format:
         return Format(given[0], scaling)
     if len(given) != 1 or len(given[0].shape) not in (3, 4):
         raise InvalidInput(f"Images need one input with a height, a width and channels, but {model.expects}.")
-    (tensor,), first, last = given, given[0].shape[-3], given[0].shape[-1]
+    (tensor,) = given
+    first, last = tensor.shape[-3], tensor.shape[-1]
     stated = next((each.get("format") for each in model.config.get("input", ()) if each["name"] == tensor.name), None)
     if stated not in ("FORMAT_NCHW", "FORMAT_NHWC") and (first in (1, 3)) == (last in (1, 3)):
         raise InvalidInput(f"{tensor} does not show where its 1 or 3 channels are. Set `format` in the config.")
@@ -104,7 +108,8 @@ def format_of(model: ModelSpec, scaling: str) -> Format:
         raise InvalidInput(f"{tensor} holds whole numbers, so it takes no scaling.")
     sides = tensor.shape[-2:] if channels_first else tensor.shape[-3:-1]
     height, width = (side if side > 0 else DEFAULT_SIDE for side in sides)
-    return Format(tensor, scaling, 1 if (first if channels_first else last) == 1 else 3, channels_first, height, width)
+    is_grey = (first if channels_first else last) == 1
+    return Format(tensor, scaling, 1 if is_grey else 3, channels_first, height, width)
 
 
 def find(sources: Iterable[str | os.PathLike[str]]) -> list[Path]:

@@ -23,19 +23,27 @@ _REFUSAL = re.compile(r"(Input [^\n]+? takes [^,\n]+, but )row ([0-9]+)( holds [
 
 
 class Predictions(PredictionsResponse):
-    """`r["predictions"]` is what the model's own `predict` returns."""
+    """The result of a pyfunc model: a dict in which `r["predictions"]` is what the model's own `predict` returns.
+
+    Attributes:
+        release: The release that answered.
+    """
 
     release: str | None = None
-    """The release that answered."""
 
     def to_json(self, path: Any = None) -> str | None:
+        """Return the result as JSON with every digit, or write it to `path`, which may also be an open file."""
         return _write(jsonable(dict(self)), path)
 
 
 class Outputs(pd.DataFrame):
-    """`r["outputs"][NAME]` is an array."""
+    """The result of an `onnx` or `triton` model: a DataFrame in which `r["outputs"][NAME]` is an array.
+
+    `r.attrs["release"]` is the release that answered, if the model's config names one.
+    """
 
     def to_json(self, path_or_buf: Any = None, **options: Any) -> str | None:
+        """Return the result as JSON with every digit, or write it. With any of pandas' options, pandas writes it."""
         if options:
             return super().to_json(path_or_buf, **options)
         return _write({label: jsonable(dict(column.items())) for label, column in self.items()}, path_or_buf)
@@ -61,7 +69,7 @@ def predictions(value: Any, release: str | None) -> Predictions:
 
 
 def renumbered(message: str, offset: int) -> str:
-    """A refusal of one piece of a request, with the row counted from the start of the whole."""
+    """A refusal of one chunk of a request, with the row counted from the start of the whole."""
     found = _REFUSAL.fullmatch(message)
     return f"{found[1]}row {int(found[2]) + offset}{found[3]}" if found else message
 

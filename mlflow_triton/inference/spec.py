@@ -13,6 +13,7 @@ from ..errors import Denied
 from ..layouts import model_config
 from ..layouts.base import LayoutRequest
 from ..options import Options
+from ..recipes import Recipe
 from ..record import CONFIG, content
 from ..runtime import REQUEST, DataError
 from ..schema import ModelKind, Signature, TensorSpec, datatype_of
@@ -21,6 +22,21 @@ from ..transports.protocol import ANYONE, Asker, Json, Transport
 
 @dataclass(frozen=True)
 class ModelSpec:
+    """What a deployed model takes and gives.
+
+    Attributes:
+        name: The model's name on the server.
+        inputs: Its input tensors, by name.
+        outputs: Its output tensors, by name.
+        max_batch_size: The most rows in one request, or 0 if the server does not batch it.
+        stateful: Whether it takes sequences.
+        model_kind: How it is served.
+        release: The release that is loaded, if its config names one.
+        signature: Its MLflow signature, under the keys `inputs`, `outputs` and `params`.
+        recipe: For a pyfunc model on a native backend, what the client does around the model.
+        config: Triton's whole config of the model, as JSON.
+    """
+
     name: str
     inputs: dict[str, TensorSpec]
     outputs: dict[str, TensorSpec]
@@ -29,9 +45,13 @@ class ModelSpec:
     model_kind: ModelKind = ModelKind.TRITON
     release: str | None = None
     signature: Signature = field(default_factory=dict)
-    recipe: Json | None = None
-    """For a pyfunc model on a native backend: see runtime/native.py."""
+    recipe: Recipe | None = None
     config: Json = field(default_factory=dict, compare=False)
+
+    @property
+    def kind(self) -> str | None:
+        """`model_kind` as its config spells it."""
+        return self.model_kind.value
 
     @property
     def expects(self) -> str:
@@ -50,7 +70,11 @@ def fetch(transport: Transport, name: str, version: str, timeout_s: float, asker
         }
         for side in ("inputs", "outputs")
     )
-    return ModelSpec(name, inputs, outputs, model_kind=ModelKind.PYFUNC if REQUEST in inputs else ModelKind.TRITON)
+    return ModelSpec(name, inputs, outputs, model_kind=_kind_by_inputs(inputs))
+
+
+def _kind_by_inputs(inputs: dict[str, TensorSpec]) -> ModelKind:
+    return ModelKind.PYFUNC if REQUEST in inputs else ModelKind.TRITON
 
 
 def from_model(name: str, model_uri: str) -> ModelSpec:
@@ -75,10 +99,8 @@ def from_arrays(name: str, data: Any) -> ModelSpec:
 
 
 def from_config(config: Json) -> ModelSpec:
-    max_batch_size, kind = (
-        int(config.get("max_batch_size", 0)),
-        model_config.parameter(config, model_config.KIND),
-    )
+    max_batch_size = int(config.get("max_batch_size", 0))
+    kind = model_config.parameter(config, model_config.KIND)
 
     def tensor(entry: Json) -> TensorSpec:
         batch = (-1,) if max_batch_size and not entry.get("is_shape_tensor") else ()
@@ -90,15 +112,17 @@ def from_config(config: Json) -> ModelSpec:
             bool(kind and "reshape" in entry and not entry["reshape"].get("shape")),
         )
 
+    inputs = {entry["name"]: tensor(entry) for entry in config.get("input", ())}
+    is_known = any(kind == each.value for each in ModelKind)  # a newer client may have deployed another kind
     return ModelSpec(
-        config["name"],
-        {entry["name"]: tensor(entry) for entry in config.get("input", ())},
-        {entry["name"]: tensor(entry) for entry in config.get("output", ())},
-        max_batch_size,
-        "sequence_batching" in config,
-        ModelKind(kind),
-        model_config.parameter(config, model_config.RELEASE),
-        json.loads(model_config.parameter(config, model_config.SIGNATURE) or "{}"),
-        json.loads(model_config.parameter(config, model_config.RECIPE) or "null"),
-        config,
+        name=config["name"],
+        inputs=inputs,
+        outputs={entry["name"]: tensor(entry) for entry in config.get("output", ())},
+        max_batch_size=max_batch_size,
+        stateful="sequence_batching" in config,
+        model_kind=ModelKind(kind) if is_known else _kind_by_inputs(inputs),
+        release=model_config.parameter(config, model_config.RELEASE),
+        signature=json.loads(model_config.parameter(config, model_config.SIGNATURE) or "{}"),
+        recipe=json.loads(model_config.parameter(config, model_config.RECIPE) or "null"),
+        config=config,
     )

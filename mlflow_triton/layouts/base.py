@@ -15,7 +15,7 @@ from ..errors import Denied, InvalidInput, Unavailable
 from ..options import Options
 from ..record import CONFIG, Files
 from ..sources import Source
-from ..transports.protocol import Transport
+from ..transports.protocol import ControlTransport
 from . import model_config
 
 EMBEDDED = "mlflow-triton"
@@ -29,7 +29,7 @@ class LayoutRequest:
     release: str
     source: Source
     options: Options
-    server: Transport | None
+    server: ControlTransport | None
     sample: Any = None
     """The rows of the option compile_data."""
     not_native: str | None = None
@@ -71,9 +71,13 @@ def signature(source: Source) -> dict[str, list[dict[str, Any]]]:
 
 
 def input_example(job: LayoutRequest) -> Any:
+    return read_example(job.source) if job.options.check_example else None
+
+
+def read_example(source: Source) -> Any:
     """MLflow's loader opens any path that MLmodel or the example names, so both are checked first."""
-    source, info = job.source, job.source.mlmodel.get("saved_input_example_info")
-    if not (job.options.check_example and info):
+    info = source.mlmodel.get("saved_input_example_info")
+    if not info:
         return None
     relative = source.inside(info.get("artifact_path"))
     if relative not in source.files or source.files[relative].stat().st_size > MAX_EXAMPLE_BYTES:

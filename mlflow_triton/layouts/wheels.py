@@ -28,7 +28,7 @@ from ..runtime.environments.requirement_files import SOURCES, expanded, file_nam
 from ..runtime.environments.resolution import Resolver
 from ..runtime.redaction import redact
 from ..sources import Source, walk
-from ..transports.protocol import Transport
+from ..transports.protocol import ControlTransport
 
 log = logging.getLogger(__name__)
 _GLIBC_MINOR = 35  # NVIDIA's containers and the embedded server have at least glibc 2.35
@@ -41,7 +41,7 @@ _FOR_UV = re.compile(
 )
 
 
-def guess_architecture(server: Transport | None) -> str:
+def guess_architecture(server: ControlTransport | None) -> str:
     """Triton does not tell its processor. A server that is given the wrong wheels says so."""
     return architecture_for(server.address.host if server else "localhost", sys.platform, platform.machine())
 

@@ -15,14 +15,14 @@ from ..settings import Settings
 from ..transports import connect, grpc_port
 from ..transports.addresses import Address
 from ..transports.http import HttpTransport
-from ..transports.protocol import Transport, probe_control
+from ..transports.protocol import ControlTransport, probe_control
 from .target import Target
 
 log = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
-def for_control(target: Target, replica: Transport) -> Iterator[Transport]:
+def for_control(target: Target, replica: ControlTransport) -> Iterator[ControlTransport]:
     if replica not in target.grpc_addresses and isinstance(replica, HttpTransport):
         target.grpc_addresses[replica] = _working_grpc_address(replica, target.settings)
     address = target.grpc_addresses.get(replica)
@@ -33,7 +33,7 @@ def for_control(target: Target, replica: Transport) -> Iterator[Transport]:
         yield channel
 
 
-def _opened(address: Address, settings: Settings) -> contextlib.AbstractContextManager[Transport]:
+def _opened(address: Address, settings: Settings) -> contextlib.AbstractContextManager[ControlTransport]:
     """Closed after each use, since a program that forks must not hold gRPC's threads."""
     return contextlib.closing(connect(address, settings))  # type: ignore[type-var]
 

@@ -33,12 +33,14 @@ REHEARSE_UP_TO_BYTES = 64 << 20
 REHEARSE_UP_TO_S = 10
 
 
-def loaded_release(server: Server, name: str, release: Release, layout: Layout | None) -> None:
-    """A worker has tried its own example while loading; the layout's is for the other backends."""
+def loaded_release(server: Server, name: str, release: Release, layout: Layout | None) -> dict[str, str]:
+    """Raise unless the release passes, and return its interface.
+
+    A worker has tried its own example while loading. The layout's example is for the other backends.
+    """
     example = layout.example if layout else None
     model, replica = Predictor(server, name), server.replicas[0]
     spec = model.describe()
-    release.interface = interface(spec)
     if (instances := model_config.instances(spec.config)) > 1:  # only the server knows how many GPUs it has
         log.info("%s: instances=%d in all, at %s.", name, instances, replica.address)
     if example is not None:
@@ -51,6 +53,7 @@ def loaded_release(server: Server, name: str, release: Release, layout: Layout |
             mismatches.append(f"it is {python}, not {release.details['python']}")
         if mismatches:
             log.warning("env=%s differs from the model's own: %s.", release.options["env"], "; ".join(mismatches))
+    return interface(spec)
 
 
 def _compare(model: Predictor, reference: agreement.Reference, max_rows: int) -> None:

@@ -11,19 +11,38 @@ from ..layouts import model_config
 from ..layouts.base import Layout
 from ..options import Options
 from ..record import CONFIG, KEPT_RELEASES, Files, Record, Release, content
-from . import checks
-from .switch import files_digest, fingerprint, fingerprint_of, switch
+from . import checks, releases
+from .digests import files_digest, fingerprint, fingerprint_of
+from .results import DeploymentResult, Plan
+from .switch import switch
 from .target import Target
 
 log = logging.getLogger(__name__)
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(frozen=True)
 class Outcome:
     record: Record
     changed: bool = True
-    dry_run: bool = False
     interface_changes: list[str] = dataclasses.field(default_factory=list)
+    plan: Plan | None = None
+    """Of a dry run."""
+    example: Any = None
+    """The model's input example, if it was asked for."""
+
+    def result(self) -> DeploymentResult:
+        live = self.record.live
+        result = DeploymentResult(
+            name=self.record.name,
+            flavor=live.flavor,
+            release=live.id,
+            resolved_uri=live.resolved_uri,
+            changed=self.changed,
+            interface_changes=self.interface_changes,
+        )
+        if self.plan:
+            result["plan"] = self.plan
+        return result
 
 
 def is_intact(target: Target, record: Record) -> bool:
@@ -31,18 +50,23 @@ def is_intact(target: Target, record: Record) -> bool:
     return record.live.fingerprint == fingerprint(record.live.id, repository.files(name), repository.read(name, CONFIG))
 
 
-def check_kept(name: str, release: Release, files: Files) -> None:
-    """Raise unless these are the files that were kept. Without a digest, their names and sizes must do."""
-    if release.files_digest:
-        same = release.files_digest == files_digest(files)
-    else:
-        same = release.id.endswith("-found") or release.fingerprint == fingerprint_of(release.id, files)
-    if not same:
-        raise InvalidState(
-            f"The kept files of release {release.id} of {name!r} have been changed, so nothing was rolled back. "
-            f"Deploy {release.resolved_uri or release.mlflow_model_uri} again."
-        )
-    release.files_digest = release.files_digest or files_digest(files)
+def restore(target: Target, record: Record, release: Release) -> Outcome:
+    """Make a kept release live again, unless its files have been changed since."""
+    with target.repository.archived(record.name, release.id) as kept:
+        digest = files_digest(kept)
+        if release.files_digest:
+            is_unchanged = release.files_digest == digest
+        else:  # without a digest, the files' names and sizes must do
+            is_unchanged = release.is_found or release.fingerprint == fingerprint_of(release.id, kept)
+        if not is_unchanged:
+            raise InvalidState(
+                f"The kept files of release {release.id} of {record.name!r} have been changed, so nothing was rolled "
+                f"back. Deploy {release.resolved_uri or release.mlflow_model_uri} again."
+            )
+        files = without_response_cache(record.name, kept)
+        as_served = release.fingerprint if release.is_found else fingerprint_of(release.id, files)
+        release = release.model_copy(update={"files_digest": digest, "fingerprint": as_served})
+        return go_live(target, record, releases.restored(release, target.settings.user), files, None)
 
 
 def without_response_cache(name: str, files: Files) -> Files:
@@ -58,43 +82,23 @@ def without_response_cache(name: str, files: Files) -> Files:
 def go_live(target: Target, record: Record, release: Release, files: Files, layout: Layout | None) -> Outcome:
     """Switch to the release and record it. A rollback has no layout."""
     name = record.name
-    files = without_response_cache(name, files)
-    if release.action != "rollback" or not release.id.endswith("-found"):
-        release.fingerprint = fingerprint_of(release.id, files)
-    if record.releases and not is_intact(target, record):
-        record = _with_found_release(target, record)
+    if record.releases and record.live.fingerprint is not None and not is_intact(target, record):
+        log.warning("%r was changed by hand. What is there now is kept as a release of its own.", name)
+        edited = releases.edited_by_hand(record)
+        record = record.model_copy(update={"releases": [edited, *record.releases], "serial": record.serial + 1})
     before = record if record.releases else None
-    others = [each.model_copy() for each in record.releases if each.id != release.id]
-    after = record.model_copy(update={"releases": [release, *others][:KEPT_RELEASES]})
-    was = (before.live.interface or checks.live_interface(target.server, name)) if before else {}
-    timeout_s = Options(**release.options).timeout
-    switch(
+    others = [each for each in record.releases if each.id != release.id]
+    old_interface = (before.live.interface or checks.live_interface(target.server, name)) if before else {}
+    after = switch(
         target,
         before,
-        after,
+        record.model_copy(update={"releases": [release, *others][:KEPT_RELEASES]}),
         files,
         lambda replica: checks.loaded_release(target.server.only(replica), name, release, layout),
-        timeout_s,
+        Options(**release.options).timeout,
     )
-    changes = checks.changes(was, release.interface)
+    changes = checks.changes(old_interface, after.live.interface)
     if changes:
         log.warning("The interface of %r has changed: %s.", name, "; ".join(changes))
     log.info("%r is live: release %s of %s.", name, release.id, release.resolved_uri or release.mlflow_model_uri)
     return Outcome(after, interface_changes=changes)
-
-
-def _with_found_release(target: Target, record: Record) -> Record:
-    """Treat what NVIDIA's plugin wrote, or someone has edited, as a release of its own, to return to."""
-    if record.live.fingerprint is None:
-        return record
-    log.warning("%r was changed by hand. What is there now is kept as a release of its own.", record.name)
-    found: dict[str, Any] = {
-        "id": f"r{record.serial}-found",
-        "action": "found",
-        "fingerprint": None,
-        "digest": None,
-        "files_digest": None,
-        "interface": {},
-    }
-    edited = record.live.model_copy(update={**found, "generated": False})
-    return record.model_copy(update={"releases": [edited, *record.releases], "serial": record.serial + 1})

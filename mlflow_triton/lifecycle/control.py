@@ -11,9 +11,9 @@ from typing import TypeVar
 from ..errors import InvalidInput, LoadFailed, ModelFailed, NoModelControl, NotFound, TimedOut
 from ..layouts import model_config
 from ..record import CONFIG
-from ..transports.protocol import CONTROL_TIMEOUT_S, Json, Transport, probe_control
+from ..transports.protocol import CONTROL_TIMEOUT_S, ControlTransport, Json, probe_control
 from ..transports.replicas import once_more_if_lost
-from . import channel, load_errors, polling
+from . import channel, load_errors, load_progress, polling
 from .target import Target
 
 log = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ def wait_for(probe: Callable[[], T], timeout_s: float) -> T:
     return answer
 
 
-def index(replica: Transport) -> list[Json]:
+def index(replica: ControlTransport) -> list[Json]:
     for _ in range(5):
         try:
             return once_more_if_lost(replica.index)
@@ -42,18 +42,18 @@ def index(replica: Transport) -> list[Json]:
     return replica.index()
 
 
-def versions(replica: Transport, name: str) -> list[Json]:
+def versions(replica: ControlTransport, name: str) -> list[Json]:
     return [entry for entry in index(replica) if entry["name"] == name]
 
 
-def live_config(replica: Transport, name: str) -> Json:
+def live_config(replica: ControlTransport, name: str) -> Json:
     try:
         return once_more_if_lost(lambda: replica.config(name))
     except (NotFound, InvalidInput):
         return {}
 
 
-def takes_loads(replica: Transport) -> bool:
+def takes_loads(replica: ControlTransport) -> bool:
     try:
         once_more_if_lost(lambda: probe_control(replica, CONTROL_TIMEOUT_S))
     except NoModelControl:
@@ -63,7 +63,7 @@ def takes_loads(replica: Transport) -> bool:
 
 def check_control(target: Target) -> None:
     """Fail before anything is written unless every replica is up, and takes load calls or polls."""
-    others = [replica for replica in target.server.replicas if not takes_loads(replica)]
+    others = [replica for replica in target.replicas if not takes_loads(replica)]
     if others:
         polling.confirm(target, others[0])
 
@@ -77,12 +77,17 @@ def marked(name: str, release: str, text: bytes | None) -> model_config.Config:
     return config
 
 
-def load(target: Target, replica: Transport, config: model_config.Config, timeout_s: float) -> None:
+def load(target: Target, replica: ControlTransport, config: model_config.Config, timeout_s: float) -> None:
     """Return once the replica serves this very config."""
+    with load_progress.reporting(f"Loading {config.name!r} at {replica.address}", target.log_file):
+        if takes_loads(replica):
+            _have_it_loaded(target, replica, config, timeout_s)
+        else:
+            _have_it_polled(target, replica, config, timeout_s)
+
+
+def _have_it_loaded(target: Target, replica: ControlTransport, config: model_config.Config, timeout_s: float) -> None:
     name = config.name
-    if not takes_loads(replica):
-        _have_it_polled(target, replica, config, timeout_s)
-        return
     logged = target.log_file.stat().st_size if target.log_file else 0
     try:
         _send_load(target, replica, config, {}, timeout_s + 2)
@@ -96,29 +101,29 @@ def load(target: Target, replica: Transport, config: model_config.Config, timeou
     if model_config.parameter(live_config(replica, name), model_config.LOAD) != mark:
         raise LoadFailed(f"Triton at {replica.address} accepted the load of {name!r}, but does not serve it.")
     # The server reports not ready until a replaced version number has finished unloading.
-    wait_for(lambda: _is_calm(replica, name, ("UNLOADING",)), CONTROL_TIMEOUT_S)
+    wait_for(lambda: _has_no_version_in(replica, name, ("UNLOADING",)), CONTROL_TIMEOUT_S)
 
 
 def _send_load(
-    target: Target, replica: Transport, config: model_config.Config, files: dict[str, bytes], timeout_s: float
+    target: Target, replica: ControlTransport, config: model_config.Config, files: dict[str, bytes], timeout_s: float
 ) -> None:
     with channel.for_control(target, replica) as transport:
         target.repository.check_lock(config.name)
         transport.load(config.name, model_config.to_json(config), files, timeout_s)
 
 
-def _is_calm(replica: Transport, name: str, busy: tuple[str, ...]) -> bool:
+def _has_no_version_in(replica: ControlTransport, name: str, busy: tuple[str, ...]) -> bool:
     """Readiness is asked first: on S3, the index costs Triton requests for each entry of the repository."""
     return once_more_if_lost(replica.ready) or all(each.get("state") not in busy for each in versions(replica, name))
 
 
-def serves(replica: Transport, name: str) -> str | None:
+def serves(replica: ControlTransport, name: str) -> str | None:
     """The live release's id, "" if it bears no mark, or None if the model is not serving."""
     config = live_config(replica, name)
     return (model_config.parameter(config, model_config.RELEASE) or "") if config else None
 
 
-def _have_it_polled(target: Target, replica: Transport, config: model_config.Config, timeout_s: float) -> None:
+def _have_it_polled(target: Target, replica: ControlTransport, config: model_config.Config, timeout_s: float) -> None:
     name, release = config.name, config.parameters[model_config.RELEASE].string_value
     stored = model_config.new()
     stored.CopyFrom(config)
@@ -144,7 +149,7 @@ def _have_it_polled(target: Target, replica: Transport, config: model_config.Con
         )
 
 
-def failed_versions(replica: Transport, name: str) -> list[int]:
+def failed_versions(replica: ControlTransport, name: str) -> list[int]:
     """Versions whose failure keeps /v2/health/ready at 400, until something loads under their number."""
     return [
         int(entry["version"])
@@ -153,16 +158,15 @@ def failed_versions(replica: Transport, name: str) -> list[int]:
     ]
 
 
-def unload(target: Target, replica: Transport, name: str, timeout_s: float) -> None:
-    """Return once the model is gone from memory, and the server bears it no grudge."""
-
+def unload(target: Target, replica: ControlTransport, name: str, timeout_s: float) -> None:
+    """Return once the model is gone from memory, and no failed version of it keeps the server from being ready."""
     once_more_if_lost(lambda: probe_control(replica, CONTROL_TIMEOUT_S))  # it may be down, or polling
 
     def unloaded() -> None:
         with channel.for_control(target, replica) as transport:
             target.repository.check_lock(name)
             once_more_if_lost(lambda: transport.unload(name, timeout_s))
-        if not wait_for(lambda: _is_calm(replica, name, ("LOADING", "UNLOADING")), timeout_s):
+        if not wait_for(lambda: _has_no_version_in(replica, name, ("LOADING", "UNLOADING")), timeout_s):
             raise TimedOut(f"{name!r} is still busy at {replica.address} after {timeout_s:g} s. Try again.")
 
     unloaded()
@@ -182,7 +186,7 @@ def unload(target: Target, replica: Transport, name: str, timeout_s: float) -> N
         unloaded()
 
 
-def ensembles_needing(replica: Transport, name: str) -> set[str]:
+def ensembles_needing(replica: ControlTransport, name: str) -> set[str]:
     loaded = {entry["name"] for entry in index(replica) if entry.get("state") == "READY"} - {name}
     return {
         other

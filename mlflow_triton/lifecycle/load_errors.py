@@ -7,7 +7,7 @@ import re
 from ..errors import CannotBatch, InvalidState, LoadFailed, NoBackend, TritonError
 from ..layouts import model_config
 from ..runtime import CANNOT_BATCH
-from ..transports.protocol import Transport
+from ..transports.protocol import ControlTransport
 from .target import Target
 
 # The index gives a version's state alone; a load call wraps it.
@@ -20,14 +20,16 @@ def was_not_polled(reason: str) -> bool:
     return _NOT_POLLED.match(reason) is not None
 
 
-def unseen(target: Target, replica: Transport) -> InvalidState:
+def unseen(target: Target, replica: ControlTransport) -> InvalidState:
     return InvalidState(
         f"Triton at {replica.address} does not see the repository {target.repository.location()}. "
         "TRITON_MODEL_REPO must be the folder or bucket behind the server's --model-repository."
     )
 
 
-def failure(target: Target, replica: Transport, config: model_config.Config, reason: str, logged: int) -> TritonError:
+def failure(
+    target: Target, replica: ControlTransport, config: model_config.Config, reason: str, logged: int
+) -> TritonError:
     """`logged` is the size of the server's log before the load."""
     state = _STATE.match(reason)
     cause = reason[state.end() :] if state else ""

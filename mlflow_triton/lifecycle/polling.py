@@ -9,7 +9,7 @@ import select
 import sys
 
 from ..errors import NoModelControl
-from ..transports.protocol import Transport
+from ..transports.protocol import ControlTransport
 from .target import Target
 
 log = logging.getLogger(__name__)
@@ -18,7 +18,7 @@ POLL_INTERVAL_S = 15  # Triton's default
 _IN_OPEN = 0x20
 
 
-def confirm(target: Target, replica: Transport) -> None:
+def confirm(target: Target, replica: ControlTransport) -> None:
     """Raise unless the server polls. Its interface answers just the same when it loads nothing at all."""
     mode = target.settings.control_mode
     if mode == "poll" or (not mode and target.repository.shares_disk and _is_scanned(target.repository.location())):

@@ -5,30 +5,30 @@ from __future__ import annotations
 import collections
 import contextlib
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, cast
 
 from mlflow.exceptions import MlflowException
 
 from ..errors import Denied, InvalidInput, InvalidState, NotFound, Unavailable
 from ..record import FORMAT_VERSION, JOURNAL, Record
-from ..transports.protocol import Json, Transport
+from ..transports.protocol import ControlTransport, Json
 from ..transports.replicas import once_more_if_lost
-from . import control
+from . import control, failures
+from .results import DeploymentStatus, HistoryEntry, ReplicaStatus
 from .switch import exclusive
 from .target import Target
 
-Row = dict[str, Any]
-Indexes = list[tuple[Transport, dict[str, list[Json]] | Unavailable]]
-_SHOWN = {"resolved_uri", "model_version", "model_id", "digest", "options", "deployed_at", "details"}
+Indexes = list[tuple[ControlTransport, dict[str, list[Json]] | Unavailable]]
+_SHOWN = {"resolved_uri", "model_version", "model_id", "digest", "options", "deployed_at", "deployed_by", "details"}
 
 
-def get(target: Target, name: str) -> Row:
+def get(target: Target, name: str) -> DeploymentStatus:
     pending = _repair(target, name)
     record = target.existing(name)
     return _row(record, _indexes(target, name), pending)
 
 
-def list_all(target: Target, repair: bool = True) -> list[Row]:
+def list_all(target: Target, repair: bool = True) -> list[DeploymentStatus]:
     def read(name: str) -> tuple[Record | None, bool] | InvalidState:
         try:
             pending = _repair(target, name) if repair else target.repository.read(name, JOURNAL) is not None
@@ -39,30 +39,46 @@ def list_all(target: Target, repair: bool = True) -> list[Row]:
     names = target.repository.names()
     with ThreadPoolExecutor(1 if target.repository.shares_disk else 16) as pool:
         found = list(pool.map(read, names))
-    indexes, rows = _indexes(target), []
+    indexes = _indexes(target)
+    rows = []
     for name, each in zip(names, found):
         if isinstance(each, InvalidState):  # one damaged record must not hide the others
-            unknown = {
-                "triton_model_path": target.repository.location(name),
-                "mlflow_model_uri": "",
-                "flavor": "",
-            }
-            rows.append({"name": name, "version": "", "state": "UNKNOWN", **unknown, "reason": each.message})
-        elif each[0]:
-            rows.append(_row(each[0], indexes, each[1]))
+            rows.append(_damaged(name, target.repository.location(name), each.message))
+            continue
+        record, pending = each
+        if record:
+            rows.append(_row(record, indexes, pending))
     return rows
 
 
-def history(target: Target, name: str) -> list[Row]:
+def _damaged(name: str, location: str, reason: str) -> DeploymentStatus:
+    return DeploymentStatus(
+        name=name,
+        version="",
+        state="UNKNOWN",
+        triton_model_path=location,
+        mlflow_model_uri="",
+        flavor="",
+        reason=reason,
+    )
+
+
+def history(target: Target, name: str) -> list[HistoryEntry]:
     _repair(target, name)
-    return [
+    record = target.existing(name)
+    failed = collections.defaultdict(list)
+    for attempt in failures.read(target, name):
+        failed[attempt.live_release].append(attempt.model_dump(exclude={"live_release"}))
+    entries = [
         {
             "release": release.id,
-            "live": not position,
-            **release.model_dump(include={"action", "mlflow_model_uri", "flavor", *_SHOWN}),
+            "live": release is record.live,
+            **release.model_dump(include={"action", "mlflow_model_uri", "flavor", "earlier_changes", *_SHOWN}),
+            "failed_attempts": failed[release.id],
         }
-        for position, release in enumerate(target.existing(name).releases)
+        for release in record.releases
     ]
+    return cast(list[HistoryEntry], entries)
 
 
 def _repair(target: Target, name: str) -> bool:
@@ -74,7 +90,7 @@ def _repair(target: Target, name: str) -> bool:
     return True
 
 
-def _entries(replica: Transport, only: str | None) -> list[Json]:
+def _entries(replica: ControlTransport, only: str | None) -> list[Json]:
     if only:  # a model that serves can spare the index, which is slow on S3
         with contextlib.suppress(NotFound, InvalidInput, Denied):
             versions = once_more_if_lost(lambda: replica.metadata(only))["versions"]
@@ -84,7 +100,7 @@ def _entries(replica: Transport, only: str | None) -> list[Json]:
 
 def _indexes(target: Target, only: str | None = None) -> Indexes:
     found: Indexes = []
-    for replica in target.server.replicas:
+    for replica in target.replicas:
         try:
             by_name = collections.defaultdict(list)
             for entry in _entries(replica, only):
@@ -92,39 +108,38 @@ def _indexes(target: Target, only: str | None = None) -> Indexes:
             found.append((replica, by_name))
         except Unavailable as error:
             found.append((replica, error))
-    failures = [index for _, index in found if isinstance(index, Unavailable)]
-    if len(failures) == len(found):
-        raise failures[0]
+    unreachable = [index for _, index in found if isinstance(index, Unavailable)]
+    if len(unreachable) == len(found):
+        raise unreachable[0]
     return found
 
 
-def _on_replica(record: Record, replica: Transport, index: dict[str, list[Json]] | Unavailable) -> Row:
-    row = {"address": str(replica.address), "version": "", "state": "UNAVAILABLE", "release": None}
+def _on_replica(record: Record, replica: ControlTransport, index: dict[str, list[Json]] | Unavailable) -> ReplicaStatus:
+    def not_serving(state: str, reason: str, version: str = "") -> ReplicaStatus:
+        return ReplicaStatus(address=str(replica.address), version=version, state=state, release=None, reason=reason)
+
     if isinstance(index, Unavailable):
-        return {**row, "state": "UNREACHABLE", "reason": index.message}
+        return not_serving("UNREACHABLE", index.message)
     entries = index.get(record.name)
     if not entries:
-        return {**row, "reason": "The server does not see it in its repository."}
+        return not_serving("UNAVAILABLE", "The server does not see it in its repository.")
     entry = max(entries, key=lambda each: (each.get("state") == "READY", int(each.get("version") or -1)))
-    row.update({key: entry[key] for key in ("version", "state") if entry.get(key)})
-    if row["state"] != "READY":
-        return {**row, "reason": entry.get("reason") or "not loaded"}
+    version = entry.get("version") or ""
+    if entry.get("state") != "READY":
+        return not_serving(entry.get("state") or "UNAVAILABLE", entry.get("reason") or "not loaded", version)
     # A user's own config carries no mark once the server has read it from the repository.
     release = control.serves(replica, record.name) or record.live.id
-    differs = release != record.live.id and not record.live.id.endswith("-found")
-    return {
-        **row,
-        "release": release,
-        "reason": f"It serves {release}, not {record.live.id}." if differs else "",
-    }
+    differs = release != record.live.id and not record.live.is_found
+    reason = f"It serves {release}, not {record.live.id}." if differs else ""
+    return ReplicaStatus(address=str(replica.address), version=version, state="READY", release=release, reason=reason)
 
 
-def _row(record: Record, indexes: Indexes, pending: bool) -> Row:
+def _row(record: Record, indexes: Indexes, pending: bool) -> DeploymentStatus:
     replicas = [_on_replica(record, replica, index) for replica, index in indexes]
     worst = max(replicas, key=lambda each: (each["state"] != "READY", bool(each["reason"])))
     serving = [each for each in replicas if each["state"] == "READY"]
     live = record.live
-    return {
+    row: dict[str, Any] = {
         "name": record.name,
         "version": (serving or [worst])[0]["version"],
         "state": "DEGRADED" if serving and worst["state"] != "READY" else worst["state"],
@@ -139,3 +154,4 @@ def _row(record: Record, indexes: Indexes, pending: bool) -> Row:
         "managed_by": record.managed_by,
         "replicas": replicas,
     }
+    return cast(DeploymentStatus, row)

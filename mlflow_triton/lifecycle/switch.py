@@ -7,18 +7,17 @@ folder and the server match the record, whether the change succeeded, failed, or
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 
 from mlflow.exceptions import MlflowException
 
-from .. import sources
 from ..errors import NoModelControl, TimedOut, Unavailable
-from ..record import CONFIG, JOURNAL, RECORD, Files, Journal, Record, content, release_of
-from ..repositories.protocol import Busy, LockLost, size_of
-from ..transports.protocol import CONTROL_TIMEOUT_S, Transport
-from . import control
+from ..record import CONFIG, JOURNAL, RECORD, Files, Journal, Record, Release, content, release_of
+from ..repositories.protocol import Busy, LockLost
+from ..transports.protocol import CONTROL_TIMEOUT_S, ControlTransport
+from . import control, failures
+from .digests import files_digest, fingerprint
 from .target import Target
 
 log = logging.getLogger(__name__)
@@ -38,7 +37,7 @@ def repair(target: Target, name: str, wait_s: float) -> None:
     # With no record, all of the folder goes, so even a damaged journal says enough.
     journal = Journal() if target.repository.read(name, RECORD) is None else target.journal(name) or Journal()
     log.warning("Repairing %r after an interrupted change.", name)
-    recover(target, name, journal, target.server.replicas, max(wait_s, CONTROL_TIMEOUT_S))
+    recover(target, name, journal, target.replicas, max(wait_s, CONTROL_TIMEOUT_S))
 
 
 @contextlib.contextmanager
@@ -50,38 +49,18 @@ def locked(target: Target, name: str, wait_s: float) -> Iterator[None]:
         raise Unavailable(f"Another process is changing {name!r}. Try again when it has finished.") from error
 
 
-def fingerprint(release: str, sizes: Mapping[str, int], config: bytes | None) -> str:
-    """Identify a folder by its config, names and sizes, apart from what comes and goes around a release."""
-    listed = [
-        f"{path} {size}"
-        for path, size in sorted(sizes.items())
-        if release_of(path) in (None, release)
-        and "__pycache__" not in path
-        and not path.endswith("/")
-        and f"1/{release}/{path[2:]}" not in sizes
-    ]
-    return hashlib.sha256("\n".join(listed).encode(errors="replace") + (config or b"")).hexdigest()[:16]
-
-
-def fingerprint_of(release: str, files: Files) -> str:
-    return fingerprint(release, {path: size_of(path, source) for path, source in files.items()}, content(files, CONFIG))
-
-
-def files_digest(files: Files) -> str:
-    """Of the names and the content, apart from the bytecode that Triton adds."""
-    plain = (path for path, source in files.items() if isinstance(source, bytes) or not source.is_symlink())
-    return sources.digest({path: files[path] for path in plain if "__pycache__" not in path})
-
-
 def switch(
     target: Target,
     before: Record | None,
     after: Record,
     files: Files,
-    check: Callable[[Transport], None],
+    check: Callable[[ControlTransport], dict[str, str]],
     timeout_s: float,
-) -> None:
-    """Make `after.live` live, from `files`. The caller holds the lock."""
+) -> Record:
+    """Make `after.live` live, from `files`, and return the record as it was written. The caller holds the lock.
+
+    `check` raises if the release is not fit to serve on a replica, and otherwise returns its interface.
+    """
     repository, name, release = target.repository, after.name, after.live
     old_config, new_config = repository.read(name, CONFIG), content(files, CONFIG)
     journal = Journal(
@@ -91,16 +70,12 @@ def switch(
         old_files=list(repository.files(name)),
         old_config=None if old_config is None else old_config.decode(errors="surrogateescape"),
     )
-    asked: list[Transport] = []
+    asked: list[ControlTransport] = []
     try:
         repository.put(name, {JOURNAL: journal.dumps()})
         if before and before.live.action == "found" and before.live.fingerprint is None:
-            with repository.present(name) as found:
-                repository.archive(name, before.live.id, found)
-                after.releases[1].files_digest = files_digest(found)
-            after.releases[1].fingerprint = fingerprint(before.live.id, repository.files(name), old_config)
+            after = after.with_release(_archive_found(target, name, before.live, old_config))
         if release.action != "rollback":
-            release.files_digest = files_digest(files)
             files = repository.archive(name, release.id, files)
         if not release.generated:
             journal.overwrites = True
@@ -109,10 +84,10 @@ def switch(
             repository.remove(name, [path for path in journal.old_files if path not in files and not release_of(path)])
         repository.put(name, {path: source for path, source in files.items() if path != CONFIG})
         config = control.marked(name, release.id, new_config)
-        for replica in target.server.replicas:
+        for replica in target.replicas:
             asked.append(replica)
             control.load(target, replica, config, timeout_s)
-            check(replica)
+            after = after.with_release(release.model_copy(update={"interface": check(replica)}))
         if new_config is None:
             repository.remove(name, [CONFIG])  # a polling server was given one, for the mark
         elif repository.read(name, CONFIG) != new_config:
@@ -124,9 +99,19 @@ def switch(
             recover(target, name, journal, asked, timeout_s)
         except Exception as error:
             log.warning("Tidying up %r failed, and the next command on it will do that: %s", name, error)
+    return after
 
 
-def recover(target: Target, name: str, journal: Journal, replicas: list[Transport], timeout_s: float) -> None:
+def _archive_found(target: Target, name: str, release: Release, config: bytes | None) -> Release:
+    """Keep the files that someone else wrote, so that a rollback can return to them."""
+    with target.repository.present(name) as files:
+        target.repository.archive(name, release.id, files)
+        digest = files_digest(files)
+    sizes = target.repository.files(name)
+    return release.model_copy(update={"files_digest": digest, "fingerprint": fingerprint(release.id, sizes, config)})
+
+
+def recover(target: Target, name: str, journal: Journal, replicas: list[ControlTransport], timeout_s: float) -> None:
     """Finish or undo the journal's change. Safe to repeat. `replicas` may have loaded the new release."""
     repository, record = target.repository, target.record(name)
     repository.check_lock(name)  # else the journal may be that of the lock's next holder
@@ -144,7 +129,7 @@ def recover(target: Target, name: str, journal: Journal, replicas: list[Transpor
     repository.remove(name, [JOURNAL])
 
 
-def _remove(target: Target, name: str, replicas: list[Transport], timeout_s: float) -> None:
+def _remove(target: Target, name: str, replicas: list[ControlTransport], timeout_s: float) -> None:
     polling = []
     try:
         for replica in replicas:
@@ -157,6 +142,7 @@ def _remove(target: Target, name: str, replicas: list[Transport], timeout_s: flo
             except Unavailable:
                 continue  # the files go all the same: half a model would stop it from starting
     finally:
+        failures.clear(target, name)
         target.repository.destroy(name)
     if not control.wait_for(lambda: all(control.serves(each, name) is None for each in polling), CONTROL_TIMEOUT_S):
         log.warning("The files of %r are gone, but the server has not unloaded it yet.", name)
@@ -194,7 +180,9 @@ def _undo_files(target: Target, record: Record, journal: Journal) -> None:
         _copy_for_nvidias_scripts(target, record)
 
 
-def _undo_loads(target: Target, record: Record, journal: Journal, replicas: list[Transport], timeout_s: float) -> None:
+def _undo_loads(
+    target: Target, record: Record, journal: Journal, replicas: list[ControlTransport], timeout_s: float
+) -> None:
     """Even after a failed load: Triton keeps the failed config, and would use it for a plain reload."""
     name, text = record.name, target.repository.read(record.name, CONFIG)
     unreachable = None
@@ -213,7 +201,9 @@ def _undo_loads(target: Target, record: Record, journal: Journal, replicas: list
         raise unreachable  # the journal stays, so that the next command tries again
 
 
-def _clear_failed_versions(target: Target, replica: Transport, name: str, text: bytes | None, timeout_s: float) -> None:
+def _clear_failed_versions(
+    target: Target, replica: ControlTransport, name: str, text: bytes | None, timeout_s: float
+) -> None:
     """Only a good load under a failed version's number clears it, so lend it the serving version."""
     failed = set(control.failed_versions(replica, name))
     entries = control.versions(replica, name) if failed else []

@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
-def of(target: Target, blank: Record, chosen: Options) -> Iterator[Record]:
+def recorded(target: Target, blank: Record, chosen: Options) -> Iterator[Record]:
     """Record what is in the folder as a release, so that the create is an update, with an update's guarantees.
 
     The record is written before anything else: a journal without a record would have the folder removed.
@@ -27,7 +27,7 @@ def of(target: Target, blank: Record, chosen: Options) -> Iterator[Record]:
     if chosen.dry_run:
         yield record
         return
-    idle = [replica for replica in target.server.replicas if control.serves(replica, name) is None]
+    idle = [replica for replica in target.replicas if control.serves(replica, name) is None]
     repository.put(name, {RECORD: record.dumps()})
     log.warning("Taking over %s. What is there is kept as the release %s.", record.triton_model_path, found.id)
     try:
@@ -42,6 +42,6 @@ def of(target: Target, blank: Record, chosen: Options) -> Iterator[Record]:
 
 
 def is_unfinished(target: Target, name: str) -> bool:
-    """Whether the record is one that `of` wrote, and no release of ours has followed."""
+    """Whether the record is one that `recorded` wrote, and no release of ours has followed."""
     record = target.existing(name)
     return len(record.releases) == 1 and record.live.mlflow_model_uri == record.triton_model_path

@@ -11,7 +11,7 @@ from ..repositories.protocol import Repository
 from ..settings import Settings
 from ..transports import Server
 from ..transports.addresses import Address
-from ..transports.protocol import Transport
+from ..transports.protocol import ControlTransport
 
 
 @dataclass(frozen=True)
@@ -20,12 +20,16 @@ class Target:
     repository: Repository
     log_file: Path | None = None
     """The server's log, if we can read it."""
-    grpc_addresses: dict[Transport, Address | None] = field(default_factory=dict, compare=False)
+    grpc_addresses: dict[ControlTransport, Address | None] = field(default_factory=dict, compare=False)
     """Of the HTTP replicas, once they have been looked for."""
 
     @property
     def settings(self) -> Settings:
         return self.server.settings
+
+    @property
+    def replicas(self) -> list[ControlTransport]:
+        return self.server.controlled()
 
     def record(self, name: str) -> Record | None:
         data = self.repository.read(name, RECORD)

@@ -7,58 +7,101 @@ import dataclasses
 import logging
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from .. import layouts, options, sources
-from ..errors import AlreadyExists, InvalidInput, InvalidState, NotFound
-from ..layouts.base import LayoutRequest
+from .. import options, sources
+from ..errors import AlreadyExists, InvalidInput, InvalidState
+from ..layouts.base import read_example
 from ..options import Options
-from ..record import CONFIG, JOURNAL, RECORD, Journal, Record, Release, now
+from ..record import CONFIG, JOURNAL, RECORD, Journal, Record, Release, check_name
 from ..runtime.redaction import HIDDEN
-from ..sources import Source
-from . import attempts, checks, control, takeover
-from .commit import Outcome, check_kept, go_live, is_intact
+from ..sources import Pinned, Source
+from . import attempts, control, failures, plans, releases, takeover
+from .commit import Outcome, is_intact, restore
+from .releases import Proposal
+from .results import Plan
 from .switch import exclusive, locked, recover, repair
 from .target import Target
 
 log = logging.getLogger(__name__)
-Config = Mapping[str, Any] | None
+GivenOptions = Mapping[str, Any] | None
+
+
+def name_for(uri: str, name: str | None) -> str:
+    """The deployment's name: the one given, or else that of the registered model or the folder."""
+    if name is not None:
+        return check_name(name, ours=False)
+    uri = sources.check_uri(uri)
+    own = sources.own_name(uri)
+    with contextlib.suppress(InvalidInput):
+        return check_name(own)
+    reason = f"{own!r} cannot name a deployment" if own else f"{sources.public(uri)} has no name of its own"
+    raise InvalidInput(f"{reason}. Choose one with --name or name=, of letters, digits, '_', '.' and '-'.")
+
+
+def deploy(
+    target: Target, name: str, uri: str, flavor: str | None, config: GivenOptions, *, keep_example: bool = False
+) -> Outcome:
+    """Create the deployment, or update it if it exists."""
+    if target.repository.read(name, RECORD) is None:
+        try:
+            return create(target, check_name(name), uri, flavor, config, keep_example=keep_example)
+        except AlreadyExists:
+            if target.repository.read(name, RECORD) is None:  # else another process has just created it
+                raise
+    return update(target, name, uri, flavor, config, keep_example=keep_example)
 
 
 def create(
-    target: Target, name: str, uri: str, flavor: str | None, config: Config, managed_by: str | None = None
+    target: Target,
+    name: str,
+    uri: str,
+    flavor: str | None,
+    config: GivenOptions,
+    managed_by: str | None = None,
+    *,
+    keep_example: bool = False,
 ) -> Outcome:
     chosen = options.parse(config)
     with _held(target, name, chosen):
-        repository = target.repository
-        if repository.read(name, RECORD) is not None and not (
-            chosen.overwrite and takeover.is_unfinished(target, name)
-        ):
-            raise AlreadyExists(f"The deployment {name!r} already exists. Update it, or choose another name.")
-        # Only a dry run still sees a journal here. The real run would first clear what that create left.
-        interrupted = repository.read(name, JOURNAL) is not None
-        occupied = bool(repository.files(name)) and not interrupted
-        if occupied and not chosen.overwrite:
-            raise AlreadyExists(
-                f"{repository.location(name)} holds a model that has no record of ours: placed by hand, or left by a "
-                "delete of NVIDIA's plugin. Choose another name, or set overwrite=true (-C overwrite=true) to take "
-                "it over. What is there is then kept as a release, to which you can roll back."
-            )
+        is_takeover = _check_folder_is_free(target, name, chosen)
         if not chosen.dry_run:
             control.check_control(target)
-        record = Record(name=name, triton_model_path=repository.location(name), releases=[], managed_by=managed_by)
+            failures.clear(target, name)  # a delete by version 1.0 leaves them
+        blank = Record(
+            name=name, triton_model_path=target.repository.location(name), releases=[], managed_by=managed_by
+        )
         pinned = sources.pin(uri)
-        if occupied:
-            with takeover.of(target, record, chosen) as found:
-                return _deploy(target, found, pinned, flavor, chosen, "create")
-        for replica in () if chosen.dry_run else target.server.replicas:
-            serving = control.serves(replica, name)
-            if serving is not None and not (serving and managed_by):  # sync refills an emptied repository
-                raise AlreadyExists(
-                    f"Triton at {replica.address} already serves {name!r}, but not from "
-                    f"{repository.location()}. Check TRITON_MODEL_REPO, or choose another name."
-                )
-        return _deploy(target, record, pinned, flavor, chosen, "create")
+        if not is_takeover and not chosen.dry_run:
+            _check_name_is_free(target, name, is_synced=bool(managed_by))
+        with takeover.recorded(target, blank, chosen) if is_takeover else contextlib.nullcontext(blank) as record:
+            return _release("create", target, record, pinned, flavor, chosen, keep_example)
+
+
+def _check_folder_is_free(target: Target, name: str, chosen: Options) -> bool:
+    """Raise unless a create may use the model's folder. Returns whether it has files to take over."""
+    repository = target.repository
+    if repository.read(name, RECORD) is not None and not (chosen.overwrite and takeover.is_unfinished(target, name)):
+        raise AlreadyExists(f"The deployment {name!r} already exists. Update it, or choose another name.")
+    # Only a dry run still sees a journal here. The real run would first clear what that create left.
+    is_occupied = repository.read(name, JOURNAL) is None and bool(repository.files(name))
+    if is_occupied and not chosen.overwrite:
+        raise AlreadyExists(
+            f"{repository.location(name)} holds a model that has no record of ours: placed by hand, or left by a "
+            "delete of NVIDIA's plugin. Choose another name, or set overwrite=true (-C overwrite=true) to take "
+            "it over. What is there is then kept as a release, to which you can roll back."
+        )
+    return is_occupied
+
+
+def _check_name_is_free(target: Target, name: str, is_synced: bool) -> None:
+    for replica in target.replicas:
+        serving = control.serves(replica, name)
+        if serving is not None and not (serving and is_synced):  # sync refills an emptied repository
+            raise AlreadyExists(
+                f"Triton at {replica.address} already serves {name!r}, but not from "
+                f"{target.repository.location()}. Check TRITON_MODEL_REPO, or choose another name."
+            )
 
 
 def update(
@@ -66,48 +109,53 @@ def update(
     name: str,
     uri: str | None,
     flavor: str | None,
-    config: Config,
+    config: GivenOptions,
     managed_by: str | None = None,
     admit: Callable[[Record], None] | None = None,
+    *,
+    keep_example: bool = False,
 ) -> Outcome:
     """`admit` sees the record under the lock, and raises to refuse the update."""
     with _held(target, name, options.parse(config)):
         record = target.existing(name)
         if admit:
             admit(record)
-        live = record.live
-        chosen = options.parse(config, live.options)
-        if not chosen.dry_run:
-            control.check_control(target)
-        if uri is None:  # the same model, wherever its alias has gone since
-            stored = live.resolved_uri or live.mlflow_model_uri
-            if f"{HIDDEN}@" in stored:
-                raise InvalidInput(f"The record of {name!r} has its model's URI as {stored}. Give the whole URI again.")
-            pinned = dataclasses.replace(sources.pin(stored), typed=live.mlflow_model_uri)
-        else:
-            pinned, record.rolled_back_from = sources.pin(uri), None
+        chosen = options.parse(config, record.live.options)
         record.managed_by = managed_by or record.managed_by
-        return _deploy(target, record, pinned, flavor, chosen, "update")
+        if uri is None:
+            uri = _stored_uri(name, record.live)
+            typed = record.live.mlflow_model_uri
+        else:
+            uri = typed = sources.check_uri(uri)
+            record.rolled_back_from = None
+        if chosen.dry_run:
+            return _release("update", target, record, sources.pin(uri, typed), flavor, chosen, keep_example)
+        control.check_control(target)
+        with failures.recording(target, record, "update", sources.public(uri)) as attempt:
+            pinned = sources.pin(uri, typed)
+            attempt.model_uri = sources.public(pinned.uri)
+            return _release("update", target, record, pinned, flavor, chosen, keep_example)
 
 
-def rollback(target: Target, name: str, to: str | None = None) -> Outcome:
+def _stored_uri(name: str, live: Release) -> str:
+    """The live release's model, wherever its alias has gone since."""
+    stored = live.resolved_uri or live.mlflow_model_uri
+    if f"{HIDDEN}@" in stored:
+        raise InvalidInput(f"The record of {name!r} has its model's URI as {stored}. Give the whole URI again.")
+    return stored
+
+
+def rollback(target: Target, name: str, to: str | int | None = None) -> Outcome:
     with exclusive(target, name, Options().timeout):
         record = target.existing(name)
-        earlier = {release.id: release for release in record.releases[1:]}
-        if to == record.live.id:
+        release = releases.find(record, to)
+        if release is record.live:
             return Outcome(record, changed=False)
-        if not earlier or (to is not None and to not in earlier):
-            raise NotFound(
-                f"{name!r} has no {f'release {to!r}' if to else 'earlier release'}. "
-                f"It has {[each.id for each in record.releases]}."
-            )
         control.check_control(target)
-        release = earlier[to or record.releases[1].id].model_copy(update={"action": "rollback", "deployed_at": now()})
         newest = max(record.releases, key=lambda each: int(each.id[1:].partition("-")[0]))
-        held = None if release.id == newest.id else record.rolled_back_from or record.live.resolved_uri
-        with target.repository.archived(name, release.id) as files:
-            check_kept(name, release, files)
-            return go_live(target, record.model_copy(update={"rolled_back_from": held}), release, files, None)
+        record.rolled_back_from = None if release is newest else record.rolled_back_from or record.live.resolved_uri
+        with failures.recording(target, record, "rollback", release.resolved_uri or release.mlflow_model_uri):
+            return restore(target, record, release)
 
 
 def reload(target: Target, name: str) -> Record:
@@ -126,98 +174,81 @@ def set_owner(target: Target, name: str, owner: str) -> Record:
         return record
 
 
-def delete(target: Target, name: str, config: Config = None) -> None:
+def delete(target: Target, name: str, config: GivenOptions = None) -> Plan | None:
+    """A dry run returns its plan."""
     chosen = options.parse(config)
+    if chosen.dry_run:
+        return plans.make(target, name, "delete" if _can_delete(target, name) else "none")
     # An interrupted change is not repaired first: that can need room, or a journal that is whole.
-    with contextlib.nullcontext() if chosen.dry_run else locked(target, name, chosen.timeout):
-        if target.repository.read(name, RECORD) is None:
-            if not chosen.dry_run:
-                repair(target, name, chosen.timeout)
-            if target.repository.files(name):
-                log.warning("%s has no record of ours, so it stays.", target.repository.location(name))
-            elif (
-                not chosen.dry_run
-                and target.repository.shares_disk
-                and not Path(target.repository.location(name)).is_symlink()
-            ):
-                target.repository.destroy(name)  # a kill can leave an empty folder
-            return
-        control.check_control(target)
-        needing = sorted(set().union(*(control.ensembles_needing(each, name) for each in target.server.replicas)))
-        if needing:
-            raise InvalidState(f"{name!r} is a step of the loaded ensemble {', '.join(needing)}. Delete that first.")
-        if chosen.dry_run:
-            print(f"Would unload {name!r} and remove {target.repository.location(name)}. Nothing was changed.")
-            return
-        target.repository.begin_delete(name)
-        recover(target, name, Journal(), target.server.replicas, chosen.timeout)
+    with locked(target, name, chosen.timeout):
+        repository = target.repository
+        if repository.read(name, RECORD) is None:
+            repair(target, name, chosen.timeout)
+        if _can_delete(target, name):
+            repository.begin_delete(name)
+            recover(target, name, Journal(), target.replicas, chosen.timeout)
+        elif repository.shares_disk and not repository.files(name) and not Path(repository.location(name)).is_symlink():
+            repository.destroy(name)  # a kill can leave an empty folder
+    return None
+
+
+def _can_delete(target: Target, name: str) -> bool:
+    """Whether there is a deployment of this name. Raises if there is one that must stay."""
+    if target.repository.read(name, RECORD) is None:
+        if target.repository.files(name):
+            log.warning("%s has no record of ours, so it stays.", target.repository.location(name))
+        return False
+    control.check_control(target)
+    ensembles = sorted({each for replica in target.replicas for each in control.ensembles_needing(replica, name)})
+    if ensembles:
+        raise InvalidState(f"{name!r} is a step of the loaded ensemble {', '.join(ensembles)}. Delete that first.")
+    return True
 
 
 def _held(target: Target, name: str, chosen: Options) -> contextlib.AbstractContextManager[None]:
     return contextlib.nullcontext() if chosen.dry_run else exclusive(target, name, chosen.timeout)
 
 
-def _deploy(
-    target: Target, record: Record, pinned: sources.Pinned, flavor: str | None, chosen: Options, action: str
+def _release(
+    action: Literal["create", "update"],
+    target: Target,
+    record: Record,
+    pinned: Pinned,
+    flavor: str | None,
+    chosen: Options,
+    keep_example: bool,
 ) -> Outcome:
-    live = record.releases[0] if record.releases else None
     with sources.fetch(pinned) as source:
-        if flavor is None and live and live.requested_flavor in source.flavors:
-            flavor = live.requested_flavor
-        digest = _digest(source, chosen)
-        release = Release(
-            id=f"r{record.serial + 1}-{digest[7:15]}",
-            mlflow_model_uri=sources.public(pinned.typed),
-            flavor=layouts.choose_flavor(source, flavor),
-            requested_flavor=flavor and layouts.choose_flavor(source, flavor),
-            resolved_uri=sources.public(pinned.uri),
-            model_version=pinned.version,
-            model_id=source.mlmodel.get("model_id"),
-            digest=digest,
-            options=chosen.stored(),
-            deployed_at=now(),
-            action=action,
-        )
-        if live and _is_same(live, release) and is_intact(target, record):
-            return _keep(target, record, release, chosen.dry_run)
-        record = record.model_copy(update={"serial": record.serial + 1})
-        laid_out_with = options.over_model_defaults(chosen, source.mlmodel.get("metadata") or {})
-        job = LayoutRequest(
-            record.name, release.id, source, laid_out_with, target.server.replicas[0], checks.sample(source, chosen)
-        )
-        return attempts.until_live(target, record, release, job)
+        proposal = Proposal.of(action, record, source, flavor, chosen)
+        if record.releases and proposal.matches(record.live) and is_intact(target, record):
+            outcome = _keep(target, record, proposal)
+        else:
+            outcome = attempts.until_live(target, record, proposal)
+        return dataclasses.replace(outcome, example=_example(source)) if keep_example else outcome
 
 
-def _digest(source: Source, chosen: Options) -> str:
-    files = {**sources.logged_beside(source), **source.files} if "onnx" in source.flavors else dict(source.files)
-    if chosen.config and Path(chosen.config).is_file():
-        files["/config"] = Path(chosen.config)
-    return sources.digest(files)
+def _example(source: Source) -> Any:
+    try:
+        return read_example(source)
+    except Exception:  # with check_example=false it may be unreadable, and the model is live all the same
+        return None
 
 
-def _is_same(live: Release, new: Release) -> bool:
-    same_options = Options(**live.options).effective() == Options(**new.options).effective()
-    return same_options and (live.digest, live.flavor, live.resolved_uri) == (
-        new.digest,
-        new.flavor,
-        new.resolved_uri,
-    )
-
-
-def _keep(target: Target, record: Record, release: Release, dry_run: bool) -> Outcome:
+def _keep(target: Target, record: Record, proposal: Proposal) -> Outcome:
     log.info("%r is already at this model with these options.", record.name)
-    if not dry_run:
-        live = record.live.model_copy(update={"mlflow_model_uri": release.mlflow_model_uri, "options": release.options})
-        record = record.model_copy(update={"releases": [live, *record.releases[1:]]})
-        if record != target.record(record.name):
-            target.repository.put(record.name, {RECORD: record.dumps()})
-        _reload(target, record)
-    return Outcome(record, changed=False, dry_run=dry_run)
+    if proposal.options.dry_run:
+        return Outcome(record, changed=False, plan=plans.make(target, record.name, "none", record.live))
+    as_given = {"mlflow_model_uri": proposal.typed_uri, "options": proposal.options.stored()}
+    record = record.with_release(record.live.model_copy(update=as_given))
+    if record != target.record(record.name):
+        target.repository.put(record.name, {RECORD: record.dumps()})
+    _reload(target, record)
+    return Outcome(record, changed=False)
 
 
 def _reload(target: Target, record: Record) -> None:
     name, live = record.name, record.live
-    for replica in target.server.replicas:
+    for replica in target.replicas:
         if control.serves(replica, name) not in ("", live.id):
             if not control.takes_loads(replica):
                 raise InvalidState(f"Triton at {replica.address} polls, but has not loaded {name!r}. Its log says why.")

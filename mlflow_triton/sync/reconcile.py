@@ -16,6 +16,7 @@ from .. import lifecycle, sources
 from ..deployments import TritonPlugin
 from ..errors import AlreadyExists, Denied, InvalidState, Unavailable, translated
 from ..lifecycle import status
+from ..lifecycle.results import DeploymentStatus
 from ..lifecycle.target import Target
 from ..options import Options
 from ..record import Record
@@ -117,7 +118,7 @@ class Reconciler:
 
     @translated
     def _deployment(
-        self, target: Target, name: str, file: SyncFile, row: dict[str, Any] | None, reloaded: Result | None
+        self, target: Target, name: str, file: SyncFile, row: DeploymentStatus | None, reloaded: Result | None
     ) -> Result:
         record, wanted = target.record(name) if row else None, file.deployments[name]
         if record:
@@ -180,8 +181,8 @@ class Reconciler:
         return Result(name, "delete", not self._dry_run, record.live.resolved_uri)
 
 
-def _needs_reload(row: dict[str, Any] | None) -> bool:
-    return any(each["state"] != "UNREACHABLE" and each["reason"] for each in (row or {}).get("replicas", ()))
+def _needs_reload(row: DeploymentStatus | None) -> bool:
+    return any(each["state"] != "UNREACHABLE" and each["reason"] for each in (row.get("replicas", ()) if row else ()))
 
 
 def _matches(record: Record, wanted: Wanted, uri: str) -> bool:

@@ -75,7 +75,10 @@ class Transport(Protocol):
     def unregister_region(self, name: str) -> None: ...
 
 
-def probe_control(transport: Transport, timeout_s: float) -> None:
+ControlTransport = Transport
+
+
+def probe_control(transport: ControlTransport, timeout_s: float) -> None:
     """Raise unless the server takes load calls. Unloading a model that it does not have changes nothing."""
     transport.unload(f"mlflow-triton-probe-{uuid.uuid4().hex}", timeout_s)
 

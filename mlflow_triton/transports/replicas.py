@@ -20,7 +20,7 @@ from typing import TypeVar
 from ..errors import ConnectionLost, NotFound, TimedOut, TritonError, Unavailable
 from ..settings import Settings
 from .addresses import Address
-from .protocol import Output, Request, Transport
+from .protocol import ControlTransport, Output, Request, Transport
 from .shared_memory import SharedMemory
 
 T = TypeVar("T")
@@ -73,6 +73,10 @@ class Server:
     @property
     def has_replicas(self) -> bool:
         return len(self.replicas) > 1
+
+    def controlled(self) -> list[ControlTransport]:
+        """The replicas, for loading and unloading."""
+        return self.replicas
 
     def only(self, replica: Transport) -> Server:
         """A server of this one replica, for calls that must not go to another."""

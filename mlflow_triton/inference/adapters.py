@@ -1,0 +1,108 @@
+"""How each kind of model is called: from the user's data to tensors, and from tensors to a result."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from .. import recipes
+from ..errors import InvalidInput, ModelFailed
+from ..runtime import REQUEST, RESPONSE, DataError, codec, rows
+from ..schema import ModelKind
+from ..transports import tensors
+from ..transports.tensors import Tensor
+from . import classes, inputs, results, spec
+from .call import Call
+from .remote import Arrays, RemoteModel
+from .results import Outputs, Predictions
+from .spec import ModelSpec
+
+Adapter = Callable[[RemoteModel, ModelSpec, Any, Call], Outputs | Predictions]
+
+
+class _Replaced(InvalidInput):
+    """The reply does not fit what we knew of the model."""
+
+
+def _call_tensor_model(remote: RemoteModel, model: ModelSpec, data: Any, call: Call) -> Outputs:
+    return results.outputs(_exchange_tensors(remote, model, data, call), model.release)
+
+
+def _call_native_model(remote: RemoteModel, model: ModelSpec, data: Any, call: Call) -> Predictions:
+    assert model.recipe is not None
+    if call.params:  # pyfunc, too, ignores params that the signature lacks
+        call = dataclasses.replace(call, params=None)
+    arrays = _exchange_tensors(remote, model, recipes.feed(data, model.recipe), call)
+    return results.predictions(recipes.result(arrays, data, model.recipe), model.release)
+
+
+def _call_worker(remote: RemoteModel, model: ModelSpec, data: Any, call: Call) -> Predictions:
+    def encode(chunk: Any) -> list[Tensor]:
+        return [tensors.from_message(REQUEST, codec.encode({"data": chunk, "params": call.params}, call.binary))]
+
+    replies = remote.in_chunks(data, model.max_batch_size, encode, lambda sent: ask_worker(remote, model, sent, call))
+    chunks = [reply["predictions"] for reply in replies]
+    whole = chunks[0] if len(chunks) == 1 else rows.join(chunks, keep_index=any(map(rows.has_own_index, chunks)))
+    # Workers of version 1.0 do not name their release.
+    releases = dict.fromkeys(reply.get("release") or model.release or "" for reply in replies)
+    return results.predictions(whole, ",".join(releases) or None)
+
+
+ADAPTERS: dict[ModelKind, Adapter] = {
+    ModelKind.TRITON: _call_tensor_model,
+    ModelKind.ONNX: _call_tensor_model,
+    ModelKind.NATIVE: _call_native_model,
+    ModelKind.PYFUNC: _call_worker,
+}
+
+
+def ask_worker(remote: RemoteModel, model: ModelSpec, sent: list[Tensor], call: Call) -> Any:
+    arrays = remote.infer(model, sent, call, {}, {})
+    if RESPONSE not in arrays:
+        raise _Replaced(f"{remote.name!r} did not answer as a pyfunc model does.")
+    return codec.loads(arrays[RESPONSE].item())
+
+
+def _exchange_tensors(remote: RemoteModel, model: ModelSpec, data: Any, call: Call) -> Arrays:
+    if not model.inputs:
+        model = spec.from_arrays(remote.name, data)
+    arrays = inputs.to_arrays(data, model)
+    params = call.scalar_params()
+    wanted = classes.requested_outputs(model, call)
+    counts = {len(array) for array in arrays.values()}
+    by_rows = all(model.inputs[name].shape[0] == -1 for name in arrays)
+    if model.max_batch_size and by_rows and len(counts) > 1:
+        sizes = {name: len(array) for name, array in arrays.items()}
+        raise DataError(f"The inputs have different numbers of rows: {sizes}.")
+    if by_rows and counts == {0} and model.outputs and not model.stateful:
+        return classes.empty_outputs(model, wanted)
+
+    def encode(chunk: Arrays) -> list[Tensor]:
+        return [tensors.from_array(name, model.inputs[name].datatype, array) for name, array in chunk.items()]
+
+    def send(sent: list[Tensor]) -> Arrays:
+        answers = remote.infer(model, sent, call, wanted, params)
+        # A model may leave outputs out, but one that we do not know means that it was replaced.
+        if model.outputs and not wanted and not answers.keys() <= model.outputs.keys():
+            return classes.finished(answers, _successor(remote, model, call), wanted)
+        return classes.finished(answers, model, wanted)
+
+    max_rows = 0 if model.stateful else model.max_batch_size
+    if call.top_k and classes.ranks_whole_tensor(model, wanted) and by_rows:
+        max_rows = 1
+    chunks = remote.in_chunks(arrays, max_rows, encode, send)
+    try:
+        return chunks[0] if len(chunks) == 1 else rows.join(chunks)
+    except (ValueError, KeyError) as error:
+        raise ModelFailed(
+            f"The request was split, and {remote.name!r} gave the pieces other shapes. Send fewer rows."
+        ) from error
+
+
+def _successor(remote: RemoteModel, model: ModelSpec, call: Call) -> ModelSpec:
+    """The model that has replaced this one, if its answer can stand."""
+    successor = remote.describe(refresh=True, call=call)
+    if successor.model_kind is not model.model_kind or model.recipe:
+        raise _Replaced(f"{remote.name!r} was replaced during the call.")
+    return successor

@@ -1,0 +1,138 @@
+"""Building a release's entry in the record, and finding the one that a rollback names."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from pathlib import Path
+from typing import Literal
+
+from .. import layouts, sources
+from ..errors import InvalidInput, NotFound
+from ..layouts.base import Layout
+from ..options import Options
+from ..record import CONFIG, EarlierChange, Record, Release, now
+from ..sources import Source
+from .digests import files_digest, fingerprint_of
+
+KEPT_CHANGES = 20
+
+
+@dataclasses.dataclass(frozen=True)
+class Proposal:
+    """A model and its options, as a create or an update asks for them."""
+
+    action: Literal["create", "update"]
+    source: Source
+    options: Options
+    flavor: str
+    is_flavor_requested: bool
+    digest: str
+    release_id: str
+
+    @classmethod
+    def of(
+        cls, action: Literal["create", "update"], record: Record, source: Source, flavor: str | None, chosen: Options
+    ) -> Proposal:
+        if flavor is None and record.releases and record.live.requested_flavor in source.flavors:
+            flavor = record.live.requested_flavor
+        digest = _digest(source, chosen)
+        release_id = f"r{record.serial + 1}-{digest.removeprefix('sha256:')[:8]}"
+        return cls(action, source, chosen, layouts.choose_flavor(source, flavor), bool(flavor), digest, release_id)
+
+    @property
+    def typed_uri(self) -> str:
+        return sources.public(self.source.pinned.typed)
+
+    @property
+    def resolved_uri(self) -> str:
+        return sources.public(self.source.pinned.uri)
+
+    def matches(self, release: Release) -> bool:
+        return (
+            release.digest == self.digest
+            and release.flavor == self.flavor
+            and release.resolved_uri == self.resolved_uri
+            and Options(**release.options).effective() == self.options.effective()
+        )
+
+    def release(self, layout: Layout, user: str) -> Release:
+        """Everything but the interface, which only the loaded model tells."""
+        own_config = {"config_digest": config_digest(self.options)} if self.options.config else {}
+        return Release(
+            id=self.release_id,
+            mlflow_model_uri=self.typed_uri,
+            flavor=self.flavor,
+            requested_flavor=self.flavor if self.is_flavor_requested else None,
+            resolved_uri=self.resolved_uri,
+            model_version=self.source.pinned.version,
+            model_id=self.source.mlmodel.get("model_id"),
+            digest=self.digest,
+            options=self.options.stored(),
+            deployed_at=now(),
+            deployed_by=user,
+            action=self.action,
+            generated=layout.generated,
+            fingerprint=fingerprint_of(self.release_id, layout.files),
+            files_digest=None if self.options.dry_run else files_digest(layout.files),
+            details={**layout.details, **own_config},
+        )
+
+
+def _digest(source: Source, chosen: Options) -> str:
+    files = {**sources.logged_beside(source), **source.files} if "onnx" in source.flavors else dict(source.files)
+    if chosen.config and Path(chosen.config).is_file():
+        files["/config"] = Path(chosen.config)
+    return sources.digest(files)
+
+
+def config_digest(chosen: Options) -> str | None:
+    """Of the file that the option `config` names, so that sync notices an edit."""
+    return sources.digest({CONFIG: Path(chosen.config)}) if chosen.config and Path(chosen.config).is_file() else None
+
+
+def restored(release: Release, user: str) -> Release:
+    """A kept release, as a rollback makes it live again."""
+    before = EarlierChange(action=release.action, deployed_at=release.deployed_at, deployed_by=release.deployed_by)
+    earlier = [before, *release.earlier_changes][:KEPT_CHANGES]
+    return release.model_copy(
+        update={"action": "rollback", "deployed_at": now(), "deployed_by": user, "earlier_changes": earlier}
+    )
+
+
+def edited_by_hand(record: Record) -> Release:
+    """The live release after someone has changed its files, as a release of its own."""
+    unknown = dict.fromkeys(("fingerprint", "digest", "files_digest", "deployed_by"))
+    found = {"id": f"r{record.serial}-found", "action": "found", "generated": False}
+    return record.live.model_copy(update={**unknown, **found, "interface": {}, "earlier_changes": []})
+
+
+def find(record: Record, wanted: str | int | None) -> Release:
+    """The kept release with this id, or the one last live with this registry version or this `models:` URI."""
+    if wanted is None:
+        if len(record.releases) < 2:
+            raise NotFound(f"{record.name!r} has no earlier release. It has {_listed(record)}.")
+        return record.releases[1]
+    wanted = str(wanted).strip()
+    for release in record.releases:
+        if release.id == wanted:
+            return release
+    number = re.fullmatch(r"[vV]?0*([0-9]+)", wanted)
+    if not number and not wanted.startswith("models:"):
+        raise NotFound(f"{record.name!r} has no release {wanted!r}. It has {_listed(record)}.")
+    unedited = [release for release in record.releases if not release.is_found]
+    found = [each for each in unedited if (each.model_version == number[1] if number else each.resolved_uri == wanted)]
+    if not found:
+        what = f"version {number[1]}" if number else sources.public(wanted)
+        raise NotFound(
+            f"{record.name!r} keeps no release of {what}. It has {_listed(record)}. To go to any other version, "
+            "deploy it from the registry."
+        )
+    models = sorted({str(release.resolved_uri) for release in found})
+    if len(models) > 1:
+        raise InvalidInput(f"Version {wanted} could mean {' or '.join(models)}. Name one of these.")
+    return found[0]
+
+
+def _listed(record: Record) -> str:
+    return ", ".join(f"{each.id} ({each.resolved_uri or each.mlflow_model_uri})" for each in record.releases)

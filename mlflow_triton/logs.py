@@ -1,0 +1,30 @@
+"""Where this package's log lines go."""
+
+from __future__ import annotations
+
+import logging
+import sys
+
+from .runtime.redaction import printable
+
+_ERASE_LINE = "\x1b[K"  # progress.step may have drawn on it
+
+
+class _StderrUnlessConfigured(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if logging.getLogger().handlers or sys.stderr is None:
+            return
+        start = _ERASE_LINE if sys.stderr.isatty() else ""
+        level = "" if record.levelno < logging.WARNING else f"{record.levelname}: "
+        print(f"{start}mlflow-triton: {level}{printable(self.format(record))}", file=sys.stderr, flush=True)
+
+
+_HANDLER = _StderrUnlessConfigured()
+
+
+def show_unless_configured() -> None:
+    """`mlflow deployments` sets up no logging for plugins, yet its users must see what we chose."""
+    logger = logging.getLogger(__package__)
+    logger.addHandler(_HANDLER)
+    if logger.level == logging.NOTSET:
+        logger.setLevel(logging.INFO)

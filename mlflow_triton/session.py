@@ -1,0 +1,114 @@
+"""What one client holds open: its server, its repository and its callers of models."""
+
+from __future__ import annotations
+
+import functools
+import importlib.metadata
+import logging
+import os
+from typing import Any
+
+from . import embedded
+from .errors import InvalidState
+from .inference.predictor import Predictor
+from .lifecycle.target import Target
+from .record import check_name
+from .repositories import Repository, open_repository
+from .settings import Settings
+from .transports import Server
+from .transports.addresses import LOCAL_TARGET, address_text, parse_target
+
+log = logging.getLogger(__name__)
+
+
+class Session:
+    """Everything is opened on first use, and again after `close`."""
+
+    def __init__(self, uri: str, settings: Settings | None = None) -> None:
+        self.settings = settings or Settings()
+        self._uri = uri
+        self._has_own_settings = settings is not None
+        self._addresses = parse_target(uri, self.settings.url)
+        self._server: Server | None = None
+        self._repository: tuple[int, Repository] | None = None
+        self._predictors: dict[tuple[str, str, str | None], Predictor] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Credentials from the environment are not pickled, since a pickle may be stored or sent anywhere."""
+        if self._has_own_settings:
+            return Session, (self._uri, self.settings)
+        return _reopened, (self._uri, self.settings.model_dump(include={"url", "model_repo", "home"}))
+
+    def server(self) -> Server:
+        """For `triton:/local`, this starts the server if it is not running."""
+        warn_of_rival_plugins()
+        home = self.settings.home
+        addresses = embedded.with_key(home, self._addresses or [embedded.ensure_running(home).address])
+        server = self._server
+        if server is None or server.replicas[0].address != addresses[0]:
+            server = Server(addresses, self.settings)
+            self._server, self._predictors = server, {}
+        return server
+
+    def has_moved(self, server: Server) -> bool:
+        """Whether the embedded server has been started again since `server` was opened. It is started if need be."""
+        return self._addresses is None and self.server() is not server
+
+    def target(self) -> Target:
+        if self._addresses is None:
+            repository = open_repository(str(embedded.repository(self.settings.home)), self.settings)
+            return Target(self.server(), repository, embedded.log_file(self.settings.home))
+        if not self.settings.model_repo:
+            raise InvalidState(
+                "This needs the model repository. Set TRITON_MODEL_REPO to the folder or bucket that the server "
+                f"reads, or use the target {LOCAL_TARGET}, which has its own."
+            )
+        opened = self._repository
+        if opened is None or opened[0] != os.getpid():  # boto3's connections must not cross a fork
+            opened = self._repository = os.getpid(), open_repository(self.settings.model_repo, self.settings)
+        return Target(self.server(), opened[1])
+
+    def predictor(self, name: str, version: str | int | None = None, model_uri: str | None = None) -> Predictor:
+        key = (name, "" if version is None else str(version), model_uri)
+        predictor = self._predictors.get(key) if isinstance(name, str) else None
+        if predictor is None:
+            check_name(name, ours=False)
+            predictor = Predictor(self.server(), *key)
+            self._predictors[key] = predictor
+        return predictor
+
+    def forget(self, name: str) -> None:
+        """Drop what is cached about a model that has just been changed."""
+        for predictor in list(self._predictors.values()):
+            if predictor.name == name:
+                predictor.forget()
+
+    def portable_target(self) -> str:
+        if self._addresses is None:
+            return f"triton://{self.server().replicas[0].address}"
+        return f"triton://{address_text(self._uri, self.settings.url)}"
+
+    def close(self) -> None:
+        server = self._server
+        self._server, self._repository, self._predictors = None, None, {}
+        if server:
+            server.close()
+
+
+def _reopened(uri: str, fields: dict[str, Any]) -> Session:
+    session = Session(uri, Settings(**fields))
+    session._has_own_settings = False
+    return session
+
+
+@functools.cache
+def warn_of_rival_plugins() -> None:
+    for entry in importlib.metadata.entry_points(group="mlflow.deployments", name="triton"):
+        package = entry.dist.name if entry.dist else entry.value
+        if entry.value != f"{__package__}.deployments" or package.replace("_", "-") != "mlflow-triton":
+            log.warning(
+                "The package %s also claims the target 'triton', and MLflow picks one of us without saying so. "
+                "Run `pip uninstall %s`, then install mlflow-triton again.",
+                package,
+                package,
+            )
