@@ -19,10 +19,10 @@ demo: .venv-demo/.ready
 	.venv-demo/bin/python examples/sklearn_pipeline.py
 
 test: .venv/.ready
-	.venv/bin/python -m pytest -n 3 --dist loadgroup --no-loadscope-reorder -m 'not long' $(TESTS)
+	.venv/bin/python -m pytest -n 3 --dist loadgroup --no-loadscope-reorder -m 'not extended' $(TESTS)
 
 test-long: .venv/.ready
-	.venv/bin/python -m pytest -n 3 --dist loadgroup -m long
+	.venv/bin/python -m pytest -n 3 --dist loadgroup -m extended
 
 lint: .venv/.ready
 	.venv/bin/ruff check .

@@ -45,7 +45,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         item.add_marker(pytest.mark.xdist_group(item.path.stem + "_s3" * ("[s3" in item.name)))
         if item.path.stem == "test_interruptions" or (item.path.stem in LONG_ON_S3 and "[s3" in item.name):
-            item.add_marker(pytest.mark.long)
+            item.add_marker(pytest.mark.extended)
     items.sort(key=lambda item: (*SLOWEST, item.path.stem).index(item.path.stem))
 
 

@@ -117,7 +117,7 @@ mlflow.sklearn.save_model(
 """
 
 
-@pytest.mark.long
+@pytest.mark.extended
 @pytest.mark.parametrize(("version", "day", "dated"), [("2.9.2", "2024-01-10", True), ("2.14.3", "2024-07-20", False)])
 def test_a_model_logged_by_an_old_mlflow_serves(client, name, tmp_path, version, day, dated):
     """One was logged back then. The other is logged today, in an environment from back then."""

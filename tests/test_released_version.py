@@ -140,7 +140,7 @@ def test_its_client_calls_and_rolls_back_our_releases(released, triton, client, 
     assert factor_of(client, name) == 3
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_we_deploy_to_and_stop_the_embedded_server_that_it_started(released, triton, tmp_path):
     with environment(MLFLOW_TRITON_HOME=str(tmp_path / "home")):
         try:

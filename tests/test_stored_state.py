@@ -127,7 +127,7 @@ def test_no_release_answers_from_the_cache_of_another(tmp_path, caplog):
         assert factor_of(client, "m") == 2
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_a_full_disk(tmp_path):
     assert "4 passed" in run_inside("--mount", "full_disk_inside_namespace.py", tmp_path)
 
