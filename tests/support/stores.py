@@ -14,6 +14,11 @@ from .servers import tree
 LONGEST_WAIT_S = 5  # above what two busy cores cause, and below the load of a worker
 
 
+def _belongs_to(name, path):
+    """Whether a snapshot covers the path. It leaves out the list of failed attempts, which a failure extends."""
+    return name in path and not path.endswith(".failures.json")
+
+
 class Disk:
     def __init__(self, folder):
         self.folder, self.address = folder, str(folder)
@@ -22,7 +27,7 @@ class Disk:
         write_files(self.folder, files)
 
     def snapshot(self, name):
-        return {path: digest for path, digest in tree(self.folder).items() if name in path}
+        return {path: digest for path, digest in tree(self.folder).items() if _belongs_to(name, path)}
 
 
 class Bucket:
@@ -43,7 +48,7 @@ class Bucket:
         found = {
             item["Key"].removeprefix("models/"): item["ETag"] for page in pages for item in page.get("Contents", ())
         }
-        return {key: hashlib.sha256(tag.encode()).hexdigest() for key, tag in found.items() if name in key}
+        return {key: hashlib.sha256(tag.encode()).hexdigest() for key, tag in found.items() if _belongs_to(name, key)}
 
 
 @contextlib.contextmanager
