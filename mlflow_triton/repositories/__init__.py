@@ -1,18 +1,6 @@
-"""Model repositories."""
+"""Model repositories: the folder or the bucket from which Triton loads."""
 
-from __future__ import annotations
-
-from ..errors import InvalidInput
-from ..settings import Settings
-from .local import LocalRepository
 from .protocol import Repository
+from .schemes import open_repository, prepare
 
-
-def open_repository(address: str, settings: Settings) -> Repository:
-    if address.startswith("s3://"):
-        from .s3 import S3Repository
-
-        return S3Repository(address, settings)
-    if "://" in address.removeprefix("file://"):
-        raise InvalidInput(f"The model repository must be a path or s3://..., not {address.partition('://')[0]}://.")
-    return LocalRepository(address.removeprefix("file://"))
+__all__ = ["Repository", "open_repository", "prepare"]

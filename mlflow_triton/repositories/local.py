@@ -14,6 +14,7 @@ import filelock
 
 from ..errors import InvalidState, NotFound
 from ..record import ARCHIVE, FAILURES, JOURNAL, OUR_FILES, RECORD, Files, release_of
+from ..settings import Settings
 from .protocol import MAX_READ_BYTES, Busy, is_bookkeeping, progress
 
 _BLOCK = 4 << 20
@@ -40,10 +41,16 @@ def file_lock(path: Path, wait_s: float, keep: Callable[[], bool] = lambda: Fals
 class LocalRepository:
     shares_disk = True
 
-    def __init__(self, root: str | Path) -> None:
-        self._root = Path(os.path.abspath(os.path.expanduser(root)))
+    def __init__(self, address: str, settings: Settings) -> None:
+        self._root = _root_of(address)
         if not self._root.is_dir():
             raise InvalidState(f"The model repository {self._root} is not a folder. Check TRITON_MODEL_REPO.")
+
+    @classmethod
+    def prepare(cls, address: str, settings: Settings) -> str:
+        root = _root_of(address)
+        root.mkdir(parents=True, exist_ok=True)
+        return str(root)
 
     def location(self, name: str = "") -> str:
         return str(self._root / name)
@@ -170,6 +177,10 @@ class LocalRepository:
         archive = self._folder(name) / ARCHIVE
         for entry in set(os.listdir(archive) if archive.is_dir() else ()) - set(keep):
             _delete(archive / entry)
+
+
+def _root_of(address: str) -> Path:
+    return Path(os.path.abspath(os.path.expanduser(address.removeprefix("file://"))))
 
 
 def _listing(folder: Path, prefix: str = "") -> dict[str, Path]:

@@ -11,6 +11,7 @@ from tqdm import tqdm
 
 from ..errors import Unavailable
 from ..record import ARCHIVE, JOURNAL, RECORD, Files
+from ..settings import Settings
 
 MAX_READ_BYTES = 64 << 20
 
@@ -26,6 +27,12 @@ class LockLost(Unavailable):
 class Repository(Protocol):
     shares_disk: bool
     """Whether the server reads the files in place, and does not download them."""
+
+    def __init__(self, address: str, settings: Settings) -> None: ...
+
+    @classmethod
+    def prepare(cls, address: str, settings: Settings) -> str:
+        """Create what Triton needs in order to start on the repository. Returns the address to give to Triton."""
 
     def location(self, name: str = "") -> str: ...
 

@@ -34,6 +34,11 @@ class S3Repository:
         self._address, self._bucket, self._root = self._place.address, self._place.name, self._place.root
         self._leases: dict[str, s3_lease.Lease] = {}
 
+    @classmethod
+    def prepare(cls, address: str, settings: Settings) -> str:
+        cls(address, settings).keep_root()
+        return address
+
     def location(self, name: str = "") -> str:
         return f"{self._address}/{name}".rstrip("/")
 
