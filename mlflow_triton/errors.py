@@ -40,7 +40,7 @@ T = TypeVar("T")
 _FRAMES = re.compile(
     r"Traceback \(most recent call last\):\n(?:[ \t].*\n)*"
     r"|^(?:During handling of the above exception|The above exception was the direct cause).*\n"
-    r"|^At:\n(?:[ \t].*(?:\n|\Z))+",
+    r"|^At:\n(?:[ \t].*(?:\n|\Z))+;?",
     re.MULTILINE,
 )
 

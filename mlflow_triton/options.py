@@ -1,4 +1,4 @@
-"""The deployment options. Help, validation and the record all come from this one declaration."""
+"""The deployment options. The help, docs/options.md, validation and the record all come from this one declaration."""
 
 from __future__ import annotations
 
@@ -29,61 +29,81 @@ class Options(BaseModel):
 
     env: str = Field(
         default="build",
-        description="A pyfunc model's environment: build (on the server, from its requirements), packed "
-        "(ship the wheels, for a server with no network), or the path of a Python on the server.",
+        description="The environment of a pyfunc model. With build, the server installs the model's requirements. "
+        "With packed, the wheels are shipped, for a server with no network. It can also be the path of a Python on "
+        "the server.",
     )
     architecture: Literal["x86_64", "aarch64"] | None = Field(
-        default=None, description="The server's processor, for env=packed: x86_64 or aarch64. By default it is guessed."
+        default=None, description="The server's processor for env=packed, x86_64 or aarch64. It is guessed if not set."
     )
     max_batch_size: int | None = Field(
         default=None,
         ge=0,
         lt=2**31,
-        description="Most rows in one call of the model; 0 turns dynamic batching off. It is on by default "
+        description="The most rows in one call of the model. 0 turns dynamic batching off. It is on by default "
         "for scikit-learn, XGBoost, LightGBM and CatBoost.",
     )
     max_queue_delay_us: int | None = Field(
-        default=None, ge=0, lt=2**63, description="Microseconds that a request may wait for others to join its batch."
+        default=None,
+        ge=0,
+        lt=2**63,
+        description="The microseconds that a request may wait for others to join its batch.",
     )
     max_queue_size: int | None = Field(
-        default=None, ge=0, lt=2**32, description="Requests that may wait for a batch; more get 503. 0 is no limit."
+        default=None,
+        ge=0,
+        lt=2**32,
+        description="The requests that may wait for a batch. Any more get 503. 0 is no limit.",
     )
     instances: int | None = Field(
-        default=None, ge=1, le=1024, description="Copies of the model that run at once, on the CPU or on each GPU."
+        default=None, ge=1, le=1024, description="The copies of the model that run at once, on the CPU or on each GPU."
     )
     device: Literal["auto", "cpu", "gpu"] = Field(
         default="auto",
-        description="Where they run: auto, cpu or gpu. With auto, scikit-learn and the like stay on the CPU, and "
+        description="Where the model runs: auto, cpu or gpu. With auto, scikit-learn and the like stay on the CPU, and "
         "other models use every GPU that the server has.",
     )
     gpus: list[Annotated[int, Field(ge=0, lt=2**31)]] | None = Field(
         default=None, min_length=1, description="The GPUs to use, as the server numbers them, such as 0,1."
     )
-    threads: int | None = Field(default=None, ge=1, le=4096, description="Threads inside one operation.")
-    inter_op_threads: int | None = Field(default=None, ge=1, le=4096, description="Operations that run side by side.")
+    threads: int | None = Field(default=None, ge=1, le=4096, description="The threads inside one operation.")
+    inter_op_threads: int | None = Field(
+        default=None, ge=1, le=4096, description="The operations that run side by side."
+    )
     compile: Literal["onnx"] | None = Field(
         default=None,
-        description="onnx converts a scikit-learn, XGBoost, LightGBM or PyTorch model, proves that its answers "
-        "agree, and serves it with no worker.",
+        description="With onnx, a scikit-learn, XGBoost, LightGBM or PyTorch model is converted, checked against "
+        "its own answers, and served with no worker.",
     )
-    compile_data: str | None = Field(default=None, description="A file to compare on, instead of the input example.")
+    compile_data: str | None = Field(
+        default=None, description="A file of rows on which to check a compiled model, instead of the input example."
+    )
     tolerance: float = Field(
-        default=1e-4, ge=0, description="How far a compiled model's numbers may differ: absolute, or relative above 1."
+        default=1e-4, ge=0, description="How far a compiled model's numbers may differ. Above 1, the bound is relative."
     )
-    config: str | None = Field(default=None, description="Path of a config.pbtxt to use instead of the generated one.")
+    config: str | None = Field(
+        default=None, description="The path of a config.pbtxt to use instead of the generated one."
+    )
     timeout: float = Field(
-        default=1800, gt=0, le=1e6, description="Seconds to wait for the load, building its environment included."
+        default=1800,
+        gt=0,
+        le=1e6,
+        description="The seconds to wait for the load, which includes building the environment.",
     )
     predict_timeout: float = Field(
-        default=120, gt=0, le=1e6, description="Seconds after which a pyfunc model counts as hung, and is restarted."
+        default=120,
+        gt=0,
+        le=1e6,
+        description="The seconds after which a pyfunc model counts as hung, and is restarted.",
     )
     check_example: bool = Field(default=True, description="Refuse a model that fails on its own input example.")
     overwrite: bool = Field(
         default=False,
-        description="Let create take over a folder that has no record, keeping it as a release. Not inherited.",
+        description="Let a create take over a folder that has no record, keeping it as a release. An update does not "
+        "inherit it.",
     )
-    dry_run: bool = Field(default=False, description="Print the files and the config; change nothing.")
-    version: Any = Field(default=None, description="Accepted for NVIDIA's plugin's sake, and ignored.")
+    dry_run: bool = Field(default=False, description="Print and return the plan, and change nothing.")
+    version: Any = Field(default=None, description="It is ignored. Scripts for NVIDIA's plugin pass it.")
 
     @field_validator("gpus", mode="before")
     @classmethod
@@ -149,8 +169,6 @@ def describe() -> str:
     paragraphs = []
     for name, field in Options.model_fields.items():
         default = "" if field.default is None else f" Default: {str(field.default).lower()}."
-        first, rest = f"  {name:<20}", " " * 22
-        paragraphs.append(
-            textwrap.fill(f"{field.description}{default}", 100, initial_indent=first, subsequent_indent=rest)
-        )
+        text = f"{field.description}{default}"
+        paragraphs.append(textwrap.fill(text, 100, initial_indent=f"  {name:<20}", subsequent_indent=" " * 22))
     return "\n".join(paragraphs)

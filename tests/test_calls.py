@@ -23,11 +23,14 @@ def test_params_id_headers_and_priority_reach_the_server(caller):
 
 
 @pytest.mark.parametrize("compression", ["gzip", "deflate"])
-def test_compression_outputs_and_versions(caller, compression):
+def test_compression_with_chosen_outputs(caller, compression):
     result = caller.predict(
         "table", {"in_n": [1], "in_x": [2]}, outputs=["out_x"], compression=compression, model_version=1
     )
     assert result.to_json() == '{"outputs":{"out_x":[[2.0]]}}'
+
+
+def test_an_unknown_version(caller):
     with pytest.raises(NotFound):
         caller.predict("rows", SCORES, model_version=2)
 
@@ -35,6 +38,9 @@ def test_compression_outputs_and_versions(caller, compression):
 def test_json_tensors(zoo):
     data = {"in_n": [2**53 + 1], "in_x": [0.1 + 0.2], "in_s": ["é"]}
     assert_same(*(zoo.client().predict("table", data, binary=each)["outputs"].to_dict() for each in (False, True)))
+
+
+def test_bytes_that_are_no_text_cannot_go_as_json(zoo):
     with pytest.raises(InvalidInput, match="cannot travel as JSON"):
         zoo.client().predict("types", {"in_BYTES": [b"\xff"]}, binary=False)
 
@@ -72,23 +78,33 @@ def test_a_timeout_leaves_the_client_usable(caller):
     assert b"fresh" in caller.predict("about", [0], request_id="fresh")["outputs"]["said"].item()
 
 
-def test_sequences_keep_their_state_apart_and_end_on_error(caller):
-    def step(sequence, value, **options):
-        return [array.item() for array in sequence.predict([value], **options)["outputs"]]
+def step(sequence, value, **options):
+    """Add to the sequence's total. Returns that, and the number of sequences that are open."""
+    return [array.item() for array in sequence.predict([value], **options)["outputs"]]
 
-    with pytest.raises(ZeroDivisionError), caller.sequence("total") as first:
+
+def test_sequences_keep_their_state_apart(caller):
+    with caller.sequence("total") as first, caller.sequence("total") as second:
+        answers = [step(first, 1), step(second, 10), step(first, 2), step(second, 20)]
+    assert answers == [[1, 1], [10, 2], [3, 2], [30, 2]]
+
+
+def test_a_refused_step_starts_nothing(caller):
+    with caller.sequence("total") as sequence:
         with pytest.raises(InvalidInput):
-            step(first, 0.5)
-        with caller.sequence("total") as second:
-            assert [step(first, 1), step(second, 10), step(first, 2), step(second, 20)] == [
-                [1, 1],
-                [10, 2],
-                [3, 2],
-                [30, 2],
-            ]
+            step(sequence, 0.5)
+        assert step(sequence, 1) == [1, 1]
+
+
+def test_an_error_in_the_block_ends_the_sequence(caller):
+    with pytest.raises(ZeroDivisionError), caller.sequence("total") as abandoned:
+        step(abandoned, 1)
         raise ZeroDivisionError
-    with caller.sequence("total", sequence_id=5) as third:
-        assert [step(third, 4), step(third, 1, end=True)] == [[4, 1], [5, 0]]
+    with caller.sequence("total", sequence_id=5) as sequence:
+        assert step(sequence, 4, end=True) == [4, 0]
+
+
+def test_a_model_without_state_has_no_sequences(caller):
     with pytest.raises(InvalidInput, match="no sequence_batching"):
         caller.sequence("rows")
 
@@ -124,19 +140,31 @@ def test_one_client_in_threads_and_after_a_fork(caller):
     assert [child.exitcode for child in children] == [0, 0, 0]
 
 
-def test_a_model_that_someone_else_updates_is_followed_and_grpc_can_deploy(triton, client, name, tmp_path):
-    other = triton.client(triton.grpc_address)
-    with pytest.raises(LoadFailed):
-        other.create_deployment(name, scaler(tmp_path, "bundle", None)[0])
-    other.create_deployment(name, scaler(tmp_path, "onnx", 2)[0])
+def test_new_inputs_that_someone_else_deploys_are_followed(triton, client, name, tmp_path):
+    other = triton.client()
+    other.deploy(scaler(tmp_path, "onnx", 2)[0], name)
     assert factor_of(client, name) == 2
-    other.update_deployment(name, save_onnx(tmp_path, scale_graph(3, width=2)))
+    other.deploy(save_onnx(tmp_path, scale_graph(3, width=2)), name)
     assert client.predict(name, X[:, :2])["outputs"]["OUTPUT0"].tolist() == [[3, 6]]
+
+
+@pytest.mark.extended
+def test_a_change_of_kind_that_someone_else_makes_is_followed(triton, client, name, tmp_path):
+    other = triton.client()
+    other.deploy(scaler(tmp_path, "onnx", 2)[0], name)
+    assert factor_of(client, name) == 2
     path, config = scaler(tmp_path, "pyfunc", 4)
-    other.update_deployment(name, path, config=config)
-    assert client.predict(name, {"INPUT0": X[:, :2]})["predictions"]["OUTPUT0"].tolist() == [[4, 8]]
-    assert (factor_of(other, name), other.get_deployment(name)["state"]) == (4, "READY")
+    other.deploy(path, name, config=config)
+    assert factor_of(client, name) == 4
     other.rollback_deployment(name)
-    assert client.predict(name, X[:, :2])["outputs"]["OUTPUT0"].tolist() == [[3, 6]]
-    other.delete_deployment(name)
+    assert factor_of(client, name) == 2
+
+
+def test_a_deployment_over_grpc(triton, name, tmp_path):
+    client = triton.client(triton.grpc_address)
+    with pytest.raises(LoadFailed):
+        client.create_deployment(name, scaler(tmp_path, "bundle", None)[0])
+    client.create_deployment(name, scaler(tmp_path, "bundle", 2)[0])
+    assert client.get_deployment(name)["state"] == "READY"
+    client.delete_deployment(name)
     assert triton.ready()

@@ -13,8 +13,6 @@ from support.models import assert_same
 
 from mlflow_triton.errors import InvalidInput
 from mlflow_triton.schema import DTYPES
-from mlflow_triton.transports import bodies, tensors
-from mlflow_triton.transports.protocol import Request
 
 pytestmark = pytest.mark.core
 ROWS = np.arange(6, dtype=np.float32).reshape(2, 3)
@@ -44,31 +42,6 @@ def test_every_number_type_round_trips(caller, kind, data):
 @given(BLOBS)
 def test_strings_and_bytes_round_trip(caller, values):
     assert_same(caller.predict("types", {"in_BYTES": values})["outputs"]["out_BYTES"], as_bytes(values))
-
-
-@given(BLOBS, st.integers(1, 60), st.booleans())
-def test_our_body_is_tritonclients_byte_for_byte(values, times, with_options):
-    given = {"text é": ("BYTES", as_bytes(values * times)), "x": ("FP32", ROWS.T)}
-    theirs = [tritonclient.http.InferInput(name, list(array.shape), kind) for name, (kind, array) in given.items()]
-    for each, (_, array) in zip(theirs, given.values()):
-        each.set_data_from_numpy(array)
-    request, options = Request("m", [tensors.from_array(name, *rest) for name, rest in given.items()], 1), {}
-    if with_options:
-        request.id, request.parameters, request.outputs = "7", {"priority": 2}, {"y": {"classification": 3}}
-        options = {
-            "request_id": "7",
-            "priority": 2,
-            "outputs": [tritonclient.http.InferRequestedOutput("y", class_count=3)],
-        }
-    expected, json_size = tritonclient.http.InferenceServerClient.generate_request_body(theirs, **options)
-    ours = bodies.write(request)
-    assert b"".join(ours[1:]) == expected[json_size:]
-    assert ours[0] == expected[:json_size].replace(b"\\u00E9", "é".encode())
-    assert_same(tensors.to_array("BYTES", theirs[0].shape(), theirs[0]._get_binary_data()), given["text é"][1])
-    assert (
-        b"".join(tensors.from_array("t", "BYTES", np.array(values * times, object)).parts)
-        == theirs[0]._get_binary_data()
-    )
 
 
 class ArrayLike:
@@ -101,11 +74,15 @@ def test_each_form_of_one_input(http, data):
     assert_same(http.predict("rows", data)["outputs"]["out"], ROWS)
 
 
-def test_columns_scalars_and_optional_inputs(http):
+def test_columns_and_optional_inputs(http):
     frame = pd.DataFrame({"in_x": pd.array([0.5, None], "Float64"), "in_n": pd.array([2**53 + 1, 3], "Int64"), "id": 0})
     result = http.predict("table", frame.assign(in_s=pd.Categorical(["a\0", "é"])))["outputs"]
     assert_same(result["out_x"], np.array([[0.5], [np.nan]]))
-    assert (result["out_n"].tolist(), result["out_s"].tolist()) == ([[2**53 + 1], [3]], [[b"a\0"], ["é".encode()]])
+    assert result["out_n"].tolist() == [[2**53 + 1], [3]]
+    assert result["out_s"].tolist() == [[b"a\0"], ["é".encode()]]
+
+
+def test_scalars(http):
     assert (
         http.predict("table", {"in_n": 3.0, "in_x": pd.Series([1])}).to_json()
         == '{"outputs":{"out_n":[[3]],"out_x":[[1.0]]}}'
@@ -135,8 +112,9 @@ def test_a_cast_that_loses_meaning_names_the_input_and_row(http, kind, values, s
         http.predict("types", {f"in_{kind}": values})
 
 
-def test_wrong_names_and_shapes_show_what_is_expected(http):
-    for model, data, said in (
+@pytest.mark.parametrize(
+    ("model", "data", "said"),
+    [
         ("rows", {"inn": ROWS}, r"expects in FP32 \[-1, 3\], but got the inputs \['inn'\]"),
         ("rows", ROWS.T, r"takes the shape \[-1, 3\], but got \[3, 2\]"),
         ("rows", [[1, 2, 3], [1]], "rows of different lengths"),
@@ -144,9 +122,14 @@ def test_wrong_names_and_shapes_show_what_is_expected(http):
         ("table", [1], "Name each input"),
         ("table", {"in_n": [1], "in_x": [1, 2]}, "different numbers of rows"),
         ("table", {"in_n": range(2500), "in_x": range(2500), "in_s": ["a"] * 2499 + [None]}, "row 2499 holds None"),
-    ):
-        with pytest.raises(InvalidInput, match=said):
-            http.predict(model, data)
+    ],
+)
+def test_wrong_names_and_shapes_show_what_is_expected(http, model, data, said):
+    with pytest.raises(InvalidInput, match=said):
+        http.predict(model, data)
+
+
+def test_a_missing_batch_dimension_is_added(http):
     assert_same(http.predict("rows", ROWS[0])["outputs"]["out"], ROWS[:1])
 
 

@@ -48,7 +48,7 @@ def to_arrays(data: Any, spec: ModelSpec) -> dict[str, np.ndarray]:
     elif isinstance(data, list) and data and isinstance(data[0], dict):
         data, by_rows = _from_frame(pd.DataFrame(data, dtype=object), spec)
     elif not isinstance(data, dict):
-        data, by_rows = {_only_input(spec, f"a bare {type(data).__name__}"): data}, False
+        data = {_only_input(spec, f"a bare {type(data).__name__}"): data}
     if data.keys() != spec.inputs.keys():
         missing = [name for name, tensor in spec.inputs.items() if not tensor.optional and name not in data]
         if missing or not data.keys() <= spec.inputs.keys():
@@ -125,11 +125,11 @@ def _fits(shape: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
 
 
 def _completed(shape: tuple[int, ...], tensor: TensorSpec, by_rows: bool) -> tuple[int, ...]:
-    """The shape with a missing batch or trailing dimension added, if only one reading fits."""
+    """The shape with a missing batch or trailing dimension added, if only one way of adding it fits."""
     if shape == (0,) and tensor.shape[0] < 0:
         return (0, *(max(dim, 1) for dim in tensor.shape[1:]))
-    readings = {(*shape, 1)} if by_rows else {(*shape, 1), (1, *shape), (1, *shape, 1)}
-    fitting = [reading for reading in readings if _fits(reading, tensor.shape)]
+    candidates = {(*shape, 1)} if by_rows else {(*shape, 1), (1, *shape), (1, *shape, 1)}
+    fitting = [each for each in candidates if _fits(each, tensor.shape)]
     if len(fitting) == 1:
         return fitting[0]
     choice = f", which could mean {' or '.join(str(list(each)) for each in sorted(fitting))}" if fitting else ""

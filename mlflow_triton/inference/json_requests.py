@@ -14,6 +14,7 @@ import pandas as pd
 
 from .. import text
 from ..runtime import DataError, casts
+from ..runtime.mlflow_types import NESTED_TYPES, NUMBER_DTYPES
 from .spec import ModelSpec
 
 MAX_FILE_BYTES = 2 << 30
@@ -67,11 +68,7 @@ def _unwrap(document: Any, spec: ModelSpec) -> tuple[str, Any, dict[str, Any] | 
     if not isinstance(document, dict):
         return "dataframe_records", document, None
     tensors = document.get("inputs")
-    if (
-        tensors
-        and isinstance(tensors, list)
-        and all(isinstance(each, dict) and {"name", "shape", "datatype", "data"} <= set(each) for each in tensors)
-    ):
+    if tensors and isinstance(tensors, list) and all(map(_is_kserve_tensor, tensors)):
         return "kserve", tensors, document.get("parameters")
     forms = [key for key in _MLFLOW_KEYS if key in document]
     if len(forms) == 1 and set(document) <= {forms[0], "params", "signature_name"}:
@@ -86,6 +83,10 @@ def _unwrap(document: Any, spec: ModelSpec) -> tuple[str, Any, dict[str, Any] | 
     columns = spec.signature.get("inputs", [])
     is_table = nested and document and not any(column["type"] in ("object", "map", "any") for column in columns)
     return "columns" if is_table else "inputs", document, None  # the first is pandas' default
+
+
+def _is_kserve_tensor(value: Any) -> bool:
+    return isinstance(value, dict) and {"name", "shape", "datatype", "data"} <= set(value)
 
 
 def _untag(value: Any) -> Any:
@@ -114,11 +115,7 @@ def _for_pyfunc(form: str, data: Any, spec: ModelSpec) -> Any:
         data = pd.DataFrame({name: pd.Series(list(array.reshape(-1))) for name, array in data.items()})
     elif records and (named or (form == "dataframe_records" and not columns)):
         data = pd.DataFrame(data, dtype=object)
-    elif (
-        isinstance(data, dict)
-        and named
-        and all(column["type"] not in ("array", "object", "map", "any") for column in columns)
-    ):
+    elif isinstance(data, dict) and named and all(column["type"] not in NESTED_TYPES for column in columns):
         by_column = any(isinstance(value, list) for value in data.values())
         data = pd.DataFrame(data if by_column else [data], dtype=object)
     elif not columns and isinstance(data, list) and form != "dataframe_records":
@@ -150,17 +147,12 @@ def _typed_frame(frame: pd.DataFrame, columns: list[dict[str, Any]]) -> pd.DataF
             column = _dates(column, label)
         elif kind == "binary":
             column = column.map(lambda cell: base64.b64decode(cell) if isinstance(cell, str) else cell)
-        elif kind in ("float", "double", "integer", "long"):
-            dtype = {"float": "float32", "double": "float64", "integer": "int32", "long": "int64"}[kind]
-            column = pd.Series(casts.to_numbers(column.to_numpy(), np.dtype(dtype), label), column.index)
+        elif kind in NUMBER_DTYPES:
+            column = pd.Series(casts.to_numbers(column.to_numpy(), np.dtype(NUMBER_DTYPES[kind]), label), column.index)
         elif kind == "string":
             values = column.to_numpy(object)
-            casts.refuse(
-                values,
-                np.array([not isinstance(cell, str) for cell in values]) & ~pd.isna(values),
-                label,
-                "text",
-            )
+            not_text = np.array([not isinstance(cell, str) for cell in values]) & ~pd.isna(values)
+            casts.refuse(values, not_text, label, "text")
             column = column.where(column.notna(), np.nan).infer_objects() if column.notna().any() else column
         else:
             column = pd.Series(column.tolist(), column.index)
