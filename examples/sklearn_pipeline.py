@@ -19,9 +19,9 @@ with sandbox():
     mlflow.MlflowClient().set_registered_model_alias("tumours", "champion", "1")
     uri = "models:/tumours@champion"
 
-    run("mlflow", "deployments", "create", "-t", "triton:/local", "--name", "tumours", "-m", uri)
+    run("mlflow-triton", "deploy", uri, "-t", "triton:/local")
     served = get_deploy_client("triton:/local").predict("tumours", test)["predictions"]
 
     np.testing.assert_array_equal(served, mlflow.pyfunc.load_model(uri).predict(test), strict=True)
     print(f"All {len(served)} answers from Triton equal the local model's: {served[:4]} ...")
-    run("mlflow", "deployments", "delete", "-t", "triton:/local", "--name", "tumours")
+    run("mlflow-triton", "delete", "tumours", "-t", "triton:/local")
