@@ -47,7 +47,9 @@ def finished(answers: dict[str, np.ndarray], model: ModelSpec, wanted: dict[str,
             continue
         array = answers[name]
         if wanted.get(name):
-            array = _parsed(array)[np.newaxis] if ranks_whole_tensor(model, {name: wanted[name]}) else _parsed(array)
+            array = _parsed(array)
+            if ranks_whole_tensor(model, {name: wanted[name]}):
+                array = array[np.newaxis]
         elif name in model.outputs and model.outputs[name].padded and array.ndim > 1:
             array = array[..., 0]
         done[name] = array

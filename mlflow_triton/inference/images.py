@@ -149,7 +149,8 @@ def predict_batch(predictor: Predictor, form: Format, images: list[Any], **optio
 def predict(predictor: Predictor, paths: list[Path], scaling: str, **options: Any) -> Iterator[tuple[Path, Any]]:
     form = format_of(predictor.describe(call=_call(options)), scaling)
     for start in range(0, len(paths), form.batch):
-        batch, images = paths[start : start + form.batch], []
+        batch = paths[start : start + form.batch]
+        images = []
         for path in batch:
             try:
                 images.append(form.read(path.read_bytes()))

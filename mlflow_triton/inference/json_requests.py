@@ -82,7 +82,8 @@ def _unwrap(document: Any, spec: ModelSpec) -> tuple[str, Any, dict[str, Any] | 
         return "inputs", next(iter(document.values())), None  # NVIDIA's plugin takes any outer key
     columns = spec.signature.get("inputs", [])
     is_table = nested and document and not any(column["type"] in ("object", "map", "any") for column in columns)
-    return "columns" if is_table else "inputs", document, None  # the first is pandas' default
+    form = "columns" if is_table else "inputs"  # the first is pandas' default
+    return form, document, None
 
 
 def _is_kserve_tensor(value: Any) -> bool:
@@ -153,7 +154,8 @@ def _typed_frame(frame: pd.DataFrame, columns: list[dict[str, Any]]) -> pd.DataF
             values = column.to_numpy(object)
             not_text = np.array([not isinstance(cell, str) for cell in values]) & ~pd.isna(values)
             casts.refuse(values, not_text, label, "text")
-            column = column.where(column.notna(), np.nan).infer_objects() if column.notna().any() else column
+            if column.notna().any():
+                column = column.where(column.notna(), np.nan).infer_objects()
         else:
             column = pd.Series(column.tolist(), column.index)
         typed[names.get(str(label), label)] = column

@@ -141,8 +141,10 @@ def _distinct(names: list[str]) -> list[str]:
 
 
 def _array(array: Any) -> Any:
+    if array.dtype.names and array.ndim:
+        return [_array(record) for record in array]
     if array.dtype.names:
-        return jsonable(dict(zip(array.dtype.names, array.item()))) if not array.ndim else [*map(_array, array)]
+        return jsonable(dict(zip(array.dtype.names, array.item())))
     if array.dtype.kind in "mM":
         return array.astype(str).tolist()
     if array.dtype.char in "gG":  # Python has no such type to give them as

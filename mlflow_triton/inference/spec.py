@@ -63,14 +63,14 @@ def fetch(transport: Transport, name: str, version: str, timeout_s: float, asker
         return from_config(transport.config(name, version, timeout_s, asker))
     except Denied:  # a server can restrict the config and leave the metadata open
         metadata = transport.metadata(name, version, timeout_s, asker)
-    inputs, outputs = (
-        {
-            each["name"]: TensorSpec(each["name"], each["datatype"], tuple(map(int, each["shape"])))
-            for each in metadata[side]
-        }
-        for side in ("inputs", "outputs")
-    )
-    return ModelSpec(name, inputs, outputs, model_kind=_kind_by_inputs(inputs))
+    inputs = _from_metadata(metadata["inputs"])
+    return ModelSpec(name, inputs, _from_metadata(metadata["outputs"]), model_kind=_kind_by_inputs(inputs))
+
+
+def _from_metadata(tensors: list[Json]) -> dict[str, TensorSpec]:
+    return {
+        each["name"]: TensorSpec(each["name"], each["datatype"], tuple(map(int, each["shape"]))) for each in tensors
+    }
 
 
 def _kind_by_inputs(inputs: dict[str, TensorSpec]) -> ModelKind:

@@ -1,0 +1,63 @@
+"""Turning whatever a registry or an artifact store raises into one of our errors."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+
+import requests
+
+from ..errors import Denied, InvalidInput, NotFound, TritonError, Unavailable
+from ..runtime.redaction import redact
+
+_BUSY = ("TEMPORARILY_UNAVAILABLE", "REQUEST_LIMIT_EXCEEDED", "DEADLINE_EXCEEDED")
+_UNREACHABLE = (
+    ConnectionError,
+    TimeoutError,
+    requests.ConnectionError,
+    requests.Timeout,
+    requests.exceptions.RetryError,
+)
+
+
+def public(uri: str) -> str:
+    """A URI without the password or the signed query that it may carry."""
+    return redact(uri.partition("?")[0] if "://" in uri else uri)
+
+
+@contextlib.contextmanager
+def reading(uri: str, otherwise: Callable[[], type[TritonError]] = lambda: InvalidInput) -> Iterator[None]:
+    """`otherwise` gives the class of an error whose type and code say nothing. Its text can be a user's."""
+    callers = sys.exc_info()[1]
+    try:
+        yield
+    except TritonError:
+        raise
+    except Exception as error:
+        kind = class_of(error, callers) or otherwise()
+        text = str(error).replace(uri, public(uri))
+        raise kind(f"Could not read the model {public(uri)}: {text} Check the URI and MLFLOW_TRACKING_URI.") from error
+
+
+def class_of(error: BaseException | None, callers: BaseException | None) -> type[TritonError] | None:
+    """By the first error in the chain that says anything: MLflow wraps those of its HTTP library.
+
+    The chain goes on into the error that our caller was handling, if there is one.
+    """
+    while error is not None and error is not callers:
+        code = getattr(error, "error_code", None)
+        response = getattr(error, "response", None)
+        status = getattr(response, "status_code", 0)
+        if isinstance(response, dict):  # boto3's
+            status = response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+        if code in ("PERMISSION_DENIED", "UNAUTHENTICATED") or status in (401, 403):
+            return Denied
+        if code == "RESOURCE_DOES_NOT_EXIST" or status == 404 or isinstance(error, FileNotFoundError):
+            return NotFound
+        if code in _BUSY or status == 429 or status >= 500 or isinstance(error, _UNREACHABLE):
+            return Unavailable
+        if isinstance(error, OSError):
+            return Denied if isinstance(error, PermissionError) else TritonError
+        error = error.__cause__ or error.__context__
+    return None
