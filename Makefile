@@ -1,6 +1,11 @@
 PYTHON ?= python3
 UV := .venv-uv/bin/uv
+# Arguments for pytest, such as a file.
 TESTS ?=
+# Parts of test-all to leave out, such as test-engines.
+SKIP ?=
+# More workers than cores pay off, since Triton pauses for a second in each load and unload.
+WORKERS ?= 4
 
 # uv does not read pip's settings, which is where a mirror or a wheel folder is usually named.
 ifdef PIP_INDEX_URL
@@ -13,44 +18,55 @@ export MLFLOW_DISABLE_TELEMETRY := true
 # Without bytecode, each of the many imports of MLflow takes three times as long.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-long lint examples bench test-mlflow2 test-engines test-server test-installs clean
+PYTEST := -m pytest -n $(WORKERS) --dist loadgroup --no-loadscope-reorder
+# $(call files_marked,MARK) is the test files that use a mark, for environments that cannot import the others.
+files_marked = $$(grep -rlw --include='test_*.py' 'mark\.$(1)' tests)
+
+.PHONY: demo test test-all test-long test-mlflow2 test-engines test-installs test-server lint docs examples bench clean
+.NOTPARALLEL:
 
 demo: .venv-demo/.ready
 	.venv-demo/bin/python examples/sklearn_pipeline.py
 
+# Needs only Python, make and a package index.
 test: .venv/.ready
-	.venv/bin/python -m pytest -n 3 --dist loadgroup --no-loadscope-reorder -m 'not extended' $(TESTS)
+	.venv/bin/python $(PYTEST) -m 'not extended' $(TESTS)
 
-test-long: .venv/.ready
-	.venv/bin/python -m pytest -n 3 --dist loadgroup -m extended
+# Also needs Java 17, git, unshare, and Python 3.10 and 3.13 (which uv downloads if they are missing).
+test-all: $(filter-out $(SKIP),test test-long test-mlflow2 test-engines test-installs)
 
-lint: .venv/.ready
+test-long: .venv-all/.ready
+	.venv-all/bin/python $(PYTEST) -m extended $(TESTS)
+
+test-mlflow2: .venv-mlflow2/.ready
+	.venv-mlflow2/bin/python $(PYTEST) -m core $(call files_marked,core)
+
+test-engines: .venv-all/.ready .venv-flink/.ready
+	.venv-all/bin/python -m pytest tests/engines/spark.py
+	.venv-all/bin/python -m pytest tests/engines/spark_connect.py
+	.venv-flink/bin/python -m pytest tests/engines/flink.py
+
+test-installs: .venv/.ready
+	bash .ci/installs
+
+# Against the server at TRITON_URL, whose empty repository is the folder TRITON_MODEL_REPO.
+test-server: .venv-all/.ready
+	.venv-all/bin/python -m pytest --server -m 'any_server and not embedded_only' $(TESTS)
+
+lint: .venv/.lint-ready
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 	.venv/bin/lint-imports
 
-examples: .venv/.ready
-	set -e; for example in examples/[a-z]*.py; do echo "== $$example"; .venv/bin/python $$example; done
+docs: .venv/.ready
+	.venv/bin/python docs/generate.py
+
+examples: .venv-all/.ready
+	set -e; for example in examples/[a-z]*.py; do echo "== $$example"; .venv-all/bin/python $$example; done
 
 bench: .venv/.ready .venv-mlserver/.ready
 	.venv/bin/python -m benchmarks $(ONLY)
-
-test-mlflow2: .venv-mlflow2/.ready
-	.venv-mlflow2/bin/python -m pytest -n 3 --dist loadgroup -m core $$(grep -l mark.core tests/test_*.py)
-
-# Against the server at TRITON_URL, whose empty repository is the folder TRITON_MODEL_REPO.
-test-server: .venv/.ready
-	.venv/bin/python -m pytest --server -k 'not embedded and not too_new' \
-		$(patsubst %,tests/test_%.py,onnx bundles compile native_backends drop_in)
-
-test-engines: .venv/.ready .venv-flink/.ready
-	.venv/bin/python -m pytest tests/engines/spark.py
-	.venv/bin/python -m pytest tests/engines/spark_connect.py
-	.venv-flink/bin/python -m pytest tests/engines/flink.py
-
-test-installs: .venv/.ready
-	bash .ci/installs
 
 clean:
 	rm -rf .venv .venv-* build dist *.egg-info
@@ -68,6 +84,12 @@ endef
 
 .venv/.ready: setup.py | $(UV)
 	$(call environment,-e '.[test]')
+
+.venv/.lint-ready: .venv/.ready
+	$(call environment,-e '.[lint]')
+
+.venv-all/.ready: setup.py | $(UV)
+	$(call environment,-e '.[test-all]')
 
 .venv-demo/.ready: setup.py | $(UV)
 	$(call environment,-e .)

@@ -1,79 +1,123 @@
+import re
 from pathlib import Path
 
 from setuptools import find_packages, setup
 
-EXTRAS = {
-    "flink": ["apache-flink>=2.3,<3"],
-    "spark": ["pyspark>=4.1"],
-    "images": ["Pillow>=10.1"],
-    "vertex": ["google-auth[requests]"],
-}
-EXTRAS["test"] = [
-    *EXTRAS["images"],
-    *EXTRAS["spark"],
-    *EXTRAS["vertex"],
+REQUIREMENTS = [
+    "boto3>=1.36",
+    "botocore>=1.36",
+    "chardet>=7,<8",
+    "click>=8.1",
+    "fastapi",
+    "filelock>=3.25",
+    "grpcio",
+    "ml-dtypes",
+    "mlflow>=2.22,<4",
+    "numpy>=1.24",
+    "onnx>=1.16",
+    "packaging",
+    "pandas>=2.0",
+    "pip",
+    "platformdirs",
+    "prometheus-client",
+    "protobuf",
+    "psutil",
+    "pyarrow>=14",
+    "pydantic>=2.7,<3",
+    "pydantic-core",
+    "PyYAML",
+    "requests",
+    "scipy",
+    "tqdm",
+    "tritonclient[http,grpc]>=2.51",
+    "typing-extensions>=4.6",
+    "uv>=0.10",
+    "uvicorn",
+]
+
+# For users.
+FLINK = ["apache-flink>=2.3,<3"]
+IMAGES = ["Pillow>=10.1"]
+SPARK = ["pyspark>=4.1"]
+VERTEX = ["google-auth[requests]"]
+
+# For work on this project.
+LINT = ["import-linter", "mypy", "ruff", "types-PyYAML"]
+TEST = [
+    *IMAGES,
+    *VERTEX,
+    "cryptography",
     "hypothesis",
-    "import-linter",
     "lightgbm",
     "moto[server]",
-    "mypy",
     "onnxmltools",
     "onnxruntime",
-    "onnxscript",
-    "pyspark[connect]",
     "pytest",
     "pytest-timeout",
-    "pytest-xdist",
-    "ruff",
+    "pytest-xdist>=3.8",
+    "python-dateutil",
     "scikit-learn",
     "skl2onnx",
+    "threadpoolctl",
+    "trustme",
+    "xgboost-cpu",
+]
+TEST_ALL = [
+    *TEST,
+    *SPARK,
+    "huggingface-hub",
+    "onnxscript",
+    "pyspark[connect]",
+    "safetensors",
     "tensorflow-cpu",
     "tokenizers",
     "torch==2.13.0",
     "transformers",
-    "trustme",
-    "types-PyYAML",
-    "xgboost-cpu",
 ]
+
+EXTRAS = {
+    "flink": FLINK,
+    "images": IMAGES,
+    "spark": SPARK,
+    "vertex": VERTEX,
+    "lint": LINT,
+    "test": TEST,
+    "test-all": TEST_ALL,
+}
+
+
+def read(path):
+    return (Path(__file__).parent / path).read_text(encoding="utf-8")
+
 
 setup(
     name="mlflow-triton",
-    version="1.1.0",
+    version=re.search(r'^__version__ = "(.+)"$', read("mlflow_triton/__init__.py"), re.MULTILINE)[1],
     description="Deploy any MLflow model to NVIDIA's Triton Inference Server",
-    long_description=(Path(__file__).parent / "README.md").read_text(encoding="utf-8"),
+    long_description=read("README.md"),
     long_description_content_type="text/markdown",
+    author="The mlflow-triton contributors",
+    license_expression="Apache-2.0",
+    license_files=["LICENSE"],
+    keywords=["mlflow", "triton", "inference", "model-serving", "deployment", "onnx", "mlops"],
+    classifiers=[
+        "Environment :: Console",
+        "Intended Audience :: Developers",
+        "Intended Audience :: Science/Research",
+        "Operating System :: POSIX :: Linux",
+        "Programming Language :: Python :: 3 :: Only",
+        "Programming Language :: Python :: 3.10",
+        "Programming Language :: Python :: 3.11",
+        "Programming Language :: Python :: 3.12",
+        "Programming Language :: Python :: 3.13",
+        "Topic :: Scientific/Engineering :: Artificial Intelligence",
+        "Typing :: Typed",
+    ],
     python_requires=">=3.10",
     packages=find_packages(include=["mlflow_triton", "mlflow_triton.*"]),
     package_data={"mlflow_triton": ["py.typed"]},
     py_modules=["triton_flavor"],
-    install_requires=[
-        "boto3>=1.36",
-        "chardet>=7,<8",
-        "click>=8.1",
-        "fastapi",
-        "filelock>=3.25",
-        "ml-dtypes",
-        "grpcio",
-        "mlflow>=2.22,<4",
-        "numpy>=1.24",
-        "onnx>=1.16",
-        "packaging",
-        "pandas>=2.0",
-        "pip",
-        "platformdirs",
-        "prometheus-client",
-        "protobuf",
-        "psutil",
-        "pyarrow>=14",
-        "pydantic>=2.7,<3",
-        "PyYAML",
-        "requests",
-        "tqdm",
-        "tritonclient[http,grpc]>=2.51",
-        "typing-extensions>=4.6",
-        "uv>=0.10",
-        "uvicorn",
-    ],
+    install_requires=REQUIREMENTS,
     extras_require=EXTRAS,
     entry_points={
         "mlflow.deployments": ["triton = mlflow_triton.deployments"],

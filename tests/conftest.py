@@ -1,7 +1,18 @@
+"""The servers that tests share, and how tests are spread over workers.
+
+The fixtures import what they need themselves. Importing MLflow takes seconds, which neither the process that starts
+the workers nor a unit test should have to wait for.
+"""
+
+import collections
 import os
+import uuid
+
+import hypothesis
+import pytest
 
 OUTER = dict(os.environ)
-for variable in list(os.environ):
+for variable in OUTER:
     if variable.startswith(("TRITON_", "AWS_", "MLFLOW_TRACKING", "MLFLOW_REGISTRY")):
         del os.environ[variable]
 os.environ.update(
@@ -12,22 +23,9 @@ os.environ.update(
     MLFLOW_DISABLE_TELEMETRY="true",
 )
 
-import uuid
-
-import hypothesis
-import mlflow
-import pytest
-from support.models import THIS_PYTHON, write_files
-from support.servers import BIN, Elsewhere, Service, Triton, free_port
-from support.stores import Bucket, Disk
-from support.zoo import ZOO
-
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 hypothesis.settings.load_profile("seeded")
-
-
-LONG_ON_S3 = ("test_releases", "test_released_version")
-SLOWEST = ("test_releases", "test_interruptions", "test_sync", "test_native_backends", "test_compile")
+pytest.register_assert_rewrite("support")
 
 
 def pytest_addoption(parser):
@@ -36,23 +34,33 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     if config.getoption("--server"):
+        from support.models import THIS_PYTHON
+
         THIS_PYTHON.clear()  # that server builds its own environments
 
 
-@pytest.hookimpl(tryfirst=True)
+@pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(items):
-    """Tests that share a module's servers stay on one worker, and the longest groups start first."""
+    """A file's tests stay on one worker, since they share fixtures. Files that are likely to take long go first."""
     for item in items:
-        item.add_marker(pytest.mark.xdist_group(item.path.stem + "_s3" * ("[s3" in item.name)))
-        if item.path.stem == "test_interruptions" or (item.path.stem in LONG_ON_S3 and "[s3" in item.name):
-            item.add_marker(pytest.mark.extended)
-    items.sort(key=lambda item: (*SLOWEST, item.path.stem).index(item.path.stem))
+        item.add_marker(pytest.mark.xdist_group(item.path.stem))
+    yield  # pytest drops the tests that are not selected, and orders the rest by their fixtures
+    early = {item.path for item in items if item.get_closest_marker("starts_early")}
+    deployments = collections.Counter(item.path for item in items if "name" in item.fixturenames)
+    items.sort(key=lambda item: (item.path not in early, -deployments[item.path], item.path))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_home(tmp_path_factory):
+    """Keeps the tests away from the user's own embedded server."""
+    os.environ["MLFLOW_TRITON_HOME"] = str(tmp_path_factory.mktemp("home"))
 
 
 @pytest.fixture(scope="session", autouse=True)
 def registry(tmp_path_factory):
+    import mlflow
+
     folder = tmp_path_factory.mktemp("mlflow")
-    os.environ["MLFLOW_TRITON_HOME"] = str(folder / "home")
     os.environ["MLFLOW_TRACKING_URI"] = f"sqlite:///{folder}/mlflow.db"
     mlflow.set_experiment(experiment_id=mlflow.create_experiment("tests", str(folder / "artifacts")))
     return mlflow.MlflowClient()
@@ -61,11 +69,13 @@ def registry(tmp_path_factory):
 @pytest.fixture(scope="session")
 def triton(request, tmp_path_factory):
     """The server that most tests share."""
+    from support.servers import Elsewhere, Triton
+
     if request.config.getoption("--server"):
-        with Elsewhere(OUTER["TRITON_URL"], OUTER["TRITON_MODEL_REPO"]) as server:
-            yield server
-        return
-    with Triton(tmp_path_factory.mktemp("repository")) as server:
+        server = Elsewhere(OUTER["TRITON_URL"], OUTER["TRITON_MODEL_REPO"])
+    else:
+        server = Triton(tmp_path_factory.mktemp("repository"))
+    with server:
         yield server
 
 
@@ -83,6 +93,8 @@ def name():
 @pytest.fixture(scope="session")
 def s3_endpoint():
     """moto's server, unless TEST_S3_ENDPOINT names another that takes the dummy credentials."""
+    from support.servers import BIN, Service, free_port
+
     if os.environ.get("TEST_S3_ENDPOINT"):
         yield os.environ["TEST_S3_ENDPOINT"]
         return
@@ -91,23 +103,25 @@ def s3_endpoint():
         yield f"http://127.0.0.1:{port}"
 
 
-def _site(request, tmp_path_factory):
-    """A server of its own, with its repository as `store`."""
-    if request.param == "disk":
-        store = Disk(tmp_path_factory.mktemp("site"))
-    else:
-        store = Bucket(request.getfixturevalue("s3_endpoint"))
-    with Triton(store.address) as server:
-        server.store = store
+@pytest.fixture(
+    scope="module",
+    params=["disk", pytest.param("s3", marks=[pytest.mark.extended, pytest.mark.xdist_group("s3")])],
+)
+def site(request):
+    """A server for one file, with its repository as `store`. `make test-all` repeats the tests on S3."""
+    from support.stores import open_site
+
+    with open_site(request, request.param) as server:
         yield server
-
-
-site = pytest.fixture(_site, scope="module", params=["disk", "s3"], name="site")
-new_site = pytest.fixture(_site, params=["disk", "s3"], name="new_site")  # Triton lists a full bucket slowly
 
 
 @pytest.fixture(scope="session")
 def zoo(tmp_path_factory):
+    """A server with the hand-placed models of support/zoo.py."""
+    from support.models import write_files
+    from support.servers import Triton
+    from support.zoo import ZOO
+
     with Triton(
         write_files(tmp_path_factory.mktemp("zoo"), ZOO),
         "--http-header-forward-pattern=x-.*",

@@ -12,7 +12,7 @@ from support.servers import command
 
 from mlflow_triton.options import Options
 
-pytestmark = pytest.mark.core
+pytestmark = [pytest.mark.core, pytest.mark.any_server]
 
 
 def test_the_python_calls(client, triton, name, tmp_path):

@@ -7,16 +7,20 @@ import subprocess
 import sys
 import tempfile
 
+# Our commands import these only once they need them, so each is named here.
+PRELOADED = [
+    "boto3",
+    "mlflow.cli",
+    "mlflow.store.tracking.sqlalchemy_store",
+    "mlflow_triton.batch",
+    "mlflow_triton.cli",
+    "mlflow_triton.deployments",
+    "mlflow_triton.layouts.onnx",
+    "mlflow_triton.sync",
+    "onnx",
+]
 PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload(
-    [
-        "mlflow.cli",
-        "mlflow.store.tracking.sqlalchemy_store",
-        "mlflow_triton.cli",
-        "mlflow_triton.layouts.onnx",
-        "boto3",
-    ]
-)
+PROCESSES.set_forkserver_preload(PRELOADED)
 _PROGRAMS = {"mlflow": ("mlflow.cli", "cli"), "mlflow-triton": ("mlflow_triton.cli", "main")}
 
 
@@ -31,7 +35,9 @@ def _main(words, variables, out, err):
 
 
 def spawn(words, env, out, err):
-    process = PROCESSES.Process(target=_main, args=([*map(str, words)], {**os.environ, **(env or {})}, out, err))
+    """Start a command that appends to the files `out` and `err`."""
+    variables = {**os.environ, **(env or {})}
+    process = PROCESSES.Process(target=_main, args=([str(word) for word in words], variables, out, err))
     process.start()
     return process
 
@@ -42,5 +48,6 @@ def cli(*words, env=None, check=True):
         process = spawn(words, env, out.name, err.name)
         process.join()
         done = subprocess.CompletedProcess(words, process.exitcode, out.read(), err.read())
-    assert not check or done.returncode == 0, done.stdout + done.stderr
+    if check:
+        assert done.returncode == 0, done.stdout + done.stderr
     return done

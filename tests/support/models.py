@@ -23,9 +23,10 @@ def new_path(parent):
 
 def graph(nodes, inputs, outputs, weights=None, opset=17, ir_version=8):
     """`inputs` and `outputs` map a name to an element type and a shape."""
-    ports = [[helper.make_tensor_value_info(name, *rest) for name, rest in side.items()] for side in (inputs, outputs)]
+    inputs = [helper.make_tensor_value_info(name, *port) for name, port in inputs.items()]
+    outputs = [helper.make_tensor_value_info(name, *port) for name, port in outputs.items()]
     initializers = [numpy_helper.from_array(array, name) for name, array in (weights or {}).items()]
-    built = helper.make_graph(nodes, "test", *ports, initializers)
+    built = helper.make_graph(nodes, "test", inputs, outputs, initializers)
     return helper.make_model(built, ir_version=ir_version, opset_imports=[helper.make_opsetid("", opset)])
 
 
@@ -121,27 +122,28 @@ def register(path, name):
 def factor_of(client, name, **options):
     """Which of the scaling models answers."""
     result = client.predict(name, {"INPUT0": X}, **options)
-    return float((result["predictions"] if "predictions" in result else result["outputs"])["OUTPUT0"][0, 0])
+    tensors = result["predictions"] if "predictions" in result else result["outputs"]
+    return float(tensors["OUTPUT0"][0, 0])
 
 
 def assert_same(got, expected):
     """Equal in value, type and dtype, all the way down."""
     if hasattr(expected, "model_dump"):
-        assert (type(got).__name__, got.model_dump()) == (type(expected).__name__, expected.model_dump())
+        assert type(got).__name__ == type(expected).__name__
+        assert got.model_dump() == expected.model_dump()
         return
     assert type(got) is type(expected), (got, expected)
     if isinstance(expected, pd.DataFrame):
         pd.testing.assert_frame_equal(got, expected, check_exact=True, check_index_type=True)
     elif isinstance(expected, pd.Series):
         pd.testing.assert_series_equal(got, expected, check_exact=True, check_index_type=True)
-    elif isinstance(expected, np.ndarray) and expected.dtype == object:
-        assert (got.dtype, got.shape) == (expected.dtype, expected.shape)
-        assert_same(list(got.flat), list(expected.flat))
     elif isinstance(expected, np.ndarray):
-        assert (got.dtype, got.shape, got.tobytes()) == (expected.dtype, expected.shape, expected.tobytes()), (
-            got,
-            expected,
-        )
+        assert got.dtype == expected.dtype, (got, expected)
+        assert got.shape == expected.shape, (got, expected)
+        if expected.dtype == object:
+            assert_same(list(got.flat), list(expected.flat))
+        else:
+            assert got.tobytes() == expected.tobytes(), (got, expected)
     elif isinstance(expected, dict):
         assert_same(list(got.items()), list(expected.items()))
     elif isinstance(expected, (list, tuple)):
@@ -153,7 +155,10 @@ def assert_same(got, expected):
 
 
 def scaler(parent, kind, factor, version=1):
-    """A model that multiplies by `factor`, or that does not load if that is None. Returns it and its options."""
+    """A model that multiplies by `factor`, or that does not load if that is None. Returns it and its options.
+
+    `kind` is "onnx", "configured" (ONNX with its own config.pbtxt), "bundle" (the flavor triton) or "pyfunc".
+    """
     if kind == "pyfunc":
         load = "pass" if factor else f"assert os.getpid() == {os.getpid()}"
         return save_pyfunc(parent, f"return {{'OUTPUT0': model_input['INPUT0'] * {factor}}}", load=load), THIS_PYTHON
@@ -162,7 +167,7 @@ def scaler(parent, kind, factor, version=1):
         return save_bundle(parent, {"config.pbtxt": scale_config(backend="python"), f"{version}/model.py": code}), None
     model = scale_graph(factor or 1)
     model.graph.node[0].op_type = "Mul" if factor else "Unknown"
-    beside = {"config.pbtxt": scale_config()} if kind == "configured" else {}
-    return save_onnx(
-        parent, scale_graph(1), {**beside, "model.onnx": model.SerializeToString()}, save_as_external_data=False
-    ), None
+    files = {"model.onnx": model.SerializeToString()}  # written over a sound one, since MLflow checks what it saves
+    if kind == "configured":
+        files["config.pbtxt"] = scale_config()
+    return save_onnx(parent, scale_graph(1), files, save_as_external_data=False), None

@@ -13,6 +13,7 @@ import urllib.error
 import urllib.request
 from pathlib import Path
 
+import psutil
 from mlflow.deployments import get_deploy_client
 
 from .forks import spawn
@@ -41,6 +42,7 @@ def status_of(url):
 
 
 def eventually(probe, seconds=60):
+    """Call `probe` until its answer is true, and return that answer."""
     deadline = time.monotonic() + seconds
     while not (answer := probe()):
         assert time.monotonic() < deadline, "it did not happen in time"
@@ -60,6 +62,7 @@ def environment(**variables):
 
 
 def command(*words, env=None, check=True, **options):
+    """Run a program of this environment in a new interpreter. `forks.cli` is faster, where imports do not matter."""
     done = subprocess.run(
         [BIN / words[0], *map(str, words[1:])],
         env={**os.environ, **(env or {})},
@@ -67,7 +70,8 @@ def command(*words, env=None, check=True, **options):
         text=True,
         **options,
     )
-    assert not check or done.returncode == 0, done.stdout + done.stderr
+    if check:
+        assert done.returncode == 0, done.stdout + done.stderr
     return done
 
 
@@ -84,18 +88,24 @@ class Service:
     """A program that answers on `url` once it is up."""
 
     def __init__(self, words, url, env=None):
-        self.words, self.probe, self.variables = words, url, env or {}
-        self.log = Path(tempfile.mkstemp(suffix=".log")[1])
+        self.words = words
+        self.probe = url
+        self.variables = env or {}
+        with tempfile.NamedTemporaryFile(suffix=".log", delete=False) as log:
+            self.log = Path(log.name)
 
     def start(self):
         if self.words[0] == "mlflow-triton":
             child = spawn(self.words, self.variables, self.log, self.log)
-            self.alive, self.wait = child.is_alive, child.join
+            self.alive = child.is_alive
+            self.wait = child.join
         else:
             with self.log.open("ab") as output:
-                words, env = [*map(str, self.words)], {**os.environ, **self.variables}
+                words = [str(word) for word in self.words]
+                env = {**os.environ, **self.variables}
                 child = subprocess.Popen(words, env=env, stdout=output, stderr=output, stdin=subprocess.DEVNULL)
-            self.alive, self.wait = lambda: child.poll() is None, child.wait
+            self.alive = lambda: child.poll() is None
+            self.wait = child.wait
         self.process = child
         eventually(lambda: not self.alive() or status_of(self.probe), 600)
         assert self.alive(), self.log.read_text()[-4000:]
@@ -121,8 +131,10 @@ class Triton(Service):
     """It refuses to start if any model in its repository is broken, as NVIDIA's container does."""
 
     def __init__(self, repository, *flags, env=None):
-        self.repository, self.port = repository, free_port(3)
-        self.address, self.grpc_address = f"127.0.0.1:{self.port}", f"grpc://127.0.0.1:{self.port + 1}"
+        self.repository = repository
+        self.port = free_port(3)
+        self.address = f"127.0.0.1:{self.port}"
+        self.grpc_address = f"grpc://127.0.0.1:{self.port + 1}"
         self.env = {"TRITON_URL": self.address, "TRITON_MODEL_REPO": str(repository)}
         words = ["mlflow-triton", "server", "run", "--repository", repository, "--port", self.port, *flags]
         super().__init__(words, f"http://{self.address}/v2/health/live", env)
@@ -134,12 +146,23 @@ class Triton(Service):
     def ready(self):
         return status_of(f"http://{self.address}/v2/health/ready") == 200
 
+    def __exit__(self, *error):
+        # An orderly exit takes seconds. When tritonserver is killed, `server run` clears up after it at once,
+        # except for the copies that Triton has made of models on S3.
+        if self.alive() and not str(self.repository).startswith("s3://"):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                for child in psutil.Process(self.process.pid).children():
+                    child.kill()
+            self.wait(60)
+        super().__exit__(*error)
+
 
 class Elsewhere(Triton):
     """A server that someone else has started, whose repository is a folder here."""
 
     def __init__(self, address, repository):
-        self.address, self.repository = address.removeprefix("http://"), Path(repository)
+        self.address = address.removeprefix("http://")
+        self.repository = Path(repository)
         self.env = {"TRITON_URL": address, "TRITON_MODEL_REPO": repository}
 
     def __enter__(self):

@@ -1,38 +1,56 @@
 """A repository seen from outside, on a disk or on S3, and traffic against a deployment."""
 
 import contextlib
-import hashlib
 import threading
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from fnmatch import fnmatch
 
 import boto3
+import pytest
 
 from .models import factor_of, write_files
-from .servers import tree
+from .servers import Triton, tree
 
 LONGEST_WAIT_S = 5  # above what two busy cores cause, and below the load of a worker
+# The parameters of a fixture that runs on both. What has passed on a disk is repeated on S3 by `make test-all`.
+DISK_AND_S3 = ["disk", pytest.param("s3", marks=[pytest.mark.extended, pytest.mark.xdist_group("s3")])]
 
 
-def _belongs_to(name, path):
-    """Whether a snapshot covers the path. It leaves out the list of failed attempts, which a failure extends."""
-    return name in path and not path.endswith(".failures.json")
+def failures_file(name):
+    """Where a deployment's failed attempts are listed."""
+    return f".mlflow-triton.{name}.failures.json"
 
 
-class Disk:
+class Store:
+    def traces(self, name):
+        """A digest for each path that has the name in it."""
+        return {path: digest for path, digest in self.contents().items() if name in path}
+
+    def snapshot(self, name):
+        """The same without the lists of failed attempts, which a failure extends."""
+        return {path: digest for path, digest in self.traces(name).items() if not fnmatch(path, failures_file("*"))}
+
+
+class Disk(Store):
     def __init__(self, folder):
-        self.folder, self.address = folder, str(folder)
+        self.folder = folder
+        self.address = str(folder)
 
     def write(self, files):
         write_files(self.folder, files)
 
-    def snapshot(self, name):
-        return {path: digest for path, digest in tree(self.folder).items() if _belongs_to(name, path)}
+    def contents(self):
+        return tree(self.folder)
+
+    def expire_lock(self, name):
+        """A lock on a file ends with its holder."""
 
 
-class Bucket:
+class Bucket(Store):
     def __init__(self, endpoint):
-        self.s3, self.bucket = boto3.client("s3", endpoint_url=endpoint), f"b{uuid.uuid4().hex[:8]}"
+        self.s3 = boto3.client("s3", endpoint_url=endpoint)
+        self.bucket = f"b{uuid.uuid4().hex[:8]}"
         self.address = f"s3://{endpoint}/{self.bucket}/models"
         self.s3.create_bucket(Bucket=self.bucket)
 
@@ -43,18 +61,33 @@ class Bucket:
         with ThreadPoolExecutor(4) as pool:
             list(pool.map(put, files))
 
-    def snapshot(self, name):
+    def contents(self):
         pages = self.s3.get_paginator("list_objects_v2").paginate(Bucket=self.bucket)
-        found = {
-            item["Key"].removeprefix("models/"): item["ETag"] for page in pages for item in page.get("Contents", ())
-        }
-        return {key: hashlib.sha256(tag.encode()).hexdigest() for key, tag in found.items() if _belongs_to(name, key)}
+        items = [item for page in pages for item in page.get("Contents", ())]
+        return {item["Key"].removeprefix("models/"): item["ETag"] for item in items}
+
+    def expire_lock(self, name):
+        """Spare the next command its wait for a dead holder's lease to run out."""
+        self.s3.delete_object(Bucket=self.bucket, Key=f"models/.mlflow-triton.{name}.lock")
+
+
+@contextlib.contextmanager
+def open_site(request, kind):
+    """A server of its own, whose repository (`kind` is "disk" or "s3") is its attribute `store`."""
+    if kind == "disk":
+        store = Disk(request.getfixturevalue("tmp_path_factory").mktemp("site"))
+    else:
+        store = Bucket(request.getfixturevalue("s3_endpoint"))
+    with Triton(store.address) as server:
+        server.store = store
+        yield server
 
 
 @contextlib.contextmanager
 def traffic(client, name):
     """Call a scaling model without pause. Yields the set of factors seen; a failed or held request fails the test."""
-    seen, done = set(), threading.Event()
+    seen = set()
+    done = threading.Event()
 
     def call():
         while not done.wait(0.01):
@@ -68,3 +101,7 @@ def traffic(client, name):
             done.set()
         for caller in callers:
             caller.result()
+
+
+def unused_name():
+    return f"m{uuid.uuid4().hex[:8]}"
