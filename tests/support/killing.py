@@ -1,62 +1,150 @@
-"""Running a deployment call in a real process that is killed after a chosen number of steps."""
+"""Running a deployment call in a real process, which can be killed after a chosen number of steps.
 
+A step is a change that has reached the repository or the server. Steps are seen where they leave the process: in
+Python's audit events, in botocore's events and on gRPC's channels. So they do not depend on how our code is arranged.
+"""
+
+import contextlib
+import dataclasses
 import os
+import re
 import resource
 import signal
 import sys
+import threading
 
 from mlflow.deployments import get_deploy_client
 
 from .forks import PROCESSES
 
-
-def _is_step(frame, event, callee):
-    """A step is each change that reaches a disk, a bucket or the server."""
-    code = frame.f_code
-    if event == "c_return":
-        path = str(frame.f_locals.get("relative"))
-        if ("_runtime/" in path or "/model/" in path) and not path.endswith("/MLmodel"):
-            return False  # a worker's release has dozens of files, and one stands for them all
-        return (
-            callee.__name__ in ("replace", "rmdir")
-            and callee.__module__ == "posix"
-            and "repositories" in code.co_filename
-        )
-    if event != "return" or "mlflow_triton" not in code.co_filename:
-        return False
-    if code.co_name in ("_upload", "_delete"):
-        return bool(frame.f_locals.get("objects") or frame.f_locals.get("keys") or frame.f_locals.get("path"))
-    return code.co_name == "load" and "transports" in code.co_filename
+# A pyfunc release has dozens of files, and its MLmodel stands for them all. A lock is no part of a deployment.
+_NOT_A_STEP = re.compile(r"/_runtime(/|$)|/model/(?!MLmodel$)|\.lock$")
+_S3_CHANGES = {"PutObject": "write", "DeleteObject": "remove", "DeleteObjects": "remove"}
+_SERVER_CHANGES = {"RepositoryModelLoad": "load", "RepositoryModelUnload": "unload"}
 
 
-def _child(variables, verb, arguments, steps, max_file_bytes, results):
-    def count(*what):
-        nonlocal steps
-        steps -= _is_step(*what)
-        if not steps:
-            os.kill(os.getpid(), signal.SIGKILL)
+@dataclasses.dataclass
+class Run:
+    steps: list = dataclasses.field(default_factory=list)
+    """Those that were taken, such as "write NAME/config.pbtxt" and "load NAME"."""
+    killed: bool = False
+    outcome: object = None
+    """If the call ended: its exception, or else the bytes of memory that it added."""
 
+
+class _Steps:
+    """Reports each step to the parent, and kills this process after the last one that is allowed."""
+
+    def __init__(self, allowed, parent):
+        self._left = allowed
+        self._parent = parent
+        self._lock = threading.RLock()  # uploads run in threads
+
+    def take(self, action, path, finish=None):
+        """`finish` makes the change, if it is only about to happen."""
+        with self._lock:
+            if _NOT_A_STEP.search(path) or not self._left:
+                return
+            self._left -= 1
+            self._parent.send(f"{action} {path}")
+            if not self._left:
+                if finish:
+                    finish()
+                os.kill(os.getpid(), signal.SIGKILL)
+
+
+def _watch_disk(steps, repository):
+    def take(action, path, finish):
+        # shutil.rmtree names what is inside a tree relative to it, so the removal of a whole tree is one step.
+        if str(path).startswith(f"{repository}/"):
+            steps.take(action, os.path.relpath(path, repository), finish)
+
+    def on_event(event, arguments):
+        """It is called before the change, even one that is going to fail."""
+        if event == "os.rename":
+            source, destination = arguments[:2]
+            take("write", destination, lambda: os.replace(source, destination))
+        elif event == "os.remove" and os.path.lexists(arguments[0]):
+            take("remove", arguments[0], lambda: os.remove(arguments[0]))
+        elif event == "os.rmdir" and os.path.isdir(arguments[0]) and not os.listdir(arguments[0]):
+            take("remove", arguments[0], lambda: os.rmdir(arguments[0]))
+
+    sys.addaudithook(on_event)
+
+
+def _watch_s3(steps):
+    import botocore.handlers
+
+    def before(params, context, **_):
+        context["changed_key"] = params["Delete"]["Objects"][0]["Key"] if "Delete" in params else params["Key"]
+
+    def after(model, context, **_):
+        steps.take(_S3_CHANGES[model.name], context["changed_key"].removeprefix("models/"))
+
+    for operation in _S3_CHANGES:  # every new session registers these handlers
+        botocore.handlers.BUILTIN_HANDLERS.append((f"before-parameter-build.s3.{operation}", before))
+        botocore.handlers.BUILTIN_HANDLERS.append((f"after-call.s3.{operation}", after))
+
+
+def _watch_server(steps, name):
+    import grpc
+
+    class Watcher(grpc.UnaryUnaryClientInterceptor):
+        def intercept_unary_unary(self, send, details, request):
+            reply = send(details, request)
+            action = _SERVER_CHANGES.get(details.method.rpartition("/")[2])
+            if action and request.model_name == name:  # another name is a probe of the server's mode
+                reply.exception()  # waits for the end of the call
+                steps.take(action, name)
+            return reply
+
+    open_channel = grpc.insecure_channel
+    grpc.insecure_channel = lambda *args, **kwargs: grpc.intercept_channel(open_channel(*args, **kwargs), Watcher())
+
+
+def _child(variables, verb, arguments, kill_after, max_file_bytes, parent):
     os.environ.update(variables)
+    if kill_after:
+        steps = _Steps(kill_after, parent)
+        _watch_disk(steps, variables["TRITON_MODEL_REPO"])
+        _watch_s3(steps)
+        _watch_server(steps, name=arguments[0])
     call = getattr(get_deploy_client("triton"), verb)
     if max_file_bytes:
         resource.setrlimit(resource.RLIMIT_FSIZE, (max_file_bytes, max_file_bytes))
-    if steps:
-        sys.setprofile(count)
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    peak_kb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     try:
         call(*arguments)
-        results.send((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) << 10)
     except Exception as error:
-        results.send(error)
+        parent.send(error)
+    else:
+        parent.send((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - peak_kb) * 1024)
+
+
+def run(triton, verb, name, *arguments, kill_after=0, max_file_bytes=0):
+    """Call a method of the client in a process of its own. With `kill_after=math.inf`, the steps are only listed."""
+    ours, theirs = PROCESSES.Pipe(duplex=False)
+    variables = {**os.environ, **triton.env}
+    process = PROCESSES.Process(
+        target=_child, args=(variables, verb, (name, *arguments), kill_after, max_file_bytes, theirs)
+    )
+    process.start()
+    theirs.close()
+    result = Run()
+    with ours, contextlib.suppress(EOFError):
+        while True:
+            message = ours.recv()
+            if isinstance(message, str):
+                result.steps.append(message.replace(name, "NAME"))
+            else:
+                result.outcome = message
+    process.join()
+    result.killed = process.exitcode == -signal.SIGKILL
+    if not result.killed:
+        assert process.exitcode == 0
+    return result
 
 
 def in_process(triton, verb, *arguments, kill_after=0, max_file_bytes=0):
     """Returns None if the process was killed, else its exception or the bytes of memory that the call added."""
-    ours, theirs = PROCESSES.Pipe(duplex=False)
-    process = PROCESSES.Process(
-        target=_child, args=({**os.environ, **triton.env}, verb, arguments, kill_after, max_file_bytes, theirs)
-    )
-    process.start()
-    process.join()
-    assert process.exitcode in (0, -signal.SIGKILL)
-    return ours.recv() if process.exitcode == 0 else None
+    return run(triton, verb, *arguments, kill_after=kill_after, max_file_bytes=max_file_bytes).outcome
