@@ -1,41 +1,9 @@
-"""`mlflow-triton`: the commands that `mlflow deployments` lacks."""
+"""The command `mlflow-triton`.
 
-from __future__ import annotations
+Help and shell completion must not wait for MLflow, pandas, NumPy or pydantic. So the modules that declare commands
+import the rest of this package inside their functions.
+"""
 
-from typing import Any
+from .program import main
 
-import click
-from mlflow.exceptions import MlflowException
-
-from ..deployments import warn_of_rival_plugins
-from ..runtime.redaction import printable
-from . import predict, publish, releases, server, sync, transform
-
-
-class _Commands(click.Group):
-    def invoke(self, context: click.Context) -> Any:
-        try:
-            return super().invoke(context)
-        except MlflowException as error:
-            raise click.ClickException(printable(error.message)) from error
-
-
-@click.group(cls=_Commands)
-@click.version_option(package_name="mlflow-triton")
-def main() -> None:
-    """Serve MLflow models with Triton. `mlflow deployments` creates, updates and deletes them."""
-    warn_of_rival_plugins()
-
-
-for command in (
-    server.server,
-    publish.publish,
-    transform.transform,
-    sync.sync,
-    sync.webhook,
-    predict.predict,
-    releases.status,
-    releases.history,
-    releases.rollback,
-):
-    main.add_command(command)
+__all__ = ["main"]

@@ -8,15 +8,20 @@ from typing import Any
 
 import click
 
-from ..inference.images import SCALINGS
-from ..inference.results import dumps
 from ..runtime import DataError
-from ..text import check_encoding, one_line
+from ..runtime.redaction import printable
+
+SCALINGS = ("none", "inception", "vgg", "imagenet")  # those of inference/images.py, which is slow to import
 
 target_option = click.option(
-    "-t", "--target", default="triton", show_default=True, help="triton, triton://ADDRESS or triton:/local."
+    "-t",
+    "--target",
+    default="triton",
+    metavar="TARGET",
+    help="triton (the default: the server at TRITON_URL), triton://ADDRESS, or triton:/local for the embedded server.",
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+dry_run_option = click.option("--dry-run", is_flag=True, help="Print the plan, and change nothing.")
 
 
 def _json_object(context: click.Context, parameter: click.Parameter, text: str | None) -> dict[str, Any] | None:
@@ -27,8 +32,12 @@ def _json_object(context: click.Context, parameter: click.Parameter, text: str |
 
 
 def _encoding(context: click.Context, parameter: click.Parameter, name: str | None) -> str | None:
+    if not name:
+        return None
+    from ..text import check_encoding
+
     try:
-        return name and check_encoding(name)
+        return check_encoding(name)
     except DataError as error:
         raise click.BadParameter(str(error)) from error
 
@@ -40,7 +49,7 @@ def reading_options(command: Callable[..., None]) -> Callable[..., None]:
         click.option("--header/--no-header", default=None, help="Whether CSV files have one. Default: detected."),
         click.option("--date-format", help="How dates are written, such as %d/%m/%Y."),
         click.option("--encoding", callback=_encoding, help="Of text files, such as windows-1251. Default: detected."),
-        click.option("--scaling", type=click.Choice(list(SCALINGS)), default="none", help="How to scale pixels."),
+        click.option("--scaling", type=click.Choice(SCALINGS), default="none", help="How to scale pixels."),
         click.option("--top-k", type=click.IntRange(1), help="Give the best classes, with score, index and label."),
     ):
         command = option(command)
@@ -48,11 +57,30 @@ def reading_options(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def print_json(value: Any) -> None:
+    from ..inference.results import dumps
+
     click.echo(dumps(value, indent=2))
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
-    cells = [[one_line(" ".join(str(cell or "").split())) for cell in row] for row in (header, *rows)]
+    click.echo("\n".join(table([header, *rows])))
+
+
+def table(rows: Sequence[Sequence[object]]) -> list[str]:
+    """One line for each row, with the columns aligned."""
+    cells = [[cell_text(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells)]
-    for row in cells:
-        click.echo("  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip())
+    return ["  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip() for row in cells]
+
+
+def cell_text(value: object) -> str:
+    return printable(" ".join(str(value or "").split()))
+
+
+def without_middle(text: str, limit: int) -> str:
+    """The text, cut down to `limit` characters."""
+    if len(text) <= limit:
+        return text
+    kept = limit - len("...")
+    start = kept // 2
+    return f"{text[:start]}...{text[start - kept :]}"

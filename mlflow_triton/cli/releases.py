@@ -2,82 +2,161 @@
 
 from __future__ import annotations
 
-from typing import Any
+import textwrap
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import click
 
-from ..deployments import TritonPlugin
-from .common import json_option, print_json, print_table, target_option
+from .base import Command
+from .common import cell_text, json_option, print_json, print_table, table, target_option, without_middle
+
+if TYPE_CHECKING:
+    from ..lifecycle.results import Change, DeploymentStatus, FailedAttempt, HistoryEntry
+
+WIDTH = 120
+MAX_USER_CHARS = 28
+MAX_NOTE_CHARS = 330
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("name", required=False)
 @target_option
 @json_option
 def status(name: str | None, target: str, as_json: bool) -> None:
     """Show what each replica really serves."""
-    client = TritonPlugin(target)
-    rows: list[Any] = [client.get_deployment(name)] if name else client.list_deployments()
+    from ..deployments import TritonPlugin
+
+    with TritonPlugin(target) as client:
+        deployments = [client.get_deployment(name)] if name else client.list_deployments()
     if as_json:
-        print_json(rows)
-        return
-    lines = [
-        [
-            row["name"],
-            each["state"],
-            each.get("release"),
-            row.get("resolved_uri") or row["mlflow_model_uri"],
-            row["flavor"],
-            each.get("address"),
-            _note(row, each),
-        ]
-        for row in rows
-        for each in row.get("replicas") or [row]
-    ]
-    print_table(["NAME", "STATE", "RELEASE", "MODEL", "FLAVOR", "SERVER", "NOTE"], lines)
+        print_json(deployments)
+    else:
+        rows = [row for deployment in deployments for row in _status_rows(deployment)]
+        print_table(["NAME", "STATE", "RELEASE", "MODEL", "FLAVOR", "SERVER", "NOTE"], rows)
 
 
-def _note(row: Any, replica: Any) -> str:
-    held = row.get("rolled_back_from")
-    notes = [
-        replica["reason"] or (row["reason"] if row["state"] == "READY" else ""),
-        held and f"Rolled back by hand from {held}; sync leaves it until its model moves on.",
-    ]
-    return " ".join(filter(None, notes))
+def _status_rows(deployment: DeploymentStatus) -> list[list[str | None]]:
+    """One for each replica."""
+    name = deployment["name"]
+    if "replicas" not in deployment:  # its record is damaged
+        return [[name, deployment["state"], None, None, None, None, deployment["reason"]]]
+    model = deployment["resolved_uri"] or deployment["mlflow_model_uri"]
+    rows = []
+    for replica in deployment["replicas"]:
+        note = replica["reason"]
+        if not note and deployment["state"] == "READY":
+            note = deployment["reason"]
+        if deployment["rolled_back_from"]:
+            note += (
+                f" Rolled back by hand from {deployment['rolled_back_from']}; sync leaves it until its model moves on."
+            )
+        rows.append([name, replica["state"], replica["release"], model, deployment["flavor"], replica["address"], note])
+    return rows
 
 
-@click.command()
+@dataclass(frozen=True)
+class _Event:
+    """A change or a failed attempt, as `history` shows it."""
+
+    time: str
+    action: str
+    user: str
+    release: str
+    model: str
+    note: str = ""
+
+
+@click.command(cls=Command)
 @click.argument("name")
 @target_option
 @json_option
 def history(name: str, target: str, as_json: bool) -> None:
-    """List the releases of a deployment that can be rolled back to."""
-    rows = TritonPlugin(target).deployment_history(name)
+    """Show a deployment's changes and failed attempts, newest first.
+
+    Each release that it lists can be rolled back to. --json has the texts that the table cuts short.
+    """
+    from ..deployments import TritonPlugin
+
+    with TritonPlugin(target) as client:
+        entries = client.deployment_history(name)
     if as_json:
-        print_json(rows)
-        return
-    lines = [
-        [
-            row["release"],
-            row["live"] and "live",
-            row["deployed_at"],
-            row["action"],
-            row["resolved_uri"] or row["mlflow_model_uri"],
-            " ".join(f"{key}={value}" for key, value in row["options"].items()),
-        ]
-        for row in rows
-    ]
-    print_table(["RELEASE", "", "SINCE", "BY", "MODEL", "OPTIONS"], lines)
+        print_json(entries)
+    else:
+        click.echo("\n".join(history_lines(entries)))
 
 
-@click.command()
+def history_lines(entries: list[HistoryEntry]) -> list[str]:
+    """A table of at most WIDTH columns. A release's options and an attempt's error go below their row."""
+    events = [_Event("WHEN (UTC)", "ACTION", "BY", "RELEASE", "MODEL"), *_events(entries)]
+    starts = table(
+        [[event.release, event.time, event.action, without_middle(event.user, MAX_USER_CHARS)] for event in events]
+    )
+    model_column = max(map(len, starts)) + 2
+    lines = []
+    for start, event in zip(starts, events):
+        lines.append(start.ljust(model_column) + without_middle(cell_text(event.model), max(WIDTH - model_column, 20)))
+        note = without_middle(cell_text(event.note), MAX_NOTE_CHARS)
+        lines += textwrap.wrap(note, WIDTH, initial_indent="    ", subsequent_indent="    ")
+    return lines
+
+
+def _events(entries: list[HistoryEntry]) -> list[_Event]:
+    # Times are in whole seconds. The sort is stable, so the events of one second stay in this order.
+    events: list[_Event] = []
+    for entry in entries:
+        events += map(_failure, entry["failed_attempts"])
+        events.append(_change(entry, entry))
+    for entry in entries:
+        events += [_change(entry, change) for change in entry["earlier_changes"]]
+    return sorted(events, key=lambda event: event.time, reverse=True)
+
+
+def _change(entry: HistoryEntry, change: Change) -> _Event:
+    is_latest = change is entry
+    options = " ".join(f"{key}={value}" for key, value in entry["options"].items())
+    return _Event(
+        time=_time(change["deployed_at"]),
+        action=change["action"],
+        user=change["deployed_by"] or "",
+        release=f"{entry['release']} live" if entry["live"] and is_latest else entry["release"],
+        model=entry["resolved_uri"] or entry["mlflow_model_uri"],
+        note=options if is_latest else "",
+    )
+
+
+def _failure(attempt: FailedAttempt) -> _Event:
+    repeats = f"{attempt['times']} times: " if attempt["times"] > 1 else ""
+    return _Event(
+        time=_time(attempt["attempted_at"]),
+        action=f"{attempt['action']} failed",
+        user=attempt["attempted_by"],
+        release="-",
+        model=attempt["model_uri"],
+        note=repeats + attempt["error"],
+    )
+
+
+def _time(iso_8601: str | None) -> str:
+    return (iso_8601 or "").replace("T", " ").removesuffix("+00:00")
+
+
+@click.command(cls=Command)
 @click.argument("name")
-@click.option("--to", metavar="ID", help="A release from `history`. Default: the one that was live before this one.")
+@click.option(
+    "--to",
+    metavar="RELEASE",
+    help="A release's id from `history`, or its registry version as 3 or models:/NAME/3. Default: the release that "
+    "was live before this one.",
+)
 @target_option
 @json_option
 def rollback(name: str, to: str | None, target: str, as_json: bool) -> None:
     """Return to an earlier release. It needs no registry."""
-    result = TritonPlugin(target).rollback_deployment(name, to)
+    from ..deployments import TritonPlugin
+
+    with TritonPlugin(target) as client:
+        result = client.rollback_deployment(name, to)
     if as_json:
         print_json(result)
     else:

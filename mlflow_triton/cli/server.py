@@ -3,84 +3,75 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import sys
 import time
-from pathlib import Path
 
 import click
 
-from .. import embedded, settings
-from ..errors import translated
 from ..runtime.redaction import printable
+from .base import Group
 from .common import json_option, print_json
 
 
-@click.group()
+@click.group(cls=Group)
 def server() -> None:
-    """The embedded Triton server."""
+    """Run, inspect or stop the embedded Triton server."""
 
 
 @server.command(context_settings={"ignore_unknown_options": True})
 @click.option("--repository", envvar="TRITON_MODEL_REPO", required=True, help="A folder, or s3://...")
 @click.option(
-    "--port",
-    type=click.IntRange(1, 65533),
-    default=8000,
-    show_default=True,
-    help="HTTP; gRPC is +1, metrics +2.",
+    "--port", type=click.IntRange(1, 65533), default=8000, show_default=True, help="HTTP; gRPC is +1, metrics +2."
 )
 @click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
 @click.argument("triton_flags", nargs=-1, type=click.UNPROCESSED)
-@translated
 def run(repository: str, port: int, host: str, triton_flags: tuple[str, ...]) -> None:
     """Serve a repository in the foreground. Other flags go to tritonserver."""
-    if repository.startswith("s3://"):
-        from ..repositories.s3 import S3Repository
+    from .. import embedded, repositories
+    from ..settings import Settings
 
-        S3Repository(repository, settings.Settings()).keep_root()
-    else:
-        folder = Path(repository).expanduser().absolute()
-        folder.mkdir(parents=True, exist_ok=True)
-        repository = str(folder)
-    sys.exit(embedded.run(repository, port, host, triton_flags))
+    sys.exit(embedded.run(repositories.prepare(repository, Settings()), port, host, triton_flags))
 
 
 @server.command()
 @json_option
 def status(as_json: bool) -> None:
     """Show the server behind triton:/local."""
+    from .. import embedded, settings
+
     home = settings.home()
     state = embedded.running(home)
-    facts: dict[str, object] = {"running": bool(state)}
+    facts: dict[str, object] = {}
     if state:
-        facts["pid"], facts["url"] = state.pid, str(state.address)
-        facts["grpc_url"] = f"grpc://127.0.0.1:{state.grpc_port}"
-        facts["metrics_url"] = f"http://127.0.0.1:{state.metrics_port}/metrics"
-        facts["key_file"] = str(embedded.key_file(home)) if embedded.key_file(home).exists() else None
-    facts["repository"], facts["log"] = str(home / "repository"), str(embedded.log_file(home))
+        key_file = embedded.key_file(home)
+        facts = {
+            "pid": state.pid,
+            "url": str(state.address),
+            "grpc_url": f"grpc://127.0.0.1:{state.grpc_port}",
+            "metrics_url": f"http://127.0.0.1:{state.metrics_port}/metrics",
+            "key_file": str(key_file) if key_file.exists() else None,
+        }
+    facts["repository"] = str(home / "repository")
+    facts["log"] = str(embedded.log_file(home))
     if as_json:
-        print_json(facts)
+        print_json({"running": bool(state), **facts})
     else:
-        click.echo("running" if facts.pop("running") else "stopped")
+        click.echo("running" if state else "stopped")
         click.echo("\n".join(f"{key}: {value}" for key, value in facts.items()))
 
 
 @server.command()
-@click.option(
-    "-n",
-    "--lines",
-    type=click.IntRange(0),
-    default=200,
-    show_default=True,
-    help="How many of the last lines.",
-)
+@click.option("-n", "--lines", type=click.IntRange(0), default=200, show_default=True, help="How many last lines.")
 @click.option("-f", "--follow", is_flag=True, help="Keep printing new lines.")
 def logs(lines: int, follow: bool) -> None:
     """Print the log of the server behind triton:/local, with its models' output."""
+    from .. import embedded, settings
+
     path = embedded.log_file(settings.home())
     if not path.exists():
         raise click.ClickException("There is no log yet: nothing has used the target triton:/local.")
-    with path.open(errors="replace") as file:
+    with path.open(errors="replace") as file, contextlib.suppress(KeyboardInterrupt):  # the usual end of --follow
         click.echo(printable("".join(collections.deque(file, lines))), nl=False)
         while follow:
             click.echo(printable(file.read()), nl=False)
@@ -88,7 +79,8 @@ def logs(lines: int, follow: bool) -> None:
 
 
 @server.command()
-@translated
 def stop() -> None:
     """Stop the server behind triton:/local. Its deployments return when it next starts."""
+    from .. import embedded, settings
+
     click.echo("stopped" if embedded.stop(settings.home()) else "not running")

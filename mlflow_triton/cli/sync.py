@@ -12,15 +12,15 @@ from pathlib import Path
 
 import click
 
-from .. import sync as syncing
-from .common import json_option, print_json
+from .base import Command, abridged
+from .common import dry_run_option, json_option, print_json
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
 @click.option("-t", "--target", help="Overrides the file's target.")
 @click.option("--once", is_flag=True, help="Make one pass, and exit with 0 only if everything is in step.")
-@click.option("--dry-run", is_flag=True, help="Print the plan, and change nothing.")
+@dry_run_option
 @click.option("--listen", metavar="HOST:PORT", help="Receive webhooks, and serve /healthz and /metrics.")
 @click.option("--take-over", is_flag=True, help="With --once: take deployments that another file owns.")
 @json_option
@@ -28,36 +28,53 @@ def sync(
     file: Path, target: str | None, once: bool, dry_run: bool, listen: str | None, take_over: bool, as_json: bool
 ) -> None:
     """Make the server match a file of deployments, and keep it so."""
+    from ..sync import run_forever, run_once
+
+    keeps_running = not (once or dry_run)
+    if listen and not keeps_running:
+        raise click.UsageError("--listen needs a sync that keeps running.")
+    if take_over and keeps_running:  # two files that both kept taking over would replace each other at each pass
+        raise click.UsageError("--take-over needs --once.")
     # MLflow would wait minutes for a registry that is down; the next pass is a better retry.
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "15")
     logging.getLogger("mlflow_triton.lifecycle").setLevel(logging.WARNING)
-    if once or dry_run:
-        if listen:
-            raise click.UsageError("--listen needs a sync that keeps running.")
-        logging.getLogger("mlflow_triton.sync.reconcile").setLevel(logging.ERROR)  # the results say it all
-        results = syncing.run_once(file, target, dry_run, take_over)
-        if as_json:
-            print_json([dataclasses.asdict(result) for result in results])
-        else:
-            click.echo("\n".join([*map(str, results), *["This was a dry run. Nothing was changed."] * dry_run]))
-        sys.exit(any(not result.in_step and (once or result.error) for result in results))
-    if take_over:  # two files that both kept taking over would replace each other at each pass
-        raise click.UsageError("--take-over needs --once.")
+    if keeps_running:
+        run_forever(file, target, listen, _stop_on_signal())
+        return
+    logging.getLogger("mlflow_triton.sync.reconcile").setLevel(logging.ERROR)  # the results say it all
+    results = run_once(file, target, dry_run, take_over)
+    if as_json:
+        print_json([dataclasses.asdict(result) for result in results])
+    else:
+        for result in results:
+            click.echo(abridged(str(result), "--json"))
+        if dry_run:
+            click.echo("This was a dry run. Nothing was changed.")
+    if any(result.error or (once and not result.in_step) for result in results):
+        sys.exit(1)
+
+
+def _stop_on_signal() -> threading.Event:
     stop = threading.Event()
 
-    def finish(number: int, frame: object) -> None:
+    def handle(number: int, frame: object) -> None:
         if stop.is_set():
             raise KeyboardInterrupt  # a second signal undoes the change in progress
         stop.set()
 
     for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, finish)
-    syncing.run_forever(file, target, listen, stop)
+        signal.signal(number, handle)
+    return stop
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("url")
 def webhook(url: str) -> None:
-    """Register a running sync's URL with the MLflow server, signed with MLFLOW_TRITON_WEBHOOK_SECRET."""
-    click.echo(f"Registered the webhook {syncing.register_webhook(url)}")
+    """Have the MLflow server call a running sync.
+
+    URL is where that sync listens. The calls are signed with MLFLOW_TRITON_WEBHOOK_SECRET.
+    """
+    from ..sync import register_webhook
+
+    click.echo(f"Registered the webhook {register_webhook(url)}")

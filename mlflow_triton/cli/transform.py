@@ -7,15 +7,17 @@ from typing import Any
 
 import click
 
-from .. import batch
+from .base import Command
 from .common import json_option, print_json, reading_options, target_option
+
+ENGINES = ("local", "spark", "flink")  # those of the package batch, which is slow to import
 
 
 def _one_of(*words: str) -> click.Choice[str]:
     return click.Choice(words, case_sensitive=False)
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("name")
 @click.option("--input", required=True, metavar="SRC", help="A file, a folder or s3://bucket/prefix.")
 @click.option("--output", required=True, metavar="DST", help="A folder or s3://bucket/prefix.")
@@ -34,11 +36,16 @@ def _one_of(*words: str) -> click.Choice[str]:
     help="Whether text in a CSV output that a spreadsheet would run gets a leading '. Default: it does.",
 )
 @click.option("--on-error", type=_one_of("stop", "skip"), help="skip puts bad records into FILE.rejects.")
-@click.option("--engine", type=_one_of(*batch.ENGINES), default="local", help="What spreads the files.")
+@click.option("--engine", type=_one_of(*ENGINES), default="local", help="What spreads the files.")
 @reading_options
 @json_option
 def transform(as_json: bool, **options: Any) -> None:
-    """Score every file under SRC into DST/<its relative path>.out. A rerun skips finished files."""
+    """Score a whole data set, from files into files.
+
+    Each file under SRC is scored into DST/<its relative path>.out. A rerun skips finished files.
+    """
+    from .. import batch
+
     summary = batch.transform(**options)
     if as_json:
         print_json({"rows": summary.rows, "rejected": summary.rejected, **dataclasses.asdict(summary)})

@@ -2,62 +2,116 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import pydantic
-import yaml
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
+from pydantic_core import ErrorDetails
 
-from .. import options
-from ..errors import InvalidInput, unknown_name
+from ..errors import InvalidInput
+from ..options import PATHS, Options
+from ..options import parse as parse_options
 from ..record import check_name
 from ..runtime import DataError
 from ..text import decode
 from ..transports.addresses import parse_target
+from .yaml_lines import BadLine, Section, line_of, load
 
 FORMAT_VERSION = 1
 MAX_BYTES = 1 << 20
-MAX_MERGE_DEPTH = 8
-_TOP = ["version", "target", "interval_s", "prune", "owner", "deployments"]
-_ENTRY = ["model", "flavor", "config"]
-Pairs = dict[str, tuple[yaml.Node, yaml.Node]]
-_NULLS = ("", "~", "null", "Null", "NULL")
+_OPTIONS = [name for name in Options.model_fields if name not in ("dry_run", "version")]
+_NOT_A_SECTION = "Expected lines of 'key: value' here."
+_NOT_A_VALUE = "Expected a single value here."
 
 
-@dataclass(frozen=True)
-class Wanted:
+def _checked_by(check: Callable[[str], object]) -> AfterValidator:
+    def validate(text: str) -> str:
+        try:
+            check(text)
+        except InvalidInput as error:
+            raise ValueError(error.message) from error  # pydantic notes the place only of a ValueError
+        return text
+
+    return AfterValidator(validate)
+
+
+def _beside_file(path: str, info: ValidationInfo) -> str:
+    return str(Path(str(info.context)).parent / os.path.expanduser(path))
+
+
+class Wanted(BaseModel):
+    """One deployment of the file."""
+
+    model_config = ConfigDict(frozen=True)
+
     model: str
-    flavor: str | None
-    options: options.Options
+    flavor: str | None = None
+    options: Options = Field(default=Options(), alias="config")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_yaml(cls, given: Any) -> Any:
+        if isinstance(given, Section):
+            return given.filled_in(["model", "flavor", "config"])
+        if isinstance(given, str):  # the short form, "name: URI"
+            return {"model": given} if given else {}
+        return given
+
+    @field_validator("model")
+    @classmethod
+    def _uri_or_path(cls, model: str, info: ValidationInfo) -> str:
+        return model if ":" in model else _beside_file(model, info)
+
+    @field_validator("options", mode="plain")
+    @classmethod
+    def _parse_options(cls, given: Any, info: ValidationInfo) -> Options:
+        if not isinstance(given, Section):
+            raise ValueError(_NOT_A_SECTION)
+        config = {}
+        for key, value in given.filled_in(_OPTIONS).items():
+            if key == "gpus" and isinstance(value, list) and all(isinstance(each, str) for each in value):
+                value = ",".join(value)
+            if not isinstance(value, str):
+                raise BadLine(given.lines[key], _NOT_A_VALUE)
+            config[key] = _beside_file(value, info) if key in PATHS else value
+            try:
+                parse_options(config)  # after each key, to know the line at fault
+            except InvalidInput as error:
+                raise BadLine(given.lines[key], error.message) from error
+        return parse_options(config)
 
 
-@dataclass(frozen=True)
-class SyncFile:
-    deployments: dict[str, Wanted]
-    owner: str
-    target: str = "triton"
-    interval_s: float = 30
+class SyncFile(BaseModel):
+    """The whole file. It is validated with its absolute path as the context."""
+
+    model_config = ConfigDict(frozen=True)
+
+    version: int = FORMAT_VERSION
+    target: Annotated[str, _checked_by(lambda target: parse_target(target, "localhost"))] = "triton"
+    interval_s: float = Field(default=30, ge=0.1, le=1e6)
     prune: bool = False
-    path: str = ""
+    owner: str
+    deployments: dict[Annotated[str, _checked_by(check_name)], Wanted]
+    path: str
+    """Where the file lies, which is its owner unless it names one."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _from_yaml(cls, given: Any, info: ValidationInfo) -> Any:
+        if not isinstance(given, Section):
+            return given
+        keys = [name for name in cls.model_fields if name != "path"]
+        return {"owner": info.context, "path": info.context, **given.filled_in(keys)}
 
-class _Problem(Exception):
-    def __init__(self, node: yaml.Node, text: str) -> None:
-        self.line, self.text = node.start_mark.line + 1, text
-
-
-@contextlib.contextmanager
-def _at(node: yaml.Node) -> Iterator[None]:
-    try:
-        yield
-    except InvalidInput as error:
-        raise _Problem(node, error.message) from error
-    except pydantic.ValidationError as error:
-        raise _Problem(node, f"{error.errors()[0]['msg']}, not {node.value!r}.") from error
+    @field_validator("version")
+    @classmethod
+    def _known_version(cls, version: int) -> int:
+        if version != FORMAT_VERSION:
+            raise ValueError(f"This mlflow-triton reads version {FORMAT_VERSION} of the file.")
+        return version
 
 
 def read(path: str | os.PathLike[str]) -> SyncFile:
@@ -66,92 +120,28 @@ def read(path: str | os.PathLike[str]) -> SyncFile:
     if len(content) > MAX_BYTES:
         raise InvalidInput(f"{path} is larger than {MAX_BYTES >> 20} MB.")
     try:
-        # Nodes keep each value as it was typed: YAML would read the name 007 as 7, and "no" as false.
-        root = yaml.compose(decode(content, path), yaml.BaseLoader)
-        if root is None:
-            raise InvalidInput(f"{path}, line 1: The file is empty. It needs the key 'deployments'.")
-        return _file(root, Path(os.path.abspath(path)))
+        document = load(decode(content, path))
+        if not document and not isinstance(document, Section):
+            raise BadLine(1, "The file is empty. It needs the key 'deployments'.")
+        return SyncFile.model_validate(document, context=os.path.abspath(path))
     except DataError as error:
         raise InvalidInput(f"{path}: {error}") from error
-    except _Problem as problem:
-        raise InvalidInput(f"{path}, line {problem.line}: {problem.text}") from problem.__cause__
-    except yaml.MarkedYAMLError as error:
-        hint = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise InvalidInput(f"{path}, line {line}: This is not valid YAML: {error.problem}.{hint}") from None
-    except (yaml.YAMLError, RecursionError) as error:
-        raise InvalidInput(f"{path} is not YAML text, or is nested too deep: {error}") from error
+    except BadLine as error:
+        raise InvalidInput(f"{path}, line {error.line}: {error.text}") from None
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        raise InvalidInput(f"{path}, line {line_of(document, first['loc'])}: {_explained(first)}") from None
 
 
-def _is_null(node: yaml.Node) -> bool:
-    return isinstance(node, yaml.ScalarNode) and node.value in _NULLS and not node.style
-
-
-def _mapping(node: yaml.Node, known: list[str] | None = None, depth: int = 0) -> Pairs:
-    """Each key's own node and its value's."""
-    if _is_null(node):
-        return {}
-    if not isinstance(node, yaml.MappingNode) or depth > MAX_MERGE_DEPTH:
-        raise _Problem(node, "Expected lines of 'key: value' here.")
-    merged: Pairs = {}
-    found: Pairs = {}
-    for key, value in node.value:
-        text = _text(key)
-        if text in found:
-            raise _Problem(key, f"{text!r} is repeated from line {found[text][0].start_mark.line + 1}.")
-        if text == "<<":
-            merged = _mapping(value, known, depth + 1)
-        elif known is not None and text not in known and not text.startswith("x-"):
-            raise _Problem(key, unknown_name("key", text, known))
-        found[text] = key, value
-    return {text: nodes for text, nodes in {**merged, **found}.items() if text != "<<"}
-
-
-def _text(node: yaml.Node) -> str:
-    if not isinstance(node, yaml.ScalarNode):
-        raise _Problem(node, "Expected a single value here.")
-    return "" if _is_null(node) else node.value.strip()
-
-
-def _file(root: yaml.Node, path: Path) -> SyncFile:
-    top = _mapping(root, _TOP)
-    if "deployments" not in top or _is_null(top["deployments"][1]):  # as in a file that is half saved
-        raise _Problem(top.get("deployments", [root])[0], "'deployments' is missing or blank. For none, write {}.")
-    given: dict[str, Any] = {"owner": str(path), "path": str(path)}
-    kinds = {
-        "version": int,
-        "target": str,
-        "owner": str,
-        "prune": bool,
-        "interval_s": pydantic.confloat(ge=0.1, le=1e6),
-    }
-    for key, (_, node) in top.items():
-        if key in kinds and _text(node):
-            with _at(node):
-                given[key] = pydantic.TypeAdapter(kinds[key]).validate_python(_text(node))
-                if key == "target":
-                    parse_target(given[key], "localhost")
-    if given.pop("version", FORMAT_VERSION) != FORMAT_VERSION:
-        raise _Problem(top["version"][1], f"This mlflow-triton reads version {FORMAT_VERSION} of the file.")
-    deployments = {name: _wanted(*nodes, path.parent) for name, nodes in _mapping(top["deployments"][1]).items()}
-    return SyncFile(deployments, **given)
-
-
-def _wanted(key: yaml.Node, node: yaml.Node, folder: Path) -> Wanted:
-    with _at(key):
-        check_name(_text(key))
-    entry = {"model": (key, node)} if isinstance(node, yaml.ScalarNode) else _mapping(node, _ENTRY)
-    model, flavor = (_text(entry[part][1]) if part in entry else "" for part in ("model", "flavor"))
-    if not model:
-        raise _Problem(key, f"{key.value!r} needs a model, such as 'model: models:/NAME@ALIAS'.")
-    config = {}
-    allowed = [name for name in options.Options.model_fields if name not in ("dry_run", "version")]
-    for option, (_, value) in _mapping(entry["config"][1], allowed).items() if "config" in entry else ():
-        listed = option == "gpus" and isinstance(value, yaml.SequenceNode)
-        text = ",".join(map(_text, value.value)) if listed else _text(value)
-        config[option] = str(folder / os.path.expanduser(text)) if text and option in options.PATHS else text
-        with _at(value):
-            options.parse({option: config[option]})
-    return Wanted(
-        model if ":" in model else str(folder / os.path.expanduser(model)), flavor or None, options.parse(config)
-    )
+def _explained(error: ErrorDetails) -> str:
+    if error["type"] == "value_error":
+        return str(error["ctx"]["error"])
+    if error["type"] == "missing" and error["loc"] == ("deployments",):  # as in a file that is half saved
+        return "'deployments' is missing or blank. For none, write {}."
+    if error["type"] == "missing":
+        return f"{error['loc'][1]!r} needs a model, such as 'model: models:/NAME@ALIAS'."
+    if error["type"] in ("dict_type", "model_type"):
+        return _NOT_A_SECTION
+    if not isinstance(error["input"], str):
+        return _NOT_A_VALUE
+    return f"{error['msg']}, not {error['input']!r}."

@@ -1,0 +1,36 @@
+"""`mlflow-triton` itself, with the list of its commands."""
+
+from __future__ import annotations
+
+import click
+
+from .. import __version__
+from . import deploy, predict, publish, releases, server, sync, transform
+from .base import Group
+
+
+@click.group(
+    cls=Group,
+    commands=[
+        deploy.deploy,
+        deploy.delete,
+        releases.status,
+        releases.history,
+        releases.rollback,
+        predict.predict,
+        transform.transform,
+        publish.publish,
+        sync.sync,
+        sync.webhook,
+        server.server,
+    ],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.version_option(__version__)
+def main() -> None:
+    """Serve MLflow models with NVIDIA's Triton Inference Server.
+
+    \b
+    To start, deploy a model to a server on this machine:
+      mlflow-triton deploy models:/NAME/1 -t triton:/local
+    """
