@@ -1,15 +1,11 @@
-"""What pyfunc would do around a model that runs on a native backend. The client does it instead.
+"""What pyfunc would do around a model that runs on a native backend. The client does it instead, by a recipe.
 
-A recipe, stored in the config, has "inputs" and a "result". Each input is {"tensor", "dtype"} with the
-"columns" that it packs, or the "key" that it comes under, and "column" if its values need a second
-dimension. Under "refuses", it has the kinds of number that the model does not take, each with the
-places of those columns, or None for all. The result has a "style" and, for one output, "output",
-"dtype", "flat" and "part".
+A recipe is a stored format: it is JSON in the model's config. This module also runs under the model's own Python.
 """
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Literal, TypedDict
 
 import numpy as np
 import pandas as pd
@@ -17,7 +13,43 @@ import pandas as pd
 from .runtime import DataError, casts
 from .runtime.codec.frames import is_numeric_block
 
-Recipe = dict[str, Any]
+
+class InputRecipe(TypedDict, total=False):
+    """How to make one input tensor. It always has `tensor` and `dtype`."""
+
+    tensor: str
+    dtype: str
+    columns: list[Any]
+    """The columns that it packs side by side."""
+    key: Any
+    """Or else the one column or named array that it holds."""
+    column: bool
+    """Whether its values need a second dimension."""
+    refuses: dict[str, list[int] | None]
+    """The kinds of number that the model does not take, each with the positions of those columns, or None for all."""
+
+
+class ResultRecipe(TypedDict, total=False):
+    """How to make pyfunc's answer from the output tensors. It always has `style`."""
+
+    style: Literal["array", "frame_for_frame", "saved_model"]
+    frames: bool
+    """For `saved_model`: whether the answer is a DataFrame, unless the input was a dict."""
+    output: str
+    """For the other styles: the tensor that holds the answer."""
+    dtype: str
+    flat: bool
+    """Whether the answer has one dimension."""
+    part: int | None
+    """The one column of the tensor that is the answer."""
+
+
+class Recipe(TypedDict, total=False):
+    """A stored recipe has both parts. `feed` needs only the first."""
+
+    inputs: list[InputRecipe]
+    result: ResultRecipe
+
 
 _REFUSABLE: dict[str, Any] = {
     "missing": np.isnan,
@@ -28,6 +60,7 @@ _REFUSABLE: dict[str, Any] = {
 
 
 def feed(data: Any, recipe: Recipe) -> dict[str, np.ndarray]:
+    """The input tensors for what a caller passed to `predict`."""
     inputs = recipe["inputs"]
     if isinstance(data, list) and data and isinstance(data[0], dict):
         data = pd.DataFrame(data)
@@ -47,30 +80,31 @@ def feed(data: Any, recipe: Recipe) -> dict[str, np.ndarray]:
     arrays = {each["tensor"]: _array(data[each["key"]] if named and "key" in each else data, each) for each in inputs}
     for each in inputs:
         if "refuses" in each:
-            _check(np.atleast_2d(arrays[each["tensor"]]), each)
+            _check_numbers(np.atleast_2d(arrays[each["tensor"]]), each)
     return arrays
 
 
-def column_name(entry: dict[str, Any], place: int | None) -> Any:
+def column_name(entry: InputRecipe, position: int | None) -> Any:
     """What the caller calls a column of an input, or the whole input."""
-    if place is not None and place < len(entry.get("columns", ())):
-        return entry["columns"][place]
+    if position is not None and position < len(entry.get("columns", ())):
+        return entry["columns"][position]
     return entry.get("key", "input")
 
 
-def _check(array: np.ndarray, entry: dict[str, Any]) -> None:
-    for kind, places in entry["refuses"].items():
-        if places and max(places) >= array.shape[-1]:
+def _check_numbers(array: np.ndarray, entry: InputRecipe) -> None:
+    for kind, positions in entry["refuses"].items():
+        if positions and max(positions) >= array.shape[-1]:
             continue  # the shape is wrong, which is the better error
-        found = _REFUSABLE[kind](array if places is None else array[..., places])
+        found = _REFUSABLE[kind](array if positions is None else array[..., positions])
         if found.any():
             first = int(found.argmax()) % found.shape[-1]
-            place = first if places is None else places[first]
-            casts.refuse(array[..., place], found[..., first], column_name(entry, place), f"no {kind} value")
+            position = first if positions is None else positions[first]
+            casts.refuse(array[..., position], found[..., first], column_name(entry, position), f"no {kind} value")
 
 
-def _array(value: Any, entry: dict[str, Any]) -> np.ndarray:
-    name, dtype = entry.get("key", entry["tensor"]), np.dtype(entry["dtype"])
+def _array(value: Any, entry: InputRecipe) -> np.ndarray:
+    name = entry.get("key", entry["tensor"])
+    dtype = np.dtype(entry["dtype"])
     if isinstance(value, pd.DataFrame) and dtype.kind != "O" and not is_numeric_block(value):
         return np.stack([casts.to_numbers(column.to_numpy(), dtype, label) for label, column in value.items()], axis=1)
     array = np.asarray(casts.unmasked(value, name)) if hasattr(value, "__array__") else casts.from_python(value, name)
@@ -81,19 +115,20 @@ def _array(value: Any, entry: dict[str, Any]) -> np.ndarray:
 
 
 def result(outputs: dict[str, np.ndarray], data: Any, recipe: Recipe) -> Any:
-    shape = recipe["result"]
-    if shape["style"] == "saved_model":  # as MLflow's wrapper of a serving signature
+    """What pyfunc would have answered to `data`."""
+    wanted = recipe["result"]
+    if wanted["style"] == "saved_model":  # as MLflow's wrapper of a serving signature
         values = {name: each.ravel() if each.shape[1:2] == (1,) else each.tolist() for name, each in outputs.items()}
-        return values if isinstance(data, dict) or not shape["frames"] else pd.DataFrame(values)
-    array = outputs[shape["output"]]
-    if shape.get("part") is not None:
-        array = array[:, shape["part"]]
-    if shape.get("flat"):
+        return values if isinstance(data, dict) or not wanted["frames"] else pd.DataFrame(values)
+    array = outputs[wanted["output"]]
+    if wanted.get("part") is not None:
+        array = array[:, wanted["part"]]
+    if wanted.get("flat"):
         array = array.reshape(-1)
     if array.dtype == object:
         texts = [cell.decode() if isinstance(cell, bytes) else cell for cell in array.flat]
         array = np.array(texts, object).reshape(array.shape)
-    array = np.ascontiguousarray(array, shape["dtype"])
-    if shape["style"] == "frame_for_frame" and isinstance(data, pd.DataFrame):
+    array = np.ascontiguousarray(array, wanted["dtype"])
+    if wanted["style"] == "frame_for_frame" and isinstance(data, pd.DataFrame):
         return pd.DataFrame(array, data.index)
     return array

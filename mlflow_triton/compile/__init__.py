@@ -1,5 +1,1 @@
-"""The parts of `compile=onnx`. They run on the client, in the model's environment, and are in no release."""
-
-
-class Refused(Exception):
-    """Why a model cannot be compiled, in words for its user."""
+"""The converter of `compile=onnx`. It runs on the client, under the model's own Python (3.9 or later)."""

@@ -17,6 +17,7 @@ class Reference(NamedTuple):
 
 
 def gaps(got: np.ndarray, expected: np.ndarray) -> np.ndarray:
+    """How far each value is from the expected one."""
     if expected.dtype.kind != "f":
         return np.where(got == expected, 0, np.inf)
     same = (got == expected) | (np.isnan(got) & np.isnan(expected))
@@ -34,16 +35,17 @@ def wrong_rows(got: np.ndarray, reference: Reference) -> np.ndarray:
 
 def difference(answer: Any, reference: Reference) -> str | None:
     """How the answer differs from the reference, if it does."""
-    got, expected = np.asarray(answer), reference.expected
+    got = np.asarray(answer)
+    expected = reference.expected
     if got.shape != expected.shape:
         return f"The converted model gives the shape {got.shape}, and the original {expected.shape}."
     apart = gaps(got, expected)
     wrong = apart > reference.slack
     if not wrong.any():
         return None
-    place = np.unravel_index(wrong.argmax(), wrong.shape)
+    position = np.unravel_index(wrong.argmax(), wrong.shape)
     largest = f" The largest difference is {apart.max():.3g}." if np.isfinite(apart.max()) else ""
     return (
-        f"The answers differ in {wrong.sum():,} of {wrong.size:,} values. Row {place[0]} gets {got[place]} "
-        f"instead of {expected[place]}.{largest}"
+        f"The answers differ in {wrong.sum():,} of {wrong.size:,} values. Row {position[0]} gets {got[position]} "
+        f"instead of {expected[position]}.{largest}"
     )

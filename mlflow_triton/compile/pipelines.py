@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import skl2onnx
 from onnx import TensorProto, helper
-from skl2onnx.common import shape_calculator as shapes
+from skl2onnx.common import shape_calculator
 from skl2onnx.operator_converters.imputer_op import convert_sklearn_imputer
 from skl2onnx.sklapi import CastTransformer
 from sklearn import ensemble, tree
@@ -20,12 +20,11 @@ from sklearn.pipeline import Pipeline
 from sklearn.preprocessing import Binarizer, KBinsDiscretizer, MaxAbsScaler, RobustScaler, StandardScaler
 
 from . import trees
+from .nodes import Nodes, element_type
+from .samples import KnownValues
 
+_TREES = (tree.DecisionTreeClassifier, tree.DecisionTreeRegressor, tree.ExtraTreeClassifier, tree.ExtraTreeRegressor)
 _FORESTS = (
-    tree.DecisionTreeClassifier,
-    tree.DecisionTreeRegressor,
-    tree.ExtraTreeClassifier,
-    tree.ExtraTreeRegressor,
     ensemble.RandomForestClassifier,
     ensemble.RandomForestRegressor,
     ensemble.ExtraTreesClassifier,
@@ -50,12 +49,8 @@ def convert(model: Any, types: list[tuple[str, Any]], opsets: dict[str, int], do
     library = type(last).__module__.partition(".")[0]
     if library in ("xgboost", "lightgbm"):
         _register_boosted_trees(last, library)
-    converters = {
-        SimpleImputer: _imputer,
-        Binarizer: _binarizer,
-        KBinsDiscretizer: _bins,
-        **dict.fromkeys(_FORESTS, trees.forest),
-    }
+    converters = {SimpleImputer: _imputer, Binarizer: _binarizer, KBinsDiscretizer: _bins}
+    converters.update(dict.fromkeys(_TREES + _FORESTS, trees.forest))
     chain = []
     for step in steps[:-1]:
         chain.append(step)
@@ -73,7 +68,7 @@ def convert(model: Any, types: list[tuple[str, Any]], opsets: dict[str, int], do
     splits = trees.splits_in_doubles(last)
     if splits:
         trees.restore_splits(graph, splits)
-    if library == "xgboost" and steps[:-1] and _gives_sparse(steps[-2]):
+    if library == "xgboost" and len(steps) > 1 and _gives_sparse(steps[-2]):
         trees.take_zero_as_missing(graph)
     return graph
 
@@ -103,26 +98,28 @@ def _by_position(step: Any) -> Any:
     """A ColumnTransformer that picks columns by number, as one packed input needs."""
     if not hasattr(step, "transformers_"):
         return step
-    step, places = copy.copy(step), step._transformer_to_input_indices
-    step.transformers_ = [(name, inner, list(places[name])) for name, inner, _ in step.transformers_]
+    step = copy.copy(step)
+    positions = step._transformer_to_input_indices
+    step.transformers_ = [(name, inner, list(positions[name])) for name, inner, _ in step.transformers_]
     return step
 
 
-def known_values(model: Any, columns: list[Any]) -> dict[Any, tuple[list[Any], bool]]:
-    """The categories or words that the model knows in each column, and whether it raises on any other."""
+def known_values(model: Any, columns: list[Any]) -> dict[Any, KnownValues]:
+    """The categories or words that the model's first step knows in each column."""
     steps = [step for step in _steps(model) if not isinstance(step, SimpleImputer)]
     first: Any = steps[0] if steps else None
     if hasattr(first, "transformers_"):
         names = list(getattr(first, "feature_names_in_", columns))
         found = {}
         for name, step, _ in first.transformers_:
-            found.update(known_values(step, [names[place] for place in first._transformer_to_input_indices[name]]))
+            positions = first._transformer_to_input_indices[name]
+            found.update(known_values(step, [names[position] for position in positions]))
         return found
     if hasattr(first, "categories_"):
         is_strict = getattr(first, "handle_unknown", None) == "error"
-        return {column: (values.tolist(), is_strict) for column, values in zip(columns, first.categories_)}
+        return {column: KnownValues(values.tolist(), is_strict) for column, values in zip(columns, first.categories_)}
     if hasattr(first, "vocabulary_"):
-        return {column: (sorted(first.vocabulary_), False) for column in columns}
+        return {column: KnownValues(sorted(first.vocabulary_)) for column in columns}
     return {}
 
 
@@ -140,57 +137,46 @@ def _options(step: Any) -> dict[str, Any]:
 def _imputer(scope: Any, operator: Any, container: Any) -> None:
     """ONNX's Imputer holds float32 values only."""
     imputer = operator.raw_operator
-    kind = operator.inputs[0].type.to_onnx_type().tensor_type.elem_type
-    if helper.tensor_dtype_to_np_dtype(kind).kind != "f":
+    input_type = element_type(operator.inputs[0])
+    if helper.tensor_dtype_to_np_dtype(input_type).kind != "f":
         convert_sklearn_imputer(scope, operator, container)
         return
-    values, fill, mark, missing = (scope.get_unique_variable_name(name) for name in ("values", "fill", "mark", "gaps"))
-    container.add_node("Concat", operator.input_full_names, values, axis=1)
+    nodes = Nodes(scope, container)
+    values = nodes.add("Concat", *operator.input_full_names, axis=1)
     if isinstance(imputer.missing_values, (int, float)) and not np.isnan(imputer.missing_values):
-        container.add_initializer(mark, kind, [], [imputer.missing_values])
-        container.add_node("Equal", [values, mark], missing)
+        missing = nodes.add("Equal", values, nodes.constant(input_type, imputer.missing_values))
     else:
-        container.add_node("IsNaN", values, missing)
-    container.add_initializer(fill, kind, [len(imputer.statistics_)], imputer.statistics_.astype(float).tolist())
-    container.add_node("Where", [missing, fill, values], operator.outputs[0].full_name)
+        missing = nodes.add("IsNaN", values)
+    fill = nodes.constant(input_type, imputer.statistics_.astype(float))
+    nodes.add("Where", missing, fill, values, output=operator.outputs[0].full_name)
 
 
 def _binarizer(scope: Any, operator: Any, container: Any) -> None:
     """skl2onnx counts a double that equals the threshold as above it."""
-    kind = operator.inputs[0].type.to_onnx_type().tensor_type.elem_type
-    values, threshold, above = (scope.get_unique_variable_name(name) for name in ("values", "threshold", "above"))
-    container.add_node("Concat", operator.input_full_names, values, axis=1)
-    container.add_initializer(threshold, kind, [], [float(operator.raw_operator.threshold)])
-    container.add_node("Greater", [values, threshold], above)
-    container.add_node("Cast", above, operator.outputs[0].full_name, to=kind)
+    nodes = Nodes(scope, container)
+    input_type = element_type(operator.inputs[0])
+    values = nodes.add("Concat", *operator.input_full_names, axis=1)
+    above = nodes.add("Greater", values, nodes.constant(input_type, float(operator.raw_operator.threshold)))
+    nodes.add("Cast", above, to=input_type, output=operator.outputs[0].full_name)
 
 
 def _bins(scope: Any, operator: Any, container: Any) -> None:
     """skl2onnx rounds the edges to float32. Here each bin is a test of its own column against its two edges."""
     step = operator.raw_operator
-    result = operator.outputs[0].type.to_onnx_type().tensor_type.elem_type
+    output_type = element_type(operator.outputs[0])
     bins = [(column, number) for column, count in enumerate(step.n_bins_) for number in range(count)]
     edges = [[-np.inf, *each[1:-1], np.inf] for each in step.bin_edges_]
-
-    def constant(element_type: int, values: Any) -> str:
-        name = scope.get_unique_variable_name("constant")
-        container.add_initializer(name, element_type, list(np.shape(values)), np.ravel(values).tolist())
-        return name
-
-    def node(operation: str, *inputs: str, **attributes: Any) -> str:
-        name = scope.get_unique_variable_name(operation)
-        container.add_node(operation, list(inputs), name, **attributes)
-        return name
-
-    columns = constant(TensorProto.INT64, [column for column, _ in bins])
-    values = node("Cast", node("Concat", *operator.input_full_names, axis=1), to=TensorProto.DOUBLE)
-    values = node("Gather", values, columns, axis=1)
-    low, high = (constant(TensorProto.DOUBLE, [edges[c][number + side] for c, number in bins]) for side in (0, 1))
-    hits = node("Cast", node("And", node("GreaterOrEqual", values, low), node("Less", values, high)), to=result)
+    nodes = Nodes(scope, container)
+    values = nodes.add("Cast", nodes.add("Concat", *operator.input_full_names, axis=1), to=TensorProto.DOUBLE)
+    values = nodes.add("Gather", values, nodes.constant(TensorProto.INT64, [column for column, _ in bins]), axis=1)
+    low = nodes.constant(TensorProto.DOUBLE, [edges[column][number] for column, number in bins])
+    high = nodes.constant(TensorProto.DOUBLE, [edges[column][number + 1] for column, number in bins])
+    inside = nodes.add("And", nodes.add("GreaterOrEqual", values, low), nodes.add("Less", values, high))
+    encoded = nodes.add("Cast", inside, to=output_type)
     if step.encode == "ordinal":
-        weights = [[number * (column == each) for each in range(len(edges))] for column, number in bins]
-        hits = node("MatMul", hits, constant(result, np.array(weights, float)))
-    container.add_node("Identity", hits, operator.outputs[0].full_name)
+        weights = [[number if column == each else 0 for each in range(len(edges))] for column, number in bins]
+        encoded = nodes.add("MatMul", encoded, nodes.constant(output_type, np.array(weights, float)))
+    nodes.add("Identity", encoded, output=operator.outputs[0].full_name)
 
 
 def _register_boosted_trees(estimator: Any, library: str) -> None:
@@ -199,13 +185,10 @@ def _register_boosted_trees(estimator: Any, library: str) -> None:
         from onnxmltools.convert.xgboost.operator_converters.XGBoost import convert_xgboost as converter
     else:
         from onnxmltools.convert.lightgbm.operator_converters.LightGbm import convert_lightgbm as converter
-    classifies = hasattr(estimator, "classes_")
-    skl2onnx.update_registered_converter(
-        type(estimator),
-        type(estimator).__name__,
-        shapes.calculate_linear_classifier_output_shapes
-        if classifies
-        else shapes.calculate_linear_regressor_output_shapes,
-        converter,
-        options={"nocl": [True, False], "zipmap": [True, False, "columns"]} if classifies else None,
-    )
+    if hasattr(estimator, "classes_"):
+        shapes = shape_calculator.calculate_linear_classifier_output_shapes
+        options = {"nocl": [True, False], "zipmap": [True, False, "columns"]}
+    else:
+        shapes = shape_calculator.calculate_linear_regressor_output_shapes
+        options = None
+    skl2onnx.update_registered_converter(type(estimator), type(estimator).__name__, shapes, converter, options=options)

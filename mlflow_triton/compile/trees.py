@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from . import Refused
+from .exchange import Refused
+from .nodes import Nodes, element_type
 
 Split = tuple[float, bool]
 """A threshold, and whether a missing value goes left."""
@@ -27,41 +27,32 @@ def forest(scope: Any, operator: Any, container: Any) -> None:
     model = operator.raw_operator
     classifies = hasattr(model, "classes_")
     trees = [each.tree_ for each in getattr(model, "estimators_", [model])]
-    doubles, sums, total, count, mean = (
-        scope.get_unique_variable_name(name) for name in ("doubles", "sums", "total", "count", "mean")
-    )
-    container.add_node("Cast", operator.input_full_names, doubles, to=TensorProto.DOUBLE)
+    nodes = Nodes(scope, container)
+    doubles = nodes.add("Cast", *operator.input_full_names, to=TensorProto.DOUBLE)
     attributes = _forest_attributes(trees, classifies)
-    container.add_node("TreeEnsembleRegressor", doubles, sums, op_domain="ai.onnx.ml", op_version=3, **attributes)
-    container.add_node("Cast", sums, total, to=TensorProto.DOUBLE)
-    container.add_initializer(count, TensorProto.DOUBLE, [], [len(trees)])
-    container.add_node("Div", [total, count], mean)
-    numbers = operator.outputs[-1]
-    container.add_node("Cast", mean, numbers.full_name, to=numbers.type.to_onnx_type().tensor_type.elem_type)
+    sums = nodes.add("TreeEnsembleRegressor", doubles, op_domain="ai.onnx.ml", op_version=3, **attributes)
+    total = nodes.add("Cast", sums, to=TensorProto.DOUBLE)
+    mean = nodes.add("Div", total, nodes.constant(TensorProto.DOUBLE, len(trees)))
+    nodes.add("Cast", mean, to=element_type(operator.outputs[-1]), output=operator.outputs[-1].full_name)
     if classifies:
-        _pick_labels(scope, container, model, sums, operator.outputs[0].full_name)
+        _pick_labels(nodes, model, sums, operator.outputs[0].full_name)
 
 
-def _pick_labels(scope: Any, container: Any, model: Any, votes: str, output: str) -> None:
+def _pick_labels(nodes: Nodes, model: Any, votes: str, output: str) -> None:
     """For each of the model's outputs, the first class with the most votes."""
     several = model.n_outputs_ > 1
     classes = model.classes_ if several else [model.classes_]
     width = max(map(len, classes))
     labels = [label for each in classes for label in np.resize(each, width)]  # no vote goes to the padding
-    shape, grouped, best, starts, places, table = (
-        scope.get_unique_variable_name(name) for name in ("shape", "grouped", "best", "starts", "places", "classes")
-    )
-    dims = [-1, len(classes), width] if several else [-1, width]
-    container.add_initializer(shape, TensorProto.INT64, [len(dims)], dims)
-    container.add_initializer(starts, TensorProto.INT64, [len(classes)], list(range(0, len(labels), width)))
     if isinstance(labels[0], str):
-        container.add_initializer(table, TensorProto.STRING, [len(labels)], [label.encode() for label in labels])
+        table = nodes.constant(TensorProto.STRING, np.array([label.encode() for label in labels], object))
     else:
-        container.add_initializer(table, TensorProto.INT64, [len(labels)], [int(label) for label in labels])
-    container.add_node("Reshape", [votes, shape], grouped)
-    container.add_node("ArgMax", grouped, best, axis=len(dims) - 1, keepdims=0)
-    container.add_node("Add", [best, starts], places)
-    container.add_node("Gather", [table, places], output)
+        table = nodes.constant(TensorProto.INT64, [int(label) for label in labels])
+    dims = [-1, len(classes), width] if several else [-1, width]
+    grouped = nodes.add("Reshape", votes, nodes.constant(TensorProto.INT64, dims))
+    best = nodes.add("ArgMax", grouped, axis=len(dims) - 1, keepdims=0)
+    starts = nodes.constant(TensorProto.INT64, range(0, len(labels), width))
+    nodes.add("Gather", table, nodes.add("Add", best, starts), output=output)
 
 
 def _forest_attributes(trees: list[Any], classifies: bool) -> dict[str, Any]:
@@ -74,7 +65,7 @@ def _forest_attributes(trees: list[Any], classifies: bool) -> dict[str, Any]:
         values = values / values.sum(axis=2, keepdims=True)
     values = values.reshape(len(values), -1)
     leaves, targets = np.nonzero(values if classifies else np.ones_like(values))
-    takes_missing = "missing_go_to_left" in (nodes.dtype.names or ())
+    missing_left = nodes["missing_go_to_left"] if "missing_go_to_left" in (nodes.dtype.names or ()) else 0
     return {
         "n_targets": values.shape[1],
         "nodes_treeids": tree_ids.tolist(),
@@ -84,9 +75,7 @@ def _forest_attributes(trees: list[Any], classifies: bool) -> dict[str, Any]:
         "nodes_truenodeids": np.where(is_leaf, 0, nodes["left_child"]).tolist(),
         "nodes_falsenodeids": np.where(is_leaf, 0, nodes["right_child"]).tolist(),
         "nodes_values_as_tensor": numpy_helper.from_array(_before_rounding(nodes["threshold"])),
-        "nodes_missing_value_tracks_true": np.where(
-            is_leaf, 0, nodes["missing_go_to_left"] if takes_missing else 0
-        ).tolist(),
+        "nodes_missing_value_tracks_true": np.where(is_leaf, 0, missing_left).tolist(),
         "target_treeids": tree_ids[is_leaf][leaves].tolist(),
         "target_nodeids": node_ids[is_leaf][leaves].tolist(),
         "target_ids": targets.tolist(),
@@ -121,8 +110,8 @@ def _lightgbm_splits(root: dict[str, Any]) -> Iterator[Split]:
         waiting += [node["right_child"], node["left_child"]]
         if node["decision_type"] == "<=":
             threshold = np.inf if node["threshold"] >= 1e300 else node["threshold"]  # as the dump writes infinity
-            # A feature that had no missing value in training takes one as zero.
-            yield threshold, threshold >= 0 if node["missing_type"] == "None" else node["default_left"]
+            missing_is_zero = node["missing_type"] == "None"  # so it is for a feature that had none in training
+            yield threshold, (threshold >= 0 if missing_is_zero else node["default_left"])
 
 
 def _histogram_splits(nodes: np.ndarray) -> Iterator[Split]:
@@ -140,32 +129,35 @@ def restore_splits(graph: Any, splits: list[list[Split]]) -> None:
     attributes = {each.name: helper.get_attribute_value(each) for each in ensemble.attribute}
     thresholds = np.array(attributes.pop("nodes_values"), float)
     missing_left = attributes["nodes_missing_value_tracks_true"]
-    places = {key: place for place, key in enumerate(zip(attributes["nodes_treeids"], attributes["nodes_nodeids"]))}
+    node_ids = zip(attributes["nodes_treeids"], attributes["nodes_nodeids"])
+    positions = {node_id: position for position, node_id in enumerate(node_ids)}
     for tree, own in enumerate(splits):
-        converted = list(_converted_splits(attributes, places, tree))
+        converted = list(_converted_splits(attributes, positions, tree))
         if len(converted) != len(own):
             raise Refused(f"The converter gave tree {tree} {len(converted)} splits instead of {len(own)}.")
-        for place, (threshold, goes_left) in zip(converted, own):
-            thresholds[place], missing_left[place] = threshold, int(goes_left)
+        for position, (threshold, goes_left) in zip(converted, own):
+            thresholds[position] = threshold
+            missing_left[position] = int(goes_left)
     attributes["nodes_values_as_tensor"] = numpy_helper.from_array(thresholds)
     del ensemble.attribute[:]
-    ensemble.attribute.extend(helper.make_attribute(*item) for item in attributes.items() if item[1] != [])
+    ensemble.attribute.extend(helper.make_attribute(name, value) for name, value in attributes.items() if value != [])
     rounding = [node for node in graph.graph.node if node.op_type == "Cast" and node.output[0] == ensemble.input[0]]
     source = rounding[0].input[0] if rounding else ensemble.input[0]
-    _feed(graph, ensemble, [helper.make_node("Cast", [source], ["tree_input"], to=TensorProto.DOUBLE)])
+    _insert_before(graph, ensemble, [helper.make_node("Cast", [source], ["tree_input"], to=TensorProto.DOUBLE)])
 
 
-def _converted_splits(attributes: dict[str, Any], places: dict[tuple[int, int], int], tree: int) -> Iterator[int]:
-    waiting, seen = [0], set()
+def _converted_splits(attributes: dict[str, Any], positions: dict[tuple[int, int], int], tree: int) -> Iterator[int]:
+    waiting = [0]
+    seen = set()
     while waiting:
-        place = places[tree, waiting.pop()]
-        mode = attributes["nodes_modes"][place]
-        if mode == b"LEAF" or place in seen:  # the nodes of one split on categories share their left branch
+        position = positions[tree, waiting.pop()]
+        mode = attributes["nodes_modes"][position]
+        if mode == b"LEAF" or position in seen:  # the nodes of one split on categories share their left branch
             continue
-        seen.add(place)
-        waiting += [attributes["nodes_falsenodeids"][place], attributes["nodes_truenodeids"][place]]
+        seen.add(position)
+        waiting += [attributes["nodes_falsenodeids"][position], attributes["nodes_truenodeids"][position]]
         if mode == b"BRANCH_LEQ":
-            yield place
+            yield position
 
 
 def take_zero_as_missing(graph: Any) -> None:
@@ -178,16 +170,16 @@ def take_zero_as_missing(graph: Any) -> None:
         helper.make_node("Equal", [features, "tree_zero"], ["tree_absent"]),
         helper.make_node("Where", ["tree_absent", "tree_missing", features], ["tree_input"]),
     ]
-    _feed(graph, ensemble, nodes)
+    _insert_before(graph, ensemble, nodes)
 
 
-def _last_ensemble(graph: Any) -> onnx.NodeProto:
+def _last_ensemble(graph: Any) -> Any:
     return [node for node in graph.graph.node if node.op_type.startswith("TreeEnsemble")][-1]
 
 
-def _feed(graph: Any, ensemble: Any, nodes: list[Any]) -> None:
+def _insert_before(graph: Any, ensemble: Any, nodes: list[Any]) -> None:
     """Put nodes before the ensemble, which then reads the last one's output."""
     ensemble.input[0] = nodes[-1].output[0]
-    position = next(place for place, node in enumerate(graph.graph.node) if node.output == ensemble.output)
+    position = next(position for position, node in enumerate(graph.graph.node) if node.output == ensemble.output)
     for node in reversed(nodes):
         graph.graph.node.insert(position, node)

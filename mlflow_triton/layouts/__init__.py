@@ -1,5 +1,5 @@
-"""From an MLflow model to a Triton model folder."""
+"""From an MLflow model to a Triton model folder. flavors.py has the table of flavors."""
 
-from .flavors import choose_flavor, lay_out
+from .flavors import FLAVORS, choose_flavor, files_read, flavor_named, lay_out
 
-__all__ = ["choose_flavor", "lay_out"]
+__all__ = ["FLAVORS", "choose_flavor", "files_read", "flavor_named", "lay_out"]

@@ -1,4 +1,4 @@
-"""What a layout function takes and gives."""
+"""What a flavor's `lay_out` function takes and gives, and the steps that the flavors share."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from ..compile.agreement import Reference
 from ..errors import Denied, InvalidInput, Unavailable
 from ..options import Options
 from ..record import CONFIG, Files
+from ..schema import ModelKind, Signature
 from ..sources import Source
 from ..transports.protocol import ControlTransport
 from . import model_config
@@ -23,8 +24,14 @@ EMBEDDED = "mlflow-triton"
 MAX_EXAMPLE_BYTES = 512 << 20
 
 
+class NeedsWorker(Exception):
+    """A native backend cannot serve the model. The message completes "Runs through pyfunc, because ..."."""
+
+
 @dataclass(frozen=True)
 class LayoutRequest:
+    """A model, and the deployment and release that it is to become."""
+
     name: str
     release: str
     source: Source
@@ -35,8 +42,8 @@ class LayoutRequest:
     not_native: str | None = None
     """Why a native backend has turned out not to serve the model."""
 
-    def about_server(self) -> dict[str, Any]:
-        """Its name and version, if it can be asked: a dry run needs no server."""
+    def server_metadata(self) -> dict[str, Any]:
+        """The server's name and version, or nothing if it cannot be asked: a dry run needs no server."""
         try:
             return self.server.server_metadata() if self.server else {}
         except (Denied, Unavailable):
@@ -44,14 +51,16 @@ class LayoutRequest:
 
     def triton_version(self) -> tuple[int, ...]:
         """The embedded server has a newer runtime than its version tells, so it counts as the newest."""
-        about = self.about_server()
-        if about.get("name", EMBEDDED) == EMBEDDED:
+        metadata = self.server_metadata()
+        if metadata.get("name", EMBEDDED) == EMBEDDED:
             return (99, 0)
-        return tuple(int(part) for part in about["version"].split(".")[:2])
+        return tuple(int(part) for part in metadata["version"].split(".")[:2])
 
 
 @dataclass
 class Layout:
+    """A Triton model folder, and what the model must pass once it is loaded."""
+
     files: Files
     generated: bool
     """Whether the files lie under 1/<release>, so that publishing them overwrites nothing."""
@@ -63,19 +72,44 @@ class Layout:
     """Kept in the record."""
     references: list[Reference] = field(default_factory=list)
     """Answers that the loaded model must give."""
+    onnx_file: Path | None = None
+    """An ONNX file on which the client can try the example before the server loads it."""
 
 
-def signature(source: Source) -> dict[str, list[dict[str, Any]]]:
+def signature(source: Source) -> Signature:
     stored = source.mlmodel.get("signature") or {}
     return {part: json.loads(stored.get(part) or "[]") or [] for part in ("inputs", "outputs", "params")}
 
 
-def input_example(job: LayoutRequest) -> Any:
-    return read_example(job.source) if job.options.check_example else None
+def generated_config(request: LayoutRequest, kind: ModelKind, backend: str, filename: str) -> model_config.ModelConfig:
+    """The start of a config that selects a file in this release's folder."""
+    config = model_config.new(
+        name=request.name,
+        backend=backend,
+        default_model_filename=f"{request.release}/{filename}",
+        version_policy={"specific": {"versions": [1]}},
+    )
+    parameters = {
+        model_config.RELEASE: request.release,
+        model_config.KIND: str(kind.value),
+        model_config.SIGNATURE: json.dumps(signature(request.source)),
+    }
+    model_config.set_parameters(config, parameters)
+    return config
+
+
+def release_folder(request: LayoutRequest, config: model_config.ModelConfig, files: Files) -> Files:
+    """A model folder with the config at its top, and the files under 1/<release>."""
+    placed = {f"1/{request.release}/{path}": file for path, file in files.items()}
+    return {**placed, CONFIG: model_config.dumps(config)}
+
+
+def input_example(request: LayoutRequest) -> Any:
+    return read_example(request.source) if request.options.check_example else None
 
 
 def read_example(source: Source) -> Any:
-    """MLflow's loader opens any path that MLmodel or the example names, so both are checked first."""
+    """The model's input example. MLflow would open any path that MLmodel or the example names, so both are checked."""
     info = source.mlmodel.get("saved_input_example_info")
     if not info:
         return None
@@ -97,28 +131,27 @@ def _unreadable_example(reason: str) -> InvalidInput:
     return InvalidInput(f"The model's input example cannot be read: {reason}. Set check_example=false to go without.")
 
 
-def own_config(job: LayoutRequest, logged: Path | None) -> bytes | None:
+def own_config(request: LayoutRequest, logged: Path | None) -> bytes | None:
     """The user's config, byte for byte unless its name or an option forces a change."""
-    path = Path(job.options.config) if job.options.config else logged
-    if job.options.config and path and not path.is_file():
+    path = Path(request.options.config) if request.options.config else logged
+    if request.options.config and path and not path.is_file():
         raise InvalidInput(f"The option config names {path}, which is not a file. Pass config= to drop it.")
     text = None
     if path:
         with path.open("rb") as file:
             text = file.read(model_config.MAX_CONFIG_BYTES + 1)
-    given = model_config.parse(text or b"", job.options.config or f"The model's {CONFIG}")
+    given = model_config.parse(text or b"", request.options.config or f"The model's {CONFIG}")
     config = model_config.new()
     config.CopyFrom(given)
     if config.name:
-        config.name = job.name
-    rows = job.options.max_batch_size
-    if rows == 0:
+        config.name = request.name
+    if request.options.max_batch_size == 0:
         config.ClearField("dynamic_batching")
-    elif rows:
+    elif request.options.max_batch_size:
         if text and not config.max_batch_size:
             raise InvalidInput("max_batch_size would change the shapes in this model's own config. Edit that instead.")
-        config.max_batch_size = rows
+        config.max_batch_size = request.options.max_batch_size
         if not config.WhichOneof("scheduling_choice"):
             config.dynamic_batching.SetInParent()
-    model_config.apply_options(config, job.options)
+    model_config.apply_options(config, request.options)
     return text if config == given else model_config.dumps(config)

@@ -10,15 +10,14 @@ from . import model_config
 from .base import Layout, LayoutRequest, own_config
 
 
-def lay_out(job: LayoutRequest) -> Layout:
-    folder = job.source.flavors["triton"].get("data", "")
-    found = job.source.under(folder)
+def lay_out(request: LayoutRequest) -> Layout:
+    folder = request.source.flavors["triton"].get("data", "")
+    found = request.source.under(folder)
     if not found:
         raise InvalidInput(f"The model's MLmodel names the folder {folder!r}, which is empty or missing.")
-    files: Files = {
-        path: file for path, file in found.items() if path.split("/")[0] not in (ARCHIVE, JOURNAL, RECORD, CONFIG)
-    }
-    text = own_config(job, found.get(CONFIG))
+    reserved = (ARCHIVE, JOURNAL, RECORD, CONFIG)
+    files: Files = {path: file for path, file in found.items() if path.split("/")[0] not in reserved}
+    text = own_config(request, found.get(CONFIG))
     if text is not None:
         files[CONFIG] = text
     config = model_config.parse(text or b"", CONFIG)
@@ -28,7 +27,10 @@ def lay_out(job: LayoutRequest) -> Layout:
     if not versions:
         files["1/"] = b""  # an ensemble needs one, and artifact stores drop empty folders
     if model_config.backend(config) == "python":
-        _check_python_files(files, _served(config, versions), config.default_model_filename or "model.py")
+        filename = config.default_model_filename or "model.py"
+        for version in _served_versions(config, versions):
+            if f"{version}/{filename}" not in files:  # it would hang this load, and every later one of the name
+                raise InvalidInput(f"The Python model has no {version}/{filename}. Add it and publish it again.")
     return Layout(files, generated=False)
 
 
@@ -41,15 +43,9 @@ def _versions(files: Files) -> list[int]:
     return sorted(int(folder) for folder in folders if re.fullmatch(r"0|[1-9][0-9]*", folder))
 
 
-def _served(config: model_config.Config, versions: list[int]) -> list[int]:
+def _served_versions(config: model_config.ModelConfig, versions: list[int]) -> list[int]:
     policy = config.version_policy
     if policy.HasField("specific"):
         return list(policy.specific.versions)
-    return versions if policy.HasField("all") else versions[-(policy.latest.num_versions or 1) :]
-
-
-def _check_python_files(files: Files, versions: list[int], filename: str) -> None:
-    """Without its file, a Python model hangs this load and every later one of the name."""
-    for version in versions:
-        if f"{version}/{filename}" not in files:
-            raise InvalidInput(f"The Python model has no {version}/{filename}. Add it and publish it again.")
+    newest = policy.latest.num_versions or 1
+    return versions if policy.HasField("all") else versions[-newest:]

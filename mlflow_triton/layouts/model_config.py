@@ -3,23 +3,28 @@
 from __future__ import annotations
 
 import functools
+import json
 import os
 import runpy
-from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
+
+from google.protobuf import json_format, text_format
 
 from ..errors import InvalidInput
 from ..options import Options
+from ..recipes import Recipe
+from ..schema import TensorSpec
 
-Config = Any
-"""A tritonclient ModelConfig."""
+ModelConfig = Any
+"""Triton's protobuf message of that name."""
 
+# The parameters that we add to a config.
 RELEASE = "mlflow_triton_release"
 LOAD = "mlflow_triton_load"
 KIND = "mlflow_triton_kind"
 SIGNATURE = "mlflow_signature"
 RECIPE = "mlflow_triton_recipe"
+
 MAX_CONFIG_BYTES = 16 << 20
 
 _PLATFORM_BACKENDS = {
@@ -35,7 +40,7 @@ _THREAD_PARAMETERS = {
     "tensorflow": ("TF_NUM_INTRA_THREADS", "TF_NUM_INTER_THREADS"),
     "fil": ("cpu_nthread", None),
 }
-_PLACES = {
+_DEVICES = {
     "KIND_AUTO": "on each of the server's GPUs (or on its CPU, if it has none)",
     "KIND_GPU": "on each of the server's GPUs",
     "KIND_CPU": "on the CPU",
@@ -43,62 +48,19 @@ _PLACES = {
 }
 
 
-@dataclass(frozen=True)
-class Port:
-    name: str
-    datatype: str
-    shape: list[int]
-
-
 @functools.cache
-def _messages() -> dict[str, Any]:
-    """Read past its package, which imports gRPC and refuses the older one that Flink pins."""
+def _message_class() -> Any:
+    """The module is run by its path, because its package imports gRPC and refuses the older one that Flink pins."""
     import tritonclient
 
-    return runpy.run_path(os.path.join(tritonclient.__path__[0], "grpc", "model_config_pb2.py"))
+    return runpy.run_path(os.path.join(tritonclient.__path__[0], "grpc", "model_config_pb2.py"))["ModelConfig"]
 
 
-def new(**fields: Any) -> Config:
-    return _messages()["ModelConfig"](**fields)
+def new(**fields: Any) -> ModelConfig:
+    return _message_class()(**fields)
 
 
-def generated(name: str, release: str, kind: str, **fields: Any) -> Config:
-    """The start of a config that selects one release under version 1."""
-    config = new(name=name, version_policy={"specific": {"versions": [1]}}, **fields)
-    set_parameters(config, {RELEASE: release, KIND: kind})
-    return config
-
-
-def for_tensors(
-    name: str,
-    release: str,
-    kind: str,
-    backend: str,
-    filename: str,
-    inputs: list[Port],
-    outputs: list[Port],
-    options: Options,
-) -> Config:
-    """The config of one file on a native backend."""
-    batched = bool(options.max_batch_size)
-    config = generated(name, release, kind, backend=backend, default_model_filename=f"{release}/{filename}")
-    if backend == "tensorflow":
-        config.platform = "tensorflow_savedmodel"
-    for tensors, ports in ((config.input, inputs), (config.output, outputs)):
-        for port in ports:
-            if batched and port.shape[:1] != [-1]:
-                raise InvalidInput(f"max_batch_size needs a free first dimension, and {port.name!r} is {port.shape}.")
-            add_tensor(tensors, port.name, port.datatype, port.shape, batched)
-    if batched:
-        config.max_batch_size = options.max_batch_size
-        config.dynamic_batching.SetInParent()
-    apply_options(config, options)
-    return config
-
-
-def parse(text: bytes, where: str) -> Config:
-    from google.protobuf import text_format
-
+def parse(text: bytes, where: str) -> ModelConfig:
     if len(text) > MAX_CONFIG_BYTES:
         raise InvalidInput(f"{where} is larger than {MAX_CONFIG_BYTES >> 20} MB.")
     if text.startswith((b"\xef\xbb\xbf", b"\xff\xfe", b"\xfe\xff")):
@@ -109,21 +71,21 @@ def parse(text: bytes, where: str) -> Config:
         raise InvalidInput(f"{where} is not a valid Triton config: {error}") from error
 
 
-def dumps(config: Config) -> bytes:
-    from google.protobuf import text_format
-
+def dumps(config: ModelConfig) -> bytes:
     return text_format.MessageToString(config, use_short_repeated_primitives=True, as_utf8=False).encode()
 
 
-def to_json(config: Config) -> str:
-    from google.protobuf import json_format
-
+def to_json(config: ModelConfig) -> str:
     return json_format.MessageToJson(config, preserving_proto_field_name=True, indent=None)
 
 
-def set_parameters(config: Config, values: dict[str, str]) -> None:
+def set_parameters(config: ModelConfig, values: dict[str, str]) -> None:
     for key, value in values.items():
         config.parameters[key].string_value = value
+
+
+def set_recipe(config: ModelConfig, recipe: Recipe) -> None:
+    set_parameters(config, {RECIPE: json.dumps(recipe)})
 
 
 def parameter(config: dict[str, Any], key: str) -> str | None:
@@ -131,37 +93,52 @@ def parameter(config: dict[str, Any], key: str) -> str | None:
     return config.get("parameters", {}).get(key, {}).get("string_value")
 
 
-def backend(config: Config) -> str:
+def backend(config: ModelConfig) -> str:
     return config.backend or _PLATFORM_BACKENDS.get(config.platform, config.platform)
 
 
-def add_tensor(tensors: Any, name: str, datatype: str, shape: Sequence[int], batched: bool, **fields: Any) -> Any:
-    """Add an input or output. `shape` is the whole shape, batch dimension included."""
-    dims = list(shape[1:] if batched else shape)
-    data_type = "TYPE_STRING" if datatype == "BYTES" else f"TYPE_{datatype}"
-    tensor = tensors.add(name=name, data_type=data_type, dims=dims or [1], **fields)
+def declare_tensors(config: ModelConfig, inputs: list[TensorSpec], outputs: list[TensorSpec], options: Options) -> None:
+    """Complete a generated config with its inputs and outputs, and with what the options ask for."""
+    if options.max_batch_size:
+        config.max_batch_size = options.max_batch_size
+        config.dynamic_batching.SetInParent()
+    for entries, tensors in ((config.input, inputs), (config.output, outputs)):
+        for tensor in tensors:
+            shape = list(tensor.shape)
+            if options.max_batch_size and shape[:1] != [-1]:
+                raise InvalidInput(f"max_batch_size needs a free first dimension, and {tensor.name!r} is {shape}.")
+            add_tensor(entries, tensor, batched=bool(options.max_batch_size))
+    apply_options(config, options)
+
+
+def add_tensor(entries: Any, tensor: TensorSpec, batched: bool) -> None:
+    """Add a tensor to a config's `input` or `output`. Triton leaves the batch dimension out of those."""
+    dims = tensor.shape[1:] if batched else tensor.shape
+    data_type = "TYPE_STRING" if tensor.datatype == "BYTES" else f"TYPE_{tensor.datatype}"
+    entry = entries.add(name=tensor.name, data_type=data_type, dims=dims or [1])
+    if tensor.optional:
+        entry.optional = True
     if batched and not dims:
-        tensor.reshape.SetInParent()
-    return tensor
+        entry.reshape.SetInParent()
 
 
-def apply_options(config: Config, options: Options) -> None:
+def apply_options(config: ModelConfig, options: Options) -> None:
     """Put the queue, instance and thread options where this config's backend reads them."""
-    queueing = options.max_queue_delay_us is not None or options.max_queue_size is not None
-    if queueing and (not config.max_batch_size or config.HasField("sequence_batching")):
+    sets_queue = options.max_queue_delay_us is not None or options.max_queue_size is not None
+    if sets_queue and (not config.max_batch_size or config.HasField("sequence_batching")):
         raise InvalidInput(
             "max_queue_delay_us and max_queue_size need dynamic batching, which is off for this model. "
             "Set max_batch_size if its rows are independent."
         )
-    placing = options.instances or options.gpus or options.device != "auto"
-    if config.platform == "ensemble" and (queueing or placing):
+    sets_instances = options.instances or options.gpus or options.device != "auto"
+    if config.platform == "ensemble" and (sets_queue or sets_instances):
         raise InvalidInput("An ensemble has no queue and no instances of its own. Set those on its steps.")
     if options.max_queue_delay_us is not None:
         config.dynamic_batching.max_queue_delay_microseconds = options.max_queue_delay_us
     if options.max_queue_size is not None:
         config.dynamic_batching.default_queue_policy.max_queue_size = options.max_queue_size
-    if placing:
-        _place(config, options)
+    if sets_instances:
+        _set_instances(config, options)
     intra, inter = _THREAD_PARAMETERS.get(backend(config), (None, None))
     counts = {intra: options.threads, inter: options.inter_op_threads}
     set_parameters(config, {key: str(count) for key, count in counts.items() if key and count})
@@ -169,7 +146,7 @@ def apply_options(config: Config, options: Options) -> None:
         set_parameters(config, {"execution_mode": "1"})
 
 
-def _place(config: Config, options: Options) -> None:
+def _set_instances(config: ModelConfig, options: Options) -> None:
     # Under KIND_AUTO, Triton would quietly take the CPU for a GPU that it lacks.
     device = "gpu" if options.gpus else options.device
     if options.gpus:
@@ -187,14 +164,18 @@ def instances(config: dict[str, Any]) -> int:
     return sum(group["count"] * max(len(group.get("gpus", [])), 1) for group in config.get("instance_group", []))
 
 
-def describe_instances(config: Config) -> str:
+def describe_batching(config: ModelConfig) -> str:
+    return f"on, up to {config.max_batch_size:,} rows" if config.max_batch_size else "off"
+
+
+def describe_instances(config: ModelConfig) -> str:
     """How many copies of the model a config asks for, and where."""
     parts = []
     for group in config.instance_group or new(instance_group=[{}]).instance_group:
-        count, kind = group.count or 1, group.Kind.Name(group.kind)
+        count = group.count or 1
         if group.gpus:
             gpus = ",".join(map(str, group.gpus))
             parts.append(f"instances={count * len(group.gpus)} in all ({count} on each of gpus={gpus})")
         else:
-            parts.append(f"instances={count} {_PLACES[kind]}")
+            parts.append(f"instances={count} {_DEVICES[group.Kind.Name(group.kind)]}")
     return " and ".join(parts)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import logging
 import posixpath
 from pathlib import Path
@@ -11,8 +10,10 @@ from typing import Any
 from .. import sources
 from ..errors import InvalidInput
 from ..record import CONFIG, Files
+from ..schema import ModelKind, TensorSpec
+from ..sources import Source
 from . import model_config, onnx_graph
-from .base import Layout, LayoutRequest, input_example, own_config, signature
+from .base import Layout, LayoutRequest, generated_config, input_example, own_config, release_folder
 
 log = logging.getLogger(__name__)
 
@@ -25,89 +26,93 @@ _READABLE = [
     ((2, 46), "24.05", 10, 21),
     ((0, 0), "24.04", 9, 20),
 ]
+_NOT_LABELS = ("requirements.txt", "constraints.txt", "environment_variables.txt")
 
 
-def lay_out(job: LayoutRequest) -> Layout:
-    source = job.source
+def lay_out(request: LayoutRequest) -> Layout:
+    source = request.source
     relative = source.inside(source.flavors["onnx"].get("data", "model.onnx"))
     if relative not in source.files:
         raise InvalidInput(f"The model's MLmodel names the file {relative!r}, which is missing.")
     path = source.files[relative]
     model = onnx_graph.read(path)
-    warn_if_too_new(job, model)
-    graph: Files = {"model.onnx": path}
-    for location in onnx_graph.external_files(model):
-        stored = posixpath.join(posixpath.dirname(relative), source.inside(location))
-        if stored not in source.files:
-            raise InvalidInput(f"The model keeps weights in {location!r}, which was not logged with it.")
-        graph[source.inside(location)] = source.files[stored]
-    classes, notes = onnx_graph.remove_zipmaps(model), []
+    warn_if_too_new(request, model)
+    files: Files = {"model.onnx": path, **_weight_files(source, model, posixpath.dirname(relative))}
+
+    notes = []
+    classes = onnx_graph.remove_zipmaps(model)
     if onnx_graph.use_builtin_locale(model):
         notes.append(f"Its text steps use the locale {onnx_graph.BUILTIN_LOCALE}, which every server has.")
     if classes:
         notes.append(f"Triton has no map type, so {', '.join(classes)} is a [rows, classes] tensor.")
     if notes:
-        graph["model.onnx"] = onnx_graph.portable(path)
-    beside = {**sources.logged_beside(source), **source.files}
-    labels = {
-        name: file
-        for name, file in beside.items()
-        if name.endswith(".txt")
-        and "/" not in name
-        and name not in ("requirements.txt", "constraints.txt", "environment_variables.txt")
-    }
-    if job.options.config or CONFIG in beside:
-        files = _with_own_config(own_config(job, beside.get(CONFIG)) or b"", graph)
-        return Layout({**labels, **files}, False, notes, input_example(job))
-    inputs, outputs = onnx_graph.interface(model, path.parent, bool(job.options.max_batch_size))
-    config = model_config.for_tensors(
-        job.name, job.release, "onnx", "onnxruntime", "model.onnx", inputs, outputs, job.options
-    )
-    model_config.set_parameters(config, {model_config.SIGNATURE: json.dumps(signature(source))})
-    batching = f"on, up to {config.max_batch_size:,} rows" if config.max_batch_size else "off"
-    notes.append(f"Runs on the onnxruntime backend: device={job.options.device}, dynamic batching {batching}.")
-    graph.update(labels)
-    for number, (output, port) in enumerate(zip(config.output, outputs)):
-        filename = _label_file(port, len(outputs), labels)
-        if not filename and port.name in classes:
-            filename = f"classes_{number}.txt"
-            graph[filename] = "".join(f"{' '.join(label.splitlines())}\n" for label in classes[port.name]).encode()
+        files["model.onnx"] = onnx_graph.portable(path)
+
+    logged = {**sources.logged_beside(source), **source.files}
+    labels = {name: file for name, file in logged.items() if _is_label_file(name)}
+    if request.options.config or CONFIG in logged:
+        folder = _with_own_config(own_config(request, logged.get(CONFIG)) or b"", files)
+        return Layout({**labels, **folder}, False, notes, input_example(request), onnx_file=path)
+
+    inputs, outputs = onnx_graph.interface(model, path.parent, bool(request.options.max_batch_size))
+    config = generated_config(request, ModelKind.ONNX, "onnxruntime", "model.onnx")
+    model_config.declare_tensors(config, inputs, outputs, request.options)
+    files.update(labels)
+    for position, output in enumerate(outputs):
+        filename = _label_file_of(output, len(outputs), labels)
+        if not filename and output.name in classes:
+            filename = f"classes_{position}.txt"
+            files[filename] = "".join(f"{' '.join(label.splitlines())}\n" for label in classes[output.name]).encode()
         if filename:
-            output.label_filename = f"1/{job.release}/{filename}"
-    files = {f"1/{job.release}/{name}": file for name, file in graph.items()}
-    return Layout({**files, CONFIG: model_config.dumps(config)}, True, notes, input_example(job))
+            config.output[position].label_filename = f"1/{request.release}/{filename}"
+    batching = model_config.describe_batching(config)
+    notes.append(f"Runs on the onnxruntime backend: device={request.options.device}, dynamic batching {batching}.")
+    return Layout(release_folder(request, config, files), True, notes, input_example(request), onnx_file=path)
 
 
-def _with_own_config(text: bytes, graph: Files) -> Files:
+def _weight_files(source: Source, model: Any, folder: str) -> Files:
+    files: Files = {}
+    for location in onnx_graph.external_files(model):
+        stored = posixpath.join(folder, source.inside(location))
+        if stored not in source.files:
+            raise InvalidInput(f"The model keeps weights in {location!r}, which was not logged with it.")
+        files[source.inside(location)] = source.files[stored]
+    return files
+
+
+def _with_own_config(text: bytes, files: Files) -> Files:
+    """A model folder that has the files where the user's config expects them."""
     config = model_config.parse(text, CONFIG)
     version = max(config.version_policy.specific.versions, default=1)
     filename = config.default_model_filename or "model.onnx"
     if "/" in filename or filename in (".", ".."):
         raise InvalidInput(f"The config's default_model_filename must be a plain file name, not {filename!r}.")
-    return {
-        CONFIG: text,
-        **{f"{version}/{filename if name == 'model.onnx' else name}": file for name, file in graph.items()},
-    }
+    placed = {f"{version}/{filename if name == 'model.onnx' else name}": file for name, file in files.items()}
+    return {CONFIG: text, **placed}
 
 
-def _label_file(output: model_config.Port, outputs: int, labels: dict[str, Path]) -> str | None:
+def _is_label_file(name: str) -> bool:
+    return name.endswith(".txt") and "/" not in name and name not in _NOT_LABELS
+
+
+def _label_file_of(output: TensorSpec, output_count: int, labels: dict[str, Path]) -> str | None:
     """The file named after this output, or else the only one, if it has a line for each class."""
     for name in (f"{output.name}_labels.txt", f"{output.name}.txt"):
         if name in labels:
             return name
     if len(labels) != 1:
         return None
-    ((name, file),) = labels.items()
-    return name if outputs == 1 or output.shape[-1:] == [len(file.read_bytes().splitlines())] else None
+    name = next(iter(labels))
+    fits = output_count == 1 or output.shape[-1:] == (len(labels[name].read_bytes().splitlines()),)
+    return name if fits else None
 
 
-def warn_if_too_new(job: LayoutRequest, model: Any) -> None:
-    version = job.triton_version()
+def warn_if_too_new(request: LayoutRequest, model: Any) -> None:
+    version = request.triton_version()
     _, container, max_ir, max_opset = next(row for row in _READABLE if version >= row[0])
     opset = max((each.version for each in model.opset_import if each.domain in ("", "ai.onnx")), default=0)
     if model.ir_version > max_ir or opset > max_opset:
         log.warning(
-            "This model has ONNX IR version %d and opset %d, but NVIDIA's container %s reads at most IR version "
-            "%d and opset %d. If it does not load, export it again for those.",
-            *(model.ir_version, opset, container, max_ir, max_opset),
+            f"This model has ONNX IR version {model.ir_version} and opset {opset}, but NVIDIA's container {container} "
+            f"reads at most IR version {max_ir} and opset {max_opset}. If it does not load, export it again for those."
         )

@@ -10,13 +10,16 @@ from typing import Any, BinaryIO
 
 import onnx
 from google.protobuf.message import DecodeError
+from onnx import helper
 
 from ..errors import InvalidInput
-from ..schema import datatype_of
-from .model_config import Port
+from ..schema import TensorSpec, datatype_of
 
-_GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9
-_LARGE = 1 << 16
+_WEIGHTS = (7, 5, 9)  # the field numbers of model.graph.initializer.raw_data
+_LARGE_BYTES = 1 << 16
+_VARINT = 0
+_WITH_LENGTH = 2
+_FIXED_SIZES = {_VARINT: 0, 1: 8, 5: 4}  # by protobuf's wire type
 BUILTIN_LOCALE = "C.UTF-8"
 _OWN_CASE_RULES = ("C", "POSIX", "tr_", "az_", "crh_", "ku_")  # ASCII only, or with a dotless i
 
@@ -33,24 +36,28 @@ def _varint(file: BinaryIO) -> int:
     raise DecodeError("the file is cut short or damaged")
 
 
+def _as_varint(value: int) -> bytes:
+    return bytes([value]) if value < 0x80 else bytes([value & 0x7F | 0x80]) + _as_varint(value >> 7)
+
+
 def _without_weights(file: BinaryIO, end: int, path: tuple[int, ...]) -> bytes:
-    """A protobuf message, less the large field at the end of `path`."""
+    """The protobuf message that ends at `end`, without the large values at this path of field numbers."""
     kept = io.BytesIO()
-    while (start := file.tell()) < end:
-        number, kind = divmod(_varint(file), 8)
-        value = _varint(file) if kind in (0, 2) else 0
-        stop = file.tell() + {0: 0, 1: 8, 2: value, 5: 4}.get(kind, end)
+    while file.tell() < end:
+        start = file.tell()
+        number, wire_type = divmod(_varint(file), 8)
+        value = _varint(file) if wire_type in (_VARINT, _WITH_LENGTH) else 0
+        size = value if wire_type == _WITH_LENGTH else _FIXED_SIZES.get(wire_type, end)
+        stop = file.tell() + size
         if stop > end:
             raise DecodeError("the file is cut short or damaged")
-        if kind == 2 and number == path[0] and value > _LARGE:
-            if path[1:]:
-                inner = _without_weights(file, stop, path[1:])
-                length = bytes(len(inner) >> shift & 0x7F | 0x80 * (shift < 28) for shift in range(0, 35, 7))
-                kept.write(bytes([number << 3 | 2]) + length + inner)
-            file.seek(stop)
-        else:
+        if number != path[0] or size <= _LARGE_BYTES:
             file.seek(start)
             kept.write(file.read(stop - start))
+        elif len(path) > 1:
+            inner = _without_weights(file, stop, path[1:])
+            kept.write(_as_varint(number * 8 + _WITH_LENGTH) + _as_varint(len(inner)) + inner)
+        file.seek(stop)
     return kept.getvalue()
 
 
@@ -58,9 +65,7 @@ def read(path: Path) -> Any:
     """The model with its large weights left out."""
     try:
         with path.open("rb") as file:
-            model = onnx.load_from_string(
-                _without_weights(file, path.stat().st_size, (_GRAPH, _INITIALIZER, _RAW_DATA))
-            )
+            model = onnx.load_from_string(_without_weights(file, path.stat().st_size, _WEIGHTS))
     except DecodeError as error:
         raise InvalidInput(f"{path.name} is not an ONNX model: {error}.") from error
     if not model.graph.output:
@@ -108,28 +113,28 @@ def use_builtin_locale(model: Any) -> bool:
         if named and named[0].s.decode(errors="replace").startswith(_OWN_CASE_RULES):
             continue
         locale = named[0] if named else node.attribute.add()
-        locale.CopyFrom(onnx.helper.make_attribute("locale", BUILTIN_LOCALE))
+        locale.CopyFrom(helper.make_attribute("locale", BUILTIN_LOCALE))
         changed = True
     return changed
 
 
 def remove_zipmaps(model: Any) -> dict[str, list[str]]:
     """Make each ZipMap output the plain tensor behind it. Returns the class labels of each."""
-    labels, outputs = {}, {output.name: output for output in model.graph.output}
+    labels = {}
+    outputs = {output.name: output for output in model.graph.output}
     for node in model.graph.node:
         if node.op_type != "ZipMap":
             continue
         classes = [text.decode(errors="replace") for text in node.attribute[0].strings] or node.attribute[0].ints
-        node.op_type, node.domain = "Identity", ""
+        node.op_type = "Identity"
+        node.domain = ""
         del node.attribute[:]
         names = set(node.output)
         for later in model.graph.node:  # onnxmltools passes the map through Identity nodes
             if later.op_type == "Identity" and later.input[0] in names:
                 names.update(later.output)
         for name in names & set(outputs):
-            outputs[name].CopyFrom(
-                onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [None, len(classes)])
-            )
+            outputs[name].CopyFrom(helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [None, len(classes)]))
             labels[name] = [str(label) for label in classes]
         for stale in [info for info in model.graph.value_info if info.name in names]:
             model.graph.value_info.remove(stale)
@@ -138,20 +143,24 @@ def remove_zipmaps(model: Any) -> dict[str, list[str]]:
     return labels
 
 
-def interface(model: Any, folder: Path, batched: bool = False) -> tuple[list[Port], list[Port]]:
+def interface(model: Any, folder: Path, batched: bool = False) -> tuple[list[TensorSpec], list[TensorSpec]]:
+    """The inputs and outputs, as Triton's backend wants them declared."""
     weights = {tensor.name for tensor in model.graph.initializer}
     inputs = [info for info in model.graph.input if info.name not in weights]
     for info in inputs:
         if info.type.HasField("tensor_type") and not info.type.tensor_type.HasField("shape"):
             raise _unservable(f"input {info.name!r} has no known rank")
-    shapes = _output_shapes(_weightless(model, folder))
+    shapes = _output_shapes(_with_weights_as_inputs(model, folder))
     return (
-        [_port(info, _declared_shape(info)) for info in inputs],
-        [_port(info, shapes[info.name] or _rankless(info, batched)) for info in model.graph.output],
+        [_tensor_spec(info, _declared_shape(info)) for info in inputs],
+        [
+            _tensor_spec(info, shapes[info.name] or _shape_for_unknown_rank(info, batched))
+            for info in model.graph.output
+        ],
     )
 
 
-def _rankless(info: Any, batched: bool) -> list[int]:
+def _shape_for_unknown_rank(info: Any, batched: bool) -> list[int]:
     """The backend takes an output of unknown rank for a scalar, and wants dims [1]. Its real shape comes through."""
     is_scalar = info.type.tensor_type.HasField("shape") and not _declared_shape(info)
     return [-1, 1] if batched and not is_scalar else [1]
@@ -165,20 +174,21 @@ def _declared_shape(info: Any) -> list[int]:
     return [dim.dim_value if dim.dim_value > 0 else -1 for dim in info.type.tensor_type.shape.dim]
 
 
-def _port(info: Any, shape: list[int]) -> Port:
+def _tensor_spec(info: Any, shape: list[int]) -> TensorSpec:
     if not info.type.HasField("tensor_type"):
         raise _unservable(f"{info.name!r} is a sequence or a map")
-    datatype = datatype_of(onnx.helper.tensor_dtype_to_np_dtype(info.type.tensor_type.elem_type))
+    datatype = datatype_of(helper.tensor_dtype_to_np_dtype(info.type.tensor_type.elem_type))
     if datatype is None:
         raise _unservable(f"{info.name!r} has a type that Triton lacks")
-    return Port(info.name, datatype, shape)
+    return TensorSpec(info.name, datatype, tuple(shape))
 
 
-def _weightless(model: Any, folder: Path) -> Any:
+def _with_weights_as_inputs(model: Any, folder: Path) -> Any:
     """A copy in which the weights that were left out are inputs of the same shape."""
     copy = onnx.ModelProto()
     copy.CopyFrom(model)
-    declared, kept = {info.name for info in copy.graph.input}, []
+    del copy.graph.initializer[:]
+    declared = {info.name for info in copy.graph.input}
     for tensor in model.graph.initializer:
         count = math.prod(tensor.dims)
         if tensor.external_data and count <= 1024:  # small ones can be shapes
@@ -186,13 +196,9 @@ def _weightless(model: Any, folder: Path) -> Any:
             tensor.ClearField("data_location")
             tensor.ClearField("external_data")
         if not tensor.external_data and tensor.ByteSize() >= count:
-            kept.append(tensor)
+            copy.graph.initializer.append(tensor)
         elif tensor.name not in declared:
-            copy.graph.input.append(
-                onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, list(tensor.dims))
-            )
-    del copy.graph.initializer[:]
-    copy.graph.initializer.extend(kept)
+            copy.graph.input.append(helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
     return copy
 
 
@@ -202,7 +208,8 @@ def _output_shapes(model: Any) -> dict[str, list[int]]:
         import onnxruntime
 
         quiet = onnxruntime.SessionOptions()
-        quiet.log_severity_level, quiet.intra_op_num_threads = 4, 1
+        quiet.log_severity_level = 4
+        quiet.intra_op_num_threads = 1
         session = onnxruntime.InferenceSession(model.SerializeToString(), quiet, ["CPUExecutionProvider"])
         return {
             output.name: [dim if isinstance(dim, int) and dim > 0 else -1 for dim in output.shape]

@@ -1,4 +1,4 @@
-"""An MLflow signature as Triton tensors. runtime/tensors.py describes a port."""
+"""An MLflow signature as the ports of a worker: one Triton tensor for each of its columns or tensors."""
 
 from __future__ import annotations
 
@@ -7,36 +7,35 @@ from typing import Any
 import numpy as np
 
 from ..runtime import REQUEST, RESPONSE
+from ..runtime.mlflow_types import COLUMN_DTYPES
+from ..runtime.worker.tensors import Port
 from ..schema import datatype_of
 
-_COLUMNS = {
-    "boolean": "bool",
-    "integer": "int32",
-    "long": "int64",
-    "float": "float32",
-    "double": "float64",
-    "string": "object",
-    "binary": "object",
-    "datetime": "object",
-}
 
-
-def from_schema(specs: list[dict[str, Any]], stem: str) -> list[dict[str, Any]]:
-    """One port for each column or tensor, or none at all if one of them has a type that Triton lacks."""
-    ports, taken = [], {REQUEST, RESPONSE}
-    for position, spec in enumerate(specs):
-        name, kind = spec.get("name"), spec["type"]
-        tensor = f"{stem}_{position}" if name in (None, "") else str(name)
+def from_signature(entries: list[dict[str, Any]], prefix: str) -> list[Port]:
+    """The ports of a signature's inputs or outputs, or none at all if one has a type that Triton lacks."""
+    ports: list[Port] = []
+    taken = {REQUEST, RESPONSE}
+    for position, entry in enumerate(entries):
+        name = entry.get("name")
+        tensor = f"{prefix}_{position}" if name in (None, "") else str(name)
         while tensor in taken:
             tensor += "_"
         taken.add(tensor)
-        if kind == "tensor":
-            dtype, shape = spec["tensor-spec"]["dtype"], list(spec["tensor-spec"]["shape"])
-        else:
-            kind, dtype, shape = kind if kind in _COLUMNS else "json", _COLUMNS.get(kind, "object"), [-1]
-        datatype = datatype_of(np.dtype(dtype))
+        kind = entry["type"] if entry["type"] in ("tensor", *COLUMN_DTYPES) else "json"
+        array = entry["tensor-spec"] if kind == "tensor" else {"dtype": COLUMN_DTYPES.get(kind, "object")}
+        datatype = datatype_of(np.dtype(array["dtype"]))
         if datatype is None:
             return []
-        described = {"kind": kind, "dtype": dtype, "datatype": datatype, "shape": shape}
-        ports.append({"tensor": tensor, "name": name, "required": spec.get("required", True), **described})
+        ports.append(
+            {
+                "tensor": tensor,
+                "name": name,
+                "required": entry.get("required", True),
+                "kind": kind,
+                "dtype": array["dtype"],
+                "datatype": datatype,
+                "shape": list(array.get("shape", [-1])),
+            }
+        )
     return ports

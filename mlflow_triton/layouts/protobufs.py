@@ -4,21 +4,22 @@ from __future__ import annotations
 
 from typing import Any
 
-from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from google.protobuf import descriptor_pool, message_factory
+from google.protobuf.descriptor_pb2 import FieldDescriptorProto, FileDescriptorProto
 
 
 def message_class(messages: dict[str, dict[str, tuple[int, str]]]) -> Any:
     """The class of the first message. A field is its number and type: "int64", "Other", or "Other[]"."""
-    field, file = descriptor_pb2.FieldDescriptorProto, descriptor_pb2.FileDescriptorProto(name="a", syntax="proto3")
-    for name, fields in messages.items():
-        message = file.message_type.add(name=name)
-        for label, (number, kind) in fields.items():
-            entry = message.field.add(name=label, number=number)
-            entry.label, kind = field.LABEL_REPEATED if "[]" in kind else field.LABEL_OPTIONAL, kind.rstrip("[]")
-            if kind in messages:
-                entry.type, entry.type_name = field.TYPE_MESSAGE, f".{kind}"
+    file = FileDescriptorProto(name="messages.proto", syntax="proto3")
+    for message_name, fields in messages.items():
+        message = file.message_type.add(name=message_name)
+        for name, (number, declared) in fields.items():
+            label = FieldDescriptorProto.LABEL_REPEATED if "[]" in declared else FieldDescriptorProto.LABEL_OPTIONAL
+            type_name = declared.removesuffix("[]")
+            if type_name in messages:
+                message.field.add(name=name, number=number, label=label, type="TYPE_MESSAGE", type_name=f".{type_name}")
             else:
-                entry.type = getattr(field, f"TYPE_{kind.upper()}")
+                message.field.add(name=name, number=number, label=label, type=f"TYPE_{type_name.upper()}")
     pool = descriptor_pool.DescriptorPool()
     pool.Add(file)
     return message_factory.GetMessageClass(pool.FindMessageTypeByName(next(iter(messages))))

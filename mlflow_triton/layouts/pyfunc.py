@@ -14,33 +14,34 @@ from ..errors import InvalidInput
 from ..options import Options
 from ..record import CONFIG, Files
 from ..runtime.environments import local_packages, needs
-from ..runtime.worker.tensors import wire_shape
+from ..runtime.worker.tensors import Port, wire_shape
+from ..schema import ModelKind, TensorSpec
 from ..sources import Source
 from . import model_config, ports, wheels
-from .base import Layout, LayoutRequest, own_config, signature
+from .base import Layout, LayoutRequest, generated_config, own_config, release_folder, signature
 
 log = logging.getLogger(__name__)
 
-ROW_WISE = ("mlflow.sklearn", "mlflow.xgboost", "mlflow.lightgbm", "mlflow.catboost")
-CPU_FLAVORS = (
-    *ROW_WISE,
-    *("mlflow.statsmodels", "mlflow.prophet", "mlflow.pmdarima", "mlflow.diviner"),
-    *("mlflow.h2o", "mlflow.spark", "mlflow.openai"),
-)
+_RUNTIME = Path(runtime.__file__).parent
+_ENTRY_FILE = _RUNTIME / "host/model.py"
+_ROW_WISE = [f"mlflow.{name}" for name in ("sklearn", "xgboost", "lightgbm", "catboost")]
+_ALSO_ON_CPU = [
+    f"mlflow.{name}" for name in ("statsmodels", "prophet", "pmdarima", "diviner", "h2o", "spark", "openai")
+]
 DEFAULT_MAX_BATCH_SIZE = 1_000_000  # only a ceiling for one request: Triton never waits to fill a batch
 
 
-def lay_out(job: LayoutRequest) -> Layout:
-    source, schema = job.source, signature(job.source)
-    inputs, outputs = (
-        ports.from_schema(schema["inputs"], "input"),
-        ports.from_schema(schema["outputs"], "output"),
-    )
-    config, options = _config(job, inputs, outputs)
-    model_config.set_parameters(config, {model_config.SIGNATURE: json.dumps(schema)})
+def lay_out(request: LayoutRequest) -> Layout:
+    source = request.source
+    inputs = ports.from_signature(signature(source)["inputs"], "input")
+    outputs = ports.from_signature(signature(source)["outputs"], "output")
+    config = _config(request, inputs, outputs)
+    options = request.options if config.instance_group else with_default_device(source, request.options)
+    model_config.apply_options(config, options)
+    python = python_minor(source)
     manifest: dict[str, Any] = {
         "format": runtime.FORMAT,
-        "python": python_minor(source),
+        "python": python,
         "inputs": inputs,
         "outputs": outputs,
         "max_batch_size": config.max_batch_size,
@@ -48,36 +49,29 @@ def lay_out(job: LayoutRequest) -> Layout:
         "predict_timeout_s": options.predict_timeout,
         **options.model_dump(include={"env", "device", "threads", "inter_op_threads", "check_example"}),
     }
-    packed: dict[str, Path] = {}
+    files = runtime_files() | {f"model/{name}": path for name, path in source.files.items()}
     environment = f"env={options.env}"
     if options.env == "build":
         manifest["needs"] = dataclasses.asdict(_needs(source))
     elif options.env == "packed":
-        manifest["architecture"] = options.architecture or wheels.guess_architecture(job.server)
-        packed = wheels.collect(source, _needs(source), manifest["python"], manifest["architecture"])
+        manifest["architecture"] = options.architecture or wheels.guess_architecture(request.server)
+        packed = wheels.collect(source, _needs(source), python, manifest["architecture"])
+        files.update({f"wheels/{name}": path for name, path in packed.items()})
         environment += f", architecture={manifest['architecture']}"
-    code = Path(runtime.__file__).parent
-    release: Files = {
-        "manifest.json": json.dumps(manifest, indent=1).encode(),
-        **runtime_files(),
-        **{f"model/{name}": path for name, path in source.files.items()},
-        **{f"wheels/{name}": path for name, path in packed.items()},
-    }
-    # Triton imports "<version>.<file name>", so the entry file cannot lie in a subfolder.
-    files: Files = {f"1/{job.release}.py": code / "host/model.py", CONFIG: model_config.dumps(config)}
-    files.update({f"1/{job.release}/{name}": file for name, file in release.items()})
-    batching = f"on, up to {config.max_batch_size:,} rows" if config.max_batch_size else "off"
+    files["manifest.json"] = json.dumps(manifest, indent=1).encode()
     note = (
-        f"Runs in a worker: Python {manifest['python']}, {environment}, {model_config.describe_instances(config)}, "
-        f"device={options.device}, threads={options.threads or 'all'}, dynamic batching {batching}."
+        f"Runs in a worker: Python {python}, {environment}, {model_config.describe_instances(config)}, "
+        f"device={options.device}, threads={options.threads or 'all'}, "
+        f"dynamic batching {model_config.describe_batching(config)}."
     )
-    return Layout(files, True, [note], details={"python": manifest["python"]})
+    folder = {f"1/{config.default_model_filename}": _ENTRY_FILE, **release_folder(request, config, files)}
+    return Layout(folder, generated=True, notes=[note], details={"python": python})
 
 
 def runtime_files() -> Files:
-    folder = Path(runtime.__file__).parent
-    files = sorted(set(folder.rglob("*.py")) - {folder / "host/model.py"})
-    return {f"{runtime.PACKAGE}/{file.relative_to(folder).as_posix()}": file for file in files}
+    """A release's own copy of the runtime package."""
+    files = sorted(set(_RUNTIME.rglob("*.py")) - {_ENTRY_FILE})
+    return {f"{runtime.PACKAGE}/{file.relative_to(_RUNTIME).as_posix()}": file for file in files}
 
 
 def _needs(source: Source) -> needs.Needs:
@@ -86,7 +80,8 @@ def _needs(source: Source) -> needs.Needs:
         local_packages.relocated(found, source.path, str)  # refuses a path that leads out of the model
     except RuntimeError as error:
         raise InvalidInput(str(error)) from error
-    if missing := needs.only_in_conda(source.path, found):
+    missing = needs.only_in_conda(source.path, found)
+    if missing:
         log.warning(
             "Only the model's conda.yaml names %s, which will not be installed. If the model needs that, log it "
             "again with pip_requirements, or set env=<a conda environment's Python on the server>.",
@@ -96,6 +91,7 @@ def _needs(source: Source) -> needs.Needs:
 
 
 def python_minor(source: Source) -> str:
+    """The version of Python that the model was logged with, such as "3.11"."""
     version = source.flavors["python_function"].get("python_version") or needs.python_version(source.path)
     text = str(version) if isinstance(version, (str, float)) else "of an unknown version"
     found = re.match(r"3\.([1-9][0-9]?)(\.|$)", text)
@@ -104,50 +100,49 @@ def python_minor(source: Source) -> str:
     return f"3.{found[1]}"
 
 
-def placed(source: Source, options: Options) -> Options:
+def with_default_device(source: Source, options: Options) -> Options:
     """Keep a CPU flavor on the CPU, unless a GPU was asked for. Triton would start a copy on each GPU."""
-    on_cpu = source.flavors["python_function"].get("loader_module") in CPU_FLAVORS
+    on_cpu = source.flavors["python_function"].get("loader_module") in _ROW_WISE + _ALSO_ON_CPU
     if on_cpu and options.device == "auto" and not options.gpus:
         return options.model_copy(update={"device": "cpu"})
     return options
 
 
 def is_row_wise(source: Source) -> bool:
+    """Whether the model's library is known to answer each row by itself, so that requests can be merged."""
     flavor = source.flavors["python_function"]
-    return flavor.get("loader_module") in ROW_WISE and flavor.get("predict_fn") != "score"
+    return flavor.get("loader_module") in _ROW_WISE and flavor.get("predict_fn") != "score"
 
 
-def _config(
-    job: LayoutRequest, inputs: list[dict[str, Any]], outputs: list[dict[str, Any]]
-) -> tuple[model_config.Config, Options]:
-    """The config, and the options with the device that it was made for."""
+def _config(request: LayoutRequest, inputs: list[Port], outputs: list[Port]) -> model_config.ModelConfig:
     fixed = [port["tensor"] for port in inputs + outputs if port["shape"][:1] != [-1]]
-    max_batch_size = job.options.max_batch_size
+    max_batch_size = request.options.max_batch_size
     if max_batch_size and fixed:
         raise InvalidInput(f"max_batch_size needs a free first dimension, which the signature's {fixed} lack.")
     if max_batch_size is None:
-        max_batch_size = DEFAULT_MAX_BATCH_SIZE if is_row_wise(job.source) and not fixed else 0
-    config = model_config.generated(
-        job.name, job.release, "pyfunc", backend="python", default_model_filename=f"{job.release}.py"
-    )
-    if job.options.config:
-        # Its tensors and its entry file are ours; the user's config adds scheduling and the like.
-        own = model_config.parse(own_config(job, None) or b"", CONFIG)
-        max_batch_size = own.max_batch_size or max_batch_size
+        max_batch_size = DEFAULT_MAX_BATCH_SIZE if is_row_wise(request.source) and not fixed else 0
+    config = generated_config(request, ModelKind.PYFUNC, "python", "")
+    # Triton imports "<version>.<file name>", so the entry file cannot lie in the release's folder.
+    config.default_model_filename = f"{request.release}.py"
+    config.max_batch_size = max_batch_size
+    if request.options.config:
+        # The tensors, the entry file and the signature are ours. The user's config adds scheduling and the like.
+        own = model_config.parse(own_config(request, None) or b"", CONFIG)
         for ours in ("input", "output", "platform", "backend", "default_model_filename", "version_policy"):
             own.ClearField(ours)
+        own.parameters.pop(model_config.SIGNATURE, None)
         config.MergeFrom(own)
-    config.max_batch_size, batched = max_batch_size, max_batch_size > 0
-    for port in inputs:
-        model_config.add_tensor(
-            config.input, port["tensor"], port["datatype"], wire_shape(port["shape"]), batched, optional=True
-        )
-    model_config.add_tensor(config.input, runtime.REQUEST, "BYTES", [1, 1], batched, optional=bool(inputs))
-    for port in outputs:
-        model_config.add_tensor(config.output, port["tensor"], port["datatype"], wire_shape(port["shape"]), batched)
-    model_config.add_tensor(config.output, runtime.RESPONSE, "BYTES", [1, 1], batched)
+    batched = config.max_batch_size > 0
     if batched:
         config.dynamic_batching.SetInParent()
-    options = job.options if config.instance_group else placed(job.source, job.options)
-    model_config.apply_options(config, options)
-    return config, options
+    for port in inputs:
+        model_config.add_tensor(config.input, _on_the_wire(port, optional=True), batched)
+    for port in outputs:
+        model_config.add_tensor(config.output, _on_the_wire(port, optional=False), batched)
+    model_config.add_tensor(config.input, TensorSpec(runtime.REQUEST, "BYTES", (1, 1), optional=bool(inputs)), batched)
+    model_config.add_tensor(config.output, TensorSpec(runtime.RESPONSE, "BYTES", (1, 1)), batched)
+    return config
+
+
+def _on_the_wire(port: Port, optional: bool) -> TensorSpec:
+    return TensorSpec(port["tensor"], port["datatype"], tuple(wire_shape(port["shape"])), optional)

@@ -9,13 +9,13 @@ from typing import Any
 from google.protobuf.message import DecodeError
 
 from ..errors import InvalidInput
-from .model_config import Port
+from ..schema import TensorSpec
 from .protobufs import message_class
 
 MAX_BYTES = 2 << 30
 _DATATYPES = {1: "FP32", 2: "FP64", 3: "INT32", 4: "UINT8", 5: "INT16", 6: "INT8", 7: "BYTES", 9: "INT64", 10: "BOOL"}
 _DATATYPES |= {17: "UINT16", 19: "FP16", 22: "UINT32", 23: "UINT64"}
-_MESSAGES = {
+_MESSAGES = {  # the fields that we read of TensorFlow's saved_model.proto
     "SavedModel": {"graphs": (2, "Graph[]")},
     "Graph": {
         "info": (1, "Info"),
@@ -47,17 +47,17 @@ _MESSAGES = {
 
 def signature(
     path: Path, tags: Sequence[str] = ("serve",), key: str | None = None
-) -> tuple[str, list[Port], list[Port]]:
+) -> tuple[str, list[TensorSpec], list[TensorSpec]]:
     """A signature's key, inputs and outputs. Without `key`, that of serving_default, or of the only one."""
     entries = (entry for graph in _graphs(path, tags) for entry in graph.signatures)
     found = {entry.key: entry.value for entry in entries if not entry.key.startswith("__")}
     key = key or (next(iter(found)) if len(found) == 1 else "serving_default")
     if key not in found:
         raise InvalidInput(f"{path} has no signature {key!r} under the tags {list(tags)}. It has {list(found)}.")
-    return key, _ports(found[key].inputs, path), _ports(found[key].outputs, path)
+    return key, _tensor_specs(found[key].inputs, path), _tensor_specs(found[key].outputs, path)
 
 
-def is_the_call(path: Path, tags: Sequence[str], key: str) -> bool:
+def signature_wraps_call(path: Path, tags: Sequence[str], key: str) -> bool:
     """Whether the signature only wraps the one function that calling the loaded module runs."""
     graph = _graphs(path, tags)[0]
 
@@ -68,7 +68,8 @@ def is_the_call(path: Path, tags: Sequence[str], key: str) -> bool:
         return node
 
     try:
-        called, wrapper = list(find("__call__").function.traces), find("signatures", key).concrete.trace
+        called = list(find("__call__").function.traces)
+        wrapper = find("signatures", key).concrete.trace
     except LookupError:
         return False
     steps = [step for trace in graph.code.library.traces if trace.header.name == wrapper for step in trace.steps]
@@ -87,11 +88,11 @@ def _graphs(path: Path, tags: Sequence[str]) -> list[Any]:
     return [graph for graph in graphs if set(graph.info.tags) == set(tags)]
 
 
-def _ports(entries: Any, path: Path) -> list[Port]:
-    for entry in entries:
+def _tensor_specs(entries: Any, path: Path) -> list[TensorSpec]:
+    specs = []
+    for entry in sorted(entries, key=lambda entry: entry.key):
         if not entry.value.name or entry.value.dtype not in _DATATYPES:
             raise InvalidInput(f"In {path}, {entry.key!r} is sparse, ragged or of a type that Triton lacks.")
-    ports = (
-        Port(each.key, _DATATYPES[each.value.dtype], [dim.size for dim in each.value.shape.dims]) for each in entries
-    )
-    return sorted(ports, key=lambda port: port.name)
+        shape = tuple(dim.size for dim in entry.value.shape.dims)
+        specs.append(TensorSpec(entry.key, _DATATYPES[entry.value.dtype], shape))
+    return specs

@@ -12,18 +12,17 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 import mlflow
-import numpy as np
 import yaml
 from google.protobuf import text_format
+from mlflow import types
 from mlflow.models import Model, ModelSignature
-from mlflow.types import Schema, TensorSpec
+from mlflow.utils import PYTHON_VERSION
 
 from .. import flavor, options, sources, text
 from ..errors import InvalidInput
 from ..runtime import DataError
-from ..schema import DTYPES
+from ..schema import DTYPES, TensorSpec
 from . import saved_models
-from .model_config import Port
 from .protobufs import message_class
 
 log = logging.getLogger(__name__)
@@ -39,20 +38,17 @@ _SAGEMAKER_BATCH_SIZE = 8
 
 
 def unpack(archive: Path, folder: Path) -> None:
-    """Only plain files, and only below the folder."""
-    total = 0
+    """Unpack a tar archive. It may hold only plain files, and none may land outside the folder."""
+    total_bytes = 0
     try:
         with tarfile.open(archive, "r:*") as tar:
             for count, entry in enumerate(tar):
-                path, total = PurePosixPath(entry.name), total + entry.size
-                if count > sources.MAX_FILES or total > MAX_UNPACKED_BYTES or len(path.parts) > sources.MAX_DEPTH:
+                path = PurePosixPath(entry.name)
+                total_bytes += entry.size
+                if count > sources.MAX_FILES or total_bytes > MAX_UNPACKED_BYTES or len(path.parts) > sources.MAX_DEPTH:
                     raise InvalidInput(f"{archive} has over {sources.MAX_FILES:,} files, 200 GB or 64 levels.")
-                if (
-                    path.is_absolute()
-                    or ".." in path.parts
-                    or "\\" in entry.name
-                    or not (entry.isfile() or entry.isdir())
-                ):
+                leads_outside = path.is_absolute() or ".." in path.parts or "\\" in entry.name
+                if leads_outside or not (entry.isfile() or entry.isdir()):
                     raise InvalidInput(f"In {archive}, {entry.name!r} is a link or leads outside. Pack plain files.")
                 if entry.isfile():
                     (folder / path).parent.mkdir(parents=True, exist_ok=True)
@@ -88,17 +84,25 @@ def _batching_file(path: Path) -> dict[str, int]:
     return found
 
 
-def deployment_options(batching_file: Path | None) -> dict[str, int]:
-    """TF Serving's settings as ours. The file overrides SageMaker's variables."""
-    given = {}
-    switched_off = os.environ.get("SAGEMAKER_TFS_ENABLE_BATCHING", "").lower() == "false"
-    for name in (*([] if switched_off else _BATCHING), *_THREADS):
+def _sagemaker_variables() -> dict[str, int]:
+    """The settings that SageMaker's TF Serving container would take from this environment."""
+    is_batching_off = os.environ.get("SAGEMAKER_TFS_ENABLE_BATCHING", "").lower() == "false"
+    found = {}
+    for name in _THREADS if is_batching_off else _BATCHING + _THREADS:
         variable = f"SAGEMAKER_TFS_{name.upper()}"
         value = os.environ.get(variable, "").strip()
-        if value and not value.isdecimal():
+        if value.isdecimal():
+            found[name] = int(value)
+        elif value:
             raise InvalidInput(f"{variable} must be a whole number, not {value!r}.")
-        given.update({name: int(value)} if value else {})
-    given.update(_batching_file(batching_file) if batching_file else {})
+    return found
+
+
+def deployment_options(batching_file: Path | None) -> dict[str, int]:
+    """TF Serving's settings as our options. The file overrides SageMaker's variables."""
+    given = _sagemaker_variables()
+    if batching_file:
+        given.update(_batching_file(batching_file))
     size = given.get("max_batch_size", _SAGEMAKER_BATCH_SIZE if given.keys() & set(_BATCHING) else 0)
     mapped = {
         "max_batch_size": size,
@@ -111,27 +115,28 @@ def deployment_options(batching_file: Path | None) -> dict[str, int]:
     return options.parse({key: value for key, value in mapped.items() if value}).stored()  # 0 is TensorFlow's "auto"
 
 
-def _schema(ports: list[Port]) -> Schema:
-    return Schema([TensorSpec(np.dtype(DTYPES[port.datatype]), tuple(port.shape), port.name) for port in ports])
+def _schema(tensors: list[TensorSpec]) -> types.Schema:
+    return types.Schema([types.TensorSpec(DTYPES[each.datatype], each.shape, each.name) for each in tensors])
 
 
 def save_model(
     path: str, mlflow_model: Model, folder: Path, defaults: dict[str, int], requirements: Sequence[str]
 ) -> None:
-    """In MLflow's own `tensorflow` flavor, so that it also loads without this package."""
+    """Save a SavedModel in MLflow's own `tensorflow` flavor, so that it also loads without this package."""
     key, inputs, outputs = saved_models.signature(folder / "saved_model.pb")
-    if any(port.shape[:1] != [-1] for port in inputs + outputs) and "max_batch_size" in defaults:
+    if any(tensor.shape[:1] != (-1,) for tensor in inputs + outputs) and "max_batch_size" in defaults:
         log.warning("%s has a tensor without a free first dimension, so the batching settings are left out.", folder)
         defaults = {name: value for name, value in defaults.items() if not name.startswith("max_")}
     for name, file in sources.walk(folder.resolve()).items():
         target = Path(path, "saved_model", name)
-        (target if name.endswith("/") else target.parent).mkdir(parents=True, exist_ok=True)
-        if not name.endswith("/"):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        if file.is_dir():
+            target.mkdir()
+        else:
             shutil.copyfile(file, target)
-    python = ".".join(map(str, sys.version_info[:3]))
     needed = [f"mlflow=={mlflow.__version__}", *requirements]
     Path(path, "requirements.txt").write_text("".join(f"{line}\n" for line in needed))
-    environment = {"python": python, "build_dependencies": ["pip"], "dependencies": ["-r requirements.txt"]}
+    environment = {"python": PYTHON_VERSION, "build_dependencies": ["pip"], "dependencies": ["-r requirements.txt"]}
     Path(path, "python_env.yaml").write_text(yaml.safe_dump(environment))
     mlflow_model.signature = ModelSignature(_schema(inputs), _schema(outputs))
     mlflow_model.metadata = {options.MODEL_DEFAULTS: defaults, "tf_serving_version": int(folder.name)}
@@ -141,13 +146,14 @@ def save_model(
     mlflow_model.add_flavor(
         "python_function",
         loader_module="mlflow.tensorflow",
-        python_version=python,
+        python_version=PYTHON_VERSION,
         env={"virtualenv": "python_env.yaml"},
     )
     mlflow_model.save(str(Path(path, "MLmodel")))
 
 
 def log_model(folder: Path, name: str, defaults: dict[str, int], requirements: Sequence[str]) -> Any:
+    """Register one version folder of TF Serving, and tag the registry's version with its number."""
     logged = Model.log(
         **flavor.named("model"),
         flavor=sys.modules[__name__],

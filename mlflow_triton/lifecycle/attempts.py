@@ -56,8 +56,8 @@ def _try(target: Target, record: Record, proposal: Proposal, layout: Layout) -> 
     if proposal.options.dry_run:
         planned = record.model_copy(update={"releases": [release, *record.releases]})
         return Outcome(planned, changed=False, plan=plans.make(target, record.name, proposal.action, release, layout))
-    if proposal.flavor == "onnx" and layout.example is not None:
-        checks.rehearse_onnx(proposal.source, layout.example)
+    if layout.onnx_file and layout.example is not None:
+        checks.rehearse_onnx(proposal.source, layout.onnx_file, layout.example)
     for note in layout.notes:
         log.info("%s: %s", record.name, note)
     return go_live(target, record, release, layout.files, layout)

@@ -89,7 +89,7 @@ def _fails_example(error: Exception) -> LoadFailed:
     )
 
 
-def rehearse_onnx(source: Source, example: Any) -> None:
+def rehearse_onnx(source: Source, file: Path, example: Any) -> None:
     """Try the example here if that is cheap, so that a broken model never gets traffic.
 
     Triton's own model_warmup would be the place, but one that fails crashes Triton 2.51.
@@ -102,8 +102,7 @@ def rehearse_onnx(source: Source, example: Any) -> None:
 
         quiet = onnxruntime.SessionOptions()
         quiet.log_severity_level = 4
-        path = source.files[source.inside(source.flavors["onnx"].get("data", "model.onnx"))]
-        session = onnxruntime.InferenceSession(path, quiet, ["CPUExecutionProvider"])
+        session = onnxruntime.InferenceSession(file, quiet, ["CPUExecutionProvider"])
         specs = {}
         for each in session.get_inputs():
             kind = {"float": "float32", "string": "object"}.get(each.type[7:-1], each.type[7:-1])

@@ -68,7 +68,7 @@ def check_control(target: Target) -> None:
         polling.confirm(target, others[0])
 
 
-def marked(name: str, release: str, text: bytes | None) -> model_config.Config:
+def marked(name: str, release: str, text: bytes | None) -> model_config.ModelConfig:
     """A release's config with a new mark. Triton can miss changed files, but never a changed config."""
     config = model_config.parse(text or b"", CONFIG)
     config.name = name
@@ -77,7 +77,7 @@ def marked(name: str, release: str, text: bytes | None) -> model_config.Config:
     return config
 
 
-def load(target: Target, replica: ControlTransport, config: model_config.Config, timeout_s: float) -> None:
+def load(target: Target, replica: ControlTransport, config: model_config.ModelConfig, timeout_s: float) -> None:
     """Return once the replica serves this very config."""
     with load_progress.reporting(f"Loading {config.name!r} at {replica.address}", target.log_file):
         if takes_loads(replica):
@@ -86,7 +86,9 @@ def load(target: Target, replica: ControlTransport, config: model_config.Config,
             _have_it_polled(target, replica, config, timeout_s)
 
 
-def _have_it_loaded(target: Target, replica: ControlTransport, config: model_config.Config, timeout_s: float) -> None:
+def _have_it_loaded(
+    target: Target, replica: ControlTransport, config: model_config.ModelConfig, timeout_s: float
+) -> None:
     name = config.name
     logged = target.log_file.stat().st_size if target.log_file else 0
     try:
@@ -105,7 +107,11 @@ def _have_it_loaded(target: Target, replica: ControlTransport, config: model_con
 
 
 def _send_load(
-    target: Target, replica: ControlTransport, config: model_config.Config, files: dict[str, bytes], timeout_s: float
+    target: Target,
+    replica: ControlTransport,
+    config: model_config.ModelConfig,
+    files: dict[str, bytes],
+    timeout_s: float,
 ) -> None:
     with channel.for_control(target, replica) as transport:
         target.repository.check_lock(config.name)
@@ -123,7 +129,9 @@ def serves(replica: ControlTransport, name: str) -> str | None:
     return (model_config.parameter(config, model_config.RELEASE) or "") if config else None
 
 
-def _have_it_polled(target: Target, replica: ControlTransport, config: model_config.Config, timeout_s: float) -> None:
+def _have_it_polled(
+    target: Target, replica: ControlTransport, config: model_config.ModelConfig, timeout_s: float
+) -> None:
     name, release = config.name, config.parameters[model_config.RELEASE].string_value
     stored = model_config.new()
     stored.CopyFrom(config)

@@ -28,7 +28,7 @@ def unseen(target: Target, replica: ControlTransport) -> InvalidState:
 
 
 def failure(
-    target: Target, replica: ControlTransport, config: model_config.Config, reason: str, logged: int
+    target: Target, replica: ControlTransport, config: model_config.ModelConfig, reason: str, logged: int
 ) -> TritonError:
     """`logged` is the size of the server's log before the load."""
     state = _STATE.match(reason)

@@ -80,7 +80,7 @@ class Proposal:
 
 
 def _digest(source: Source, chosen: Options) -> str:
-    files = {**sources.logged_beside(source), **source.files} if "onnx" in source.flavors else dict(source.files)
+    files = layouts.files_read(source)
     if chosen.config and Path(chosen.config).is_file():
         files["/config"] = Path(chosen.config)
     return sources.digest(files)

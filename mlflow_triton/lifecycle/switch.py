@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 
 from mlflow.exceptions import MlflowException
 
+from .. import layouts
 from ..errors import NoModelControl, TimedOut, Unavailable
 from ..record import CONFIG, JOURNAL, RECORD, Files, Journal, Record, Release, content, release_of
 from ..repositories.protocol import Busy, LockLost
@@ -160,7 +161,8 @@ def _finish(target: Target, record: Record, journal: Journal) -> None:
 def _copy_for_nvidias_scripts(target: Target, record: Record) -> None:
     """They look for an ONNX model at NAME/1/model.onnx. It is a copy, since they may also write to it."""
     inside = f"1/{record.live.id}/"
-    if target.repository.shares_disk and record.live.flavor == "onnx" and record.live.generated:
+    is_copied = layouts.flavor_named(record.live.flavor).is_copied_to_version_folder
+    if target.repository.shares_disk and is_copied and record.live.generated:
         with target.repository.archived(record.name, record.live.id) as files:
             copies = {f"1/{path[len(inside) :]}": file for path, file in files.items() if path.startswith(inside)}
             target.repository.put(record.name, copies)
