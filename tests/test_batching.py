@@ -13,7 +13,7 @@ from support.models import THIS_PYTHON, X, assert_same, save_onnx, save_pyfunc, 
 from support.values import Ranked, everything_in, holding
 
 from mlflow_triton.errors import LoadFailed, ModelFailed
-from mlflow_triton.runtime.worker.merging import Job, Merger
+from mlflow_triton.runtime.worker.merging import Merger, ModelRequest
 
 DAYS = pd.date_range("2024-01-01", periods=2)
 SLOW = """
@@ -81,11 +81,11 @@ def test_without_an_example_the_first_merges_are_checked():
         sizes.append(len(data))
         return data / data.sum()
 
-    merger = Merger(share, 8, proven=False)
+    merger = Merger(share, 8, rows_independent=False)
     for _ in range(2):
-        jobs = [Job(np.array([1.0])), Job(np.array([3.0]))]
-        merger.run(jobs)
-        assert [job.result.tolist() for job in jobs] == [[1], [1]]
+        requests = [ModelRequest(np.array([1.0])), ModelRequest(np.array([3.0]))]
+        merger.run(requests)
+        assert [request.result.tolist() for request in requests] == [[1], [1]]
     assert sizes == [2, 1, 1, 1, 1]
 
 
@@ -98,9 +98,9 @@ def test_merging_keeps_each_callers_index_and_categories():
         for order in (["a", "b"], ["b", "a"])
         for index in (None, None, ["k"])
     ]
-    jobs = [Job(frame) for frame in frames]
-    Merger(codes, 8, proven=True).run(jobs)
-    assert_same([job.result for job in jobs], [codes(frame, None) for frame in frames])
+    requests = [ModelRequest(frame) for frame in frames]
+    Merger(codes, 8, rows_independent=True).run(requests)
+    assert_same([request.result for request in requests], [codes(frame, None) for frame in frames])
 
 
 def test_the_knobs_reach_an_onnx_config(client, name, tmp_path):
@@ -131,6 +131,8 @@ def test_the_knobs_reach_an_onnx_config(client, name, tmp_path):
     ids=["a mask", "a result's attribute", "attrs", "an index that the model reads", "index names"],
 )
 def test_merging_loses_nothing_that_a_caller_would_have_alone(score, inputs):
-    jobs = [Job(data) for data in inputs]
-    Merger(score, 8, proven=True).run(jobs)
-    assert everything_in([job.result for job in jobs]) == everything_in([score(data, None) for data in inputs])
+    requests = [ModelRequest(data) for data in inputs]
+    Merger(score, 8, rows_independent=True).run(requests)
+    assert everything_in([request.result for request in requests]) == everything_in(
+        [score(data, None) for data in inputs]
+    )

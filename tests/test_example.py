@@ -45,7 +45,7 @@ def checked(folder, body, data, signed):
 @pytest.mark.parametrize("loss", LOSSES)
 def test_an_example_that_was_stored_with_a_loss_gives_a_warning(tmp_path, capsys, loss):
     data, body = LOSSES[loss]
-    assert checked(tmp_path, body, data, signed=data is DATED or data is STORES) == example.Checked()
+    assert checked(tmp_path, body, data, signed=data is DATED or data is STORES) == example.Findings()
     assert "warning: the input example is not checked" in capsys.readouterr().err
 
 
@@ -111,4 +111,4 @@ def test_a_breach_of_the_type_hint_is_the_callers_fault(raising):
 def test_a_manifest_of_a_newer_format_is_refused(tmp_path):
     Path(tmp_path, "manifest.json").write_text(json.dumps({"format": 2}))
     with pytest.raises(supervisor.WorkerFailed, match="has format 2.*up to 1"):
-        supervisor.read_manifest(str(tmp_path))
+        supervisor.read_manifest(tmp_path)

@@ -113,7 +113,7 @@ def failed_load(folder, body):
     release = write_files(folder / "release", {**code, "manifest.json": json.dumps(manifest)})
     shutil.copytree(model, release / "model")
     with pytest.raises(supervisor.WorkerFailed) as caught:
-        supervisor.Worker(sys.executable, str(release), manifest, None)
+        supervisor.Worker(sys.executable, "m", release, manifest, None)
     return str(caught.value)
 
 

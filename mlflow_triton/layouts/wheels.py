@@ -72,8 +72,8 @@ def collect(source: Source, needs: Needs, minor: str, architecture: str) -> dict
         wanted = work / "wanted.txt"
         wanted.write_text("\n".join([*(line for line in pins if parse(line).name not in own), *options]), "utf-8")
         with progress.step(f"Downloading the wheels of the model's requirements for Python {minor} on {architecture}"):
-            interpreters.run([*download, "-d", str(folder), "-r", str(wanted)], "download the wheels")
-            interpreters.run([*download, "-d", str(folder / "installer"), "uv"], "download uv")
+            interpreters.run_pip([*download, "-d", str(folder), "-r", str(wanted)], "download the wheels")
+            interpreters.run_pip([*download, "-d", str(folder / "installer"), "uv"], "download uv")
     except RuntimeError as error:
         raise InvalidInput(f"{error}\nenv=packed needs a wheel for every requirement.") from error
     resolved = {parse(line).name for line in pins}
@@ -85,14 +85,7 @@ def _resolve(needs: Needs, work: Path, target: list[str]) -> list[str]:
     variables = {name: text for name, text in interpreters.installer_environment().items() if _FOR_UV.fullmatch(name)}
     what = "resolve the model's requirements to wheels"
     resolver = Resolver(uv.find_uv_bin(), needs, work, target, what, variables=variables)
-    try:
-        pinned = resolver.pins("--emit-index-url", "--emit-find-links")
-    except RuntimeError as error:
-        message = str(error)
-        for name, text in variables.items():
-            if text and name.endswith(("_PASSWORD", "_TOKEN")):
-                message = message.replace(text, "***")
-        raise RuntimeError(message) from None
+    pinned = resolver.pins("--emit-index-url", "--emit-find-links")
     return pinned.read_text(encoding="utf-8").splitlines()
 
 
@@ -143,7 +136,7 @@ def _fetch(line: str, location: str, own_folder: Path, download: list[str]) -> N
     if not (parse(line).pin and path.endswith(".whl")) or url.scheme not in ("", "file", "http", "https"):
         raise _refusal(line, "is not a wheel, and building it would run its code on this machine")
     if url.scheme in ("http", "https"):
-        interpreters.run([*download, "-d", str(own_folder), location], "download a wheel")
+        interpreters.run_pip([*download, "-d", str(own_folder), location], "download a wheel")
     elif os.path.isfile(path):
         shutil.copyfile(path, own_folder / file_name(location))
     else:

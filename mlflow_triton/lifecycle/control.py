@@ -79,7 +79,7 @@ def marked(name: str, release: str, text: bytes | None) -> model_config.ModelCon
 
 def load(target: Target, replica: ControlTransport, config: model_config.ModelConfig, timeout_s: float) -> None:
     """Return once the replica serves this very config."""
-    with load_progress.reporting(f"Loading {config.name!r} at {replica.address}", target.log_file):
+    with load_progress.reporting(f"Loading {config.name!r} at {replica.address}", target.log_file, config):
         if takes_loads(replica):
             _have_it_loaded(target, replica, config, timeout_s)
         else:

@@ -44,7 +44,7 @@ def to_numbers(array: np.ndarray, dtype: np.dtype, name: Any, type_name: str | N
         refuse(array, np.ones(array.shape, bool), name, wanted)
     with np.errstate(all="ignore"):
         if dtype.kind in "biu":
-            refuse(array, _not_whole(array, dtype), name, wanted)
+            refuse(array, _does_not_fit(array, dtype), name, wanted)
             return array.astype(dtype)
         result = array.astype(dtype)
         if array.dtype.itemsize > dtype.itemsize or array.dtype.kind != "f" or dtype.itemsize == 2:
@@ -54,7 +54,8 @@ def to_numbers(array: np.ndarray, dtype: np.dtype, name: Any, type_name: str | N
         return result
 
 
-def _not_whole(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+def _does_not_fit(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Marks the values that are not whole numbers in the range of `dtype`."""
     low, high = (0, 1) if dtype.kind == "b" else (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
     if array.dtype.kind == "f":
         wide = array.astype(np.float64, copy=False)
@@ -64,8 +65,8 @@ def _not_whole(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
         return np.asarray((array < low) | (array > high), bool)
     if array.dtype.kind == "b":
         return np.zeros(array.shape, bool)
-    own, scalar = np.iinfo(array.dtype), array.dtype.type
-    return (array < scalar(max(low, own.min))) | (array > scalar(min(high, own.max)))
+    own = np.iinfo(array.dtype)
+    return (array < array.dtype.type(max(low, own.min))) | (array > array.dtype.type(min(high, own.max)))
 
 
 def _unbox(array: np.ndarray, dtype: np.dtype, name: Any, wanted: str) -> np.ndarray:

@@ -1,5 +1,14 @@
-"""The error for bad data. MLflow's exceptions do not exist inside Triton, so it is a plain ValueError."""
+"""Errors on the server's side, where MLflow's exceptions do not exist."""
+
+import traceback
+
+MAX_ERROR_CHARS = 8000
 
 
 class DataError(ValueError):
     """A value, a record or a file cannot be read, or does not fit the model. Users get it as InvalidInput."""
+
+
+def with_traceback(error: BaseException) -> str:
+    trace = "".join(traceback.format_exception(type(error), error, error.__traceback__))
+    return f"{type(error).__name__}: {str(error)[:MAX_ERROR_CHARS]}\n\n{trace[-MAX_ERROR_CHARS:]}"

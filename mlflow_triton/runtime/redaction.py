@@ -21,8 +21,9 @@ def redact(text: str) -> str:
 
 
 def _without_login(found: re.Match[str]) -> str:
-    scheme, login = found[1].lower(), found[2]
-    if scheme in _NO_LOGIN or (scheme in _USER_NAME and ":" not in login):
+    scheme = found[1].lower()
+    has_password = ":" in found[2]
+    if scheme in _NO_LOGIN or (scheme in _USER_NAME and not has_password):
         return found[0]
     return f"{found[1]}://{HIDDEN}@"
 

@@ -39,7 +39,7 @@ def structure(value: Any) -> Any:
     if isinstance(value, dict):
         return tuple((type(key), key, structure(item)) for key, item in value.items())
     if isinstance(value, pd.DataFrame):
-        labels = tuple(np.asarray(value.columns).tolist()), value.columns.dtype, value.columns.name
+        labels = (tuple(np.asarray(value.columns).tolist()), value.columns.dtype, value.columns.name)
         return labels, tuple(map(_type_key, column_types(value))), _index_key(value)
     if isinstance(value, pd.Series):
         return value.name, _type_key(value.dtype), _index_key(value)
@@ -58,12 +58,14 @@ def _type_key(dtype: Any) -> Any:
 
 
 def join(values: Sequence[Any], keep_index: bool = False) -> Any:
-    """Raises DataError if the pieces hold more than rows, and differ in that."""
+    """The rows of all the values, in order. Raises DataError if the values differ in more than their rows."""
     first = values[0]
     if any(type(value) is not type(first) for value in values):
         raise _cannot_join("are of different types")
     if isinstance(first, np.ma.MaskedArray):
-        return _masked_like(first, np.ma.concatenate(values))
+        joined = np.ma.concatenate(values)
+        joined._fill_value = first._fill_value  # type: ignore[attr-defined]  # fill_value would set a default
+        return joined.harden_mask() if first.hardmask else joined
     if type(first) not in _CONTAINERS:
         return _join_subclass(values, keep_index)
     if isinstance(first, dict):
@@ -81,11 +83,6 @@ def _cannot_join(reason: str) -> DataError:
     return DataError(f"The rows were sent in pieces, whose results {reason} and cannot be joined. Send fewer rows.")
 
 
-def _masked_like(first: Any, joined: Any) -> Any:
-    joined._fill_value = first._fill_value
-    return joined.harden_mask() if first.hardmask else joined
-
-
 def _join_subclass(values: Sequence[Any], keep_index: bool) -> Any:
     base = subclasses.base_of(values[0])
     if base is None or not issubclass(base, _CONTAINERS):
@@ -93,14 +90,15 @@ def _join_subclass(values: Sequence[Any], keep_index: bool) -> Any:
     plains, states, _ = zip(*(subclasses.split(value, base) for value in values))
     if not all(agree(state, states[0]) for state in states):
         raise _cannot_join("have different attributes")
-    return subclasses.refilled(values[0], join(plains, keep_index))
+    return subclasses.with_content(values[0], join(plains, keep_index))
 
 
 def _join_pandas(values: Sequence[Any], keep_index: bool) -> Any:
     first = values[0]
     if any(value.attrs for value in values) and not all(agree(value.attrs, first.attrs) for value in values):
         raise _cannot_join("have different attrs")
-    if isinstance(first, pd.DataFrame) and all(_is_block_like(value, first) for value in values):
+    is_frame = isinstance(first, pd.DataFrame)
+    if is_frame and all(is_numeric_block(frame) and frame.columns.equals(first.columns) for frame in values):
         index = first.index.append([value.index for value in values[1:]]) if keep_index else None
         joined = pd.DataFrame(np.concatenate([value.to_numpy() for value in values]), index, first.columns)
     else:
@@ -109,14 +107,10 @@ def _join_pandas(values: Sequence[Any], keep_index: bool) -> Any:
     return joined
 
 
-def _is_block_like(frame: pd.DataFrame, first: pd.DataFrame) -> bool:
-    return is_numeric_block(frame) and frame.columns.equals(first.columns)
-
-
 def cut(value: Any, start: int, stop: int, keep_index: bool = False) -> Any:
     if isinstance(value, _CONTAINERS) and type(value) not in _CONTAINERS and not isinstance(value, np.ma.MaskedArray):
         plain = subclasses.split(value, subclasses.base_of(value))[0]
-        return subclasses.refilled(value, cut(plain, start, stop, keep_index))
+        return subclasses.with_content(value, cut(plain, start, stop, keep_index))
     if isinstance(value, dict):
         return {key: cut(item, start, stop, keep_index) for key, item in value.items()}
     if isinstance(value, (pd.DataFrame, pd.Series)):
@@ -161,7 +155,7 @@ def agree(left: Any, right: Any) -> bool:
     if a.shape != b.shape or a.dtype.kind != b.dtype.kind:
         return False
     if a.dtype.kind == "f":
-        slack = {2: 2e-3, 4: 1e-5}.get(a.dtype.itemsize, 1e-11)
+        tolerance = {2: 2e-3, 4: 1e-5}.get(a.dtype.itemsize, 1e-11)
         scale = float(np.abs(a[np.isfinite(a)]).max(initial=0))
-        return bool(np.allclose(a, b, rtol=slack, atol=slack * scale, equal_nan=True))
+        return bool(np.allclose(a, b, rtol=tolerance, atol=tolerance * scale, equal_nan=True))
     return agree(a.tolist(), b.tolist()) if a.ndim else bool(a == b)

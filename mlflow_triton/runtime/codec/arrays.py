@@ -28,50 +28,51 @@ def is_numpy_value(value: Any) -> bool:
     return type(value) in (np.memmap, np.ma.MaskedArray) or value is np.ma.masked
 
 
-def encode_special(value: Any, inner: Encoder) -> dict[str, Any]:
+def encode_special(value: Any, encoder: Encoder) -> dict[str, Any]:
     if isinstance(value, np.generic):
-        return {"$": "scalar", "array": encode(np.asarray(value), inner)}
+        return {"$": "scalar", "array": encode(np.asarray(value), encoder)}
     if isinstance(value, np.memmap):  # only a place to keep the values
-        return encode(np.asarray(value), inner)
+        return encode(np.asarray(value), encoder)
     if value is np.ma.masked:
         return {"$": "masked_array"}
     if type(value.data) not in (np.ndarray, np.memmap):
         raise DataError(f"A masked {type(value.data).__name__} cannot be sent. Mask a plain array.")
-    data = encode(np.asarray(value.data), inner)
-    mask = None if value.mask is np.ma.nomask else encode(np.asarray(value.mask), inner)
-    fill = None if value._fill_value is None else encode(np.asarray(value._fill_value), inner)
+    data = encode(np.asarray(value.data), encoder)
+    mask = None if value.mask is np.ma.nomask else encode(np.asarray(value.mask), encoder)
+    fill = None if value._fill_value is None else encode(np.asarray(value._fill_value), encoder)
     masking = {"mask": mask, "fill": fill, "hard": bool(value.hardmask)}
     # A reader that knows no masks may take the data if nothing is masked, and must refuse it otherwise.
     return {"$": "masked_array", "data": data, **masking} if casts.has_masked(value) else {**data, **masking}
 
 
-def encode(array: np.ndarray, inner: Encoder) -> dict[str, Any]:
-    dtype, kind = array.dtype, array.dtype.kind
+def encode(array: np.ndarray, encoder: Encoder) -> dict[str, Any]:
+    dtype = array.dtype
     if dtype.metadata or hasattr(dtype, "na_object"):
         raise DataError(f"An array of {dtype} with metadata or a missing value of its own cannot be sent.")
     if dtype.names:
-        return _encode_records(array, inner)
+        return _encode_records(array, encoder)
     node = {"$": "ndarray", "dtype": dtype.str, "shape": array.shape}
-    if kind == "T":
+    if dtype.kind == "T":
         node["dtype"] = "T"
-    if kind == "V" and dtype.type is not np.void:
+    if dtype.kind == "V" and dtype.type is not np.void:
         node["dtype"] = dtype.name  # bfloat16 and its kin
-    if kind in "OT" or (not inner.binary and kind in "biufU" and dtype.type is not np.longdouble):
-        return {**node, "values": inner.items(array.ravel().tolist())}
+    if dtype.kind in "OT" or (not encoder.binary and dtype.kind in "biufU" and dtype.type is not np.longdouble):
+        return {**node, "values": encoder.items(array.ravel().tolist())}
     if array.flags.f_contiguous and not array.flags.c_contiguous:
         # Keeping the order saves a transposition, and BLAS rounds differently in each order.
-        node["order"], array = "F", array.T
-    return {**node, **inner.raw(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)}
+        node["order"] = "F"
+        array = array.T
+    return {**node, **encoder.raw(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)}
 
 
-def _encode_records(array: np.ndarray, inner: Encoder) -> dict[str, Any]:
+def _encode_records(array: np.ndarray, encoder: Encoder) -> dict[str, Any]:
     dtype: Any = array.dtype
     if len(dtype.fields) != len(dtype.names):
         raise DataError("A structured array whose fields have titles cannot be sent.")
     has_subarrays = any(dtype[name].shape for name in dtype.names)
     return {
         "$": "structured" if has_subarrays else "records",
-        "fields": inner({name: array[name] for name in dtype.names}),
+        "fields": encoder({name: array[name] for name in dtype.names}),
         "shape": array.shape,
         "offsets": [dtype.fields[name][1] for name in dtype.names],
         "itemsize": dtype.itemsize,
@@ -80,16 +81,15 @@ def _encode_records(array: np.ndarray, inner: Encoder) -> dict[str, Any]:
     }
 
 
-def decode(node: dict[str, Any], inner: Decoder) -> Any:
+def decode(node: dict[str, Any], decoder: Decoder) -> Any:
     tag = node["$"]
     if tag == "scalar":
-        array = node["array"]
-        return inner.expect({"$": "ndarray", **array}, np.ndarray)[()]
+        return decoder.expect({"$": "ndarray", **node["array"]}, np.ndarray)[()]
     if tag == "masked_array":
-        return _masked(inner.expect(node["data"], np.ndarray), node, inner) if "data" in node else np.ma.masked
-    array = _plain(node, inner) if tag == "ndarray" else _records(node, inner)
+        return _masked(decoder.expect(node["data"], np.ndarray), node, decoder) if "data" in node else np.ma.masked
+    array = _plain(node, decoder) if tag == "ndarray" else _records(node, decoder)
     if "mask" in node:
-        return _masked(array, node, inner)
+        return _masked(array, node, decoder)
     if "pandas" in node:
         import pandas as pd
 
@@ -111,34 +111,35 @@ def _shape(node: dict[str, Any]) -> list[int]:
     return shape
 
 
-def _plain(node: dict[str, Any], inner: Decoder) -> np.ndarray:
-    dtype, shape = _dtype(node["dtype"]), _shape(node)
-    if dtype.itemsize > 16:  # NumPy sets one cell aside for a buffer, even if the array has none
-        inner.budget.spend(0 if math.prod(shape) else dtype.itemsize, f"the type {dtype.str}")
+def _plain(node: dict[str, Any], decoder: Decoder) -> np.ndarray:
+    dtype = _dtype(node["dtype"])
+    shape = _shape(node)
     if 0 in shape:
-        inner.budget.spend_on_empty(shape)
+        if dtype.itemsize > 16:  # NumPy sets one cell aside for a buffer, even if the array has none
+            decoder.budget.spend(dtype.itemsize, f"the type {dtype.str}")
+        decoder.budget.spend_on_empty(shape)
     if "values" in node:
-        return _from_values(inner.expect(node["values"], list), dtype, inner).reshape(shape)
+        return _from_values(decoder.expect(node["values"], list), dtype, decoder).reshape(shape)
     if 0 in shape:
         return np.empty(shape, dtype)
-    array = np.frombuffer(inner.raw(node), dtype)
+    array = np.frombuffer(decoder.raw(node), dtype)
     if not (array.flags.writeable and array.flags.aligned):
         array = array.copy()
     return array.reshape(shape, order=node.get("order", "C"))
 
 
-def _from_values(values: list[Any], dtype: np.dtype, inner: Decoder) -> np.ndarray:
+def _from_values(values: list[Any], dtype: np.dtype, decoder: Decoder) -> np.ndarray:
     if dtype.kind == "O":
         return np.fromiter(values, object, len(values))
     if dtype.kind in "SU" or dtype.type is np.void:
-        return limits.text_array(values, dtype, inner.budget)
+        return limits.text_array(values, dtype, decoder.budget)
     if dtype.kind in "biu":  # np.array would cut 1.5 to 1
         return casts.to_numbers(casts.from_python(values, "values"), dtype, "values")
     return np.array(values, dtype)
 
 
-def _records(node: dict[str, Any], inner: Decoder) -> np.ndarray:
-    fields = inner.expect(node["fields"], dict)
+def _records(node: dict[str, Any], decoder: Decoder) -> np.ndarray:
+    fields = decoder.expect(node["fields"], dict)
     shape = tuple(_shape(node)) if "shape" in node else next(iter(fields.values())).shape
     if any(type(field) is not np.ndarray or field.shape[: len(shape)] != shape for field in fields.values()):
         raise DataError("The fields of a structured array are not arrays of its shape.")
@@ -146,18 +147,18 @@ def _records(node: dict[str, Any], inner: Decoder) -> np.ndarray:
     layout = {key: node[key] for key in ("offsets", "itemsize", "aligned") if key in node}
     description: Any = {"names": list(fields), "formats": formats, **layout}
     dtype = np.dtype((np.record, description) if node.get("record") else description)
-    inner.budget.spend(max(math.prod(shape), 1) * dtype.itemsize, "its structured array")
+    decoder.budget.spend(max(math.prod(shape), 1) * dtype.itemsize, "its structured array")
     array = np.zeros(shape, dtype)
     for name, field in fields.items():
         array[name] = field
     return array
 
 
-def _masked(data: np.ndarray, node: dict[str, Any], inner: Decoder) -> Any:
-    mask = np.ma.nomask if node["mask"] is None else inner.expect(node["mask"], np.ndarray)
+def _masked(data: np.ndarray, node: dict[str, Any], decoder: Decoder) -> Any:
+    mask = np.ma.nomask if node["mask"] is None else decoder.expect(node["mask"], np.ndarray)
     if mask is not np.ma.nomask and mask.shape != data.shape:
         raise DataError("A mask has another shape than its array.")
-    fill = None if node["fill"] is None else inner.expect(node["fill"], np.ndarray)
+    fill = None if node["fill"] is None else decoder.expect(node["fill"], np.ndarray)
     array: Any = np.ma.MaskedArray(data, mask, hard_mask=bool(node["hard"]), shrink=False)
     if fill is not None and fill.ndim:
         raise DataError("The fill value of a masked array is not a scalar.")

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from .. import DataError
 from . import zones
-from .limits import POINTER, Budget
+from .limits import POINTER_BYTES, Budget
 
 # Fields of the tables in Arrow's Message.fbs.
 _MESSAGE_HEADER = 2
@@ -21,7 +21,8 @@ _REPEATING = ("run_end_encoded", "list_view", "large_list_view", "dense_union", 
 
 
 def dumps(array: Any) -> str:
-    table, sink = pa.table({"": pa.array(array)}), pa.BufferOutputStream()
+    table = pa.table({"": pa.array(array)})
+    sink = pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, table.schema) as writer:
         writer.write_table(table)
     return base64.b64encode(sink.getvalue()).decode()
@@ -71,8 +72,8 @@ def _field(flatbuffer: bytes, table: int, number: int) -> int:
 
 
 def _check_type(kind: Any) -> None:
-    if isinstance(kind, pa.BaseExtensionType):
-        return _check_type(kind.storage_type)
+    while isinstance(kind, pa.BaseExtensionType):
+        kind = kind.storage_type
     is_dictionary = pa.types.is_dictionary(kind)
     if str(kind).startswith(_REPEATING) or (is_dictionary and kind.value_type.num_fields):
         raise DataError(f"An Arrow column of the type {str(kind)[:80]} cannot be sent. Cast it to a plain type.")
@@ -80,15 +81,14 @@ def _check_type(kind: Any) -> None:
         zones.checked(kind.tz)
     for child in [kind.value_type] if is_dictionary else [kind.field(n).type for n in range(kind.num_fields)]:
         _check_type(child)
-    return None
 
 
 def _spend(array: Any, budget: Budget) -> None:
     """Nulls take no room in a stream, and its arrays and string views can all point at the same bytes."""
+    while isinstance(array.type, pa.BaseExtensionType):
+        array = array.storage
     kind = array.type
-    if isinstance(kind, pa.BaseExtensionType):
-        return _spend(array.storage, budget)
-    size = len(array) * (1 if pa.types.is_boolean(kind) else POINTER)
+    size = len(array) * (1 if pa.types.is_boolean(kind) else POINTER_BYTES)
     children = []
     if pa.types.is_struct(kind):
         children = [array.field(n) for n in range(kind.num_fields)]
@@ -104,4 +104,3 @@ def _spend(array: Any, budget: Budget) -> None:
     budget.spend(size, "its Arrow column")
     for child in children:
         _spend(child, budget)
-    return None

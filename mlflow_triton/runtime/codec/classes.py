@@ -40,7 +40,7 @@ def imported(node: dict[str, Any]) -> Any:
     return found if issubclass(type(found), type) else None
 
 
-class Finder:
+class ClassFinder:
     """The classes of one message.
 
     Python and pandas call an object's special methods and overrides unasked, and MLflow calls its serializers.
@@ -48,7 +48,8 @@ class Finder:
     """
 
     def __init__(self, budget: Budget, hinted: Container[type] | None) -> None:
-        self._budget, self._hinted = budget, hinted
+        self._budget = budget
+        self._hinted = hinted
         self._stand_ins: dict[Any, Any] = {}
 
     def allows(self, kind: type) -> bool:
@@ -60,6 +61,7 @@ class Finder:
         return kind if kind is not None and base in kind.__mro__ and self.allows(kind) else None
 
     def stand_in(self, make: Callable[..., Any], name: str, *details: Any) -> Any:
+        """A class with no code of its own, in place of one that is missing or not allowed. `make` creates it."""
         key = (make, name, *details)
         if key not in self._stand_ins:
             if len(repr(key)) > 100_000:

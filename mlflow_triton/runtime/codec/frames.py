@@ -26,32 +26,32 @@ _PERIOD_TYPE = re.compile(r"period\[[\w-]{1,30}\]", re.ASCII)
 _FREQUENCY = re.compile(r"[\w-]{1,30}", re.ASCII)
 
 
-def encode(value: Any, inner: Encoder) -> Any:
+def encode(value: Any, encoder: Encoder) -> Any:
     if isinstance(value, pd.DataFrame):
-        node = {"$": "frame", "columns": _labels(value.columns, inner), "index": _index(value.index, inner)}
-        node.update(_extras(value, inner))
+        node = {"$": "frame", "columns": _labels(value.columns, encoder), "index": _index(value.index, encoder)}
+        node.update(_extras(value, encoder))
         if is_numeric_block(value):
-            return {**node, "block": inner(value.to_numpy())}
-        return {**node, "arrays": [_array(column, inner) for _, column in value.items()]}
+            return {**node, "block": encoder(value.to_numpy())}
+        return {**node, "arrays": [_array(column, encoder) for _, column in value.items()]}
     if isinstance(value, pd.Series):
-        node = {"$": "series", "array": _array(value, inner), "index": _index(value.index, inner)}
-        return {**node, "name": inner(value.name), **_extras(value, inner)}
+        node = {"$": "series", "array": _array(value, encoder), "index": _index(value.index, encoder)}
+        return {**node, "name": encoder(value.name), **_extras(value, encoder)}
     if isinstance(value, pd.Index):
-        return _index(value, inner)
+        return _index(value, encoder)
     if isinstance(value, pd.api.extensions.ExtensionArray):
-        node = _array(pd.Series(value, dtype=value.dtype), inner)
+        node = _array(pd.Series(value, dtype=value.dtype), encoder)
         return {**node, "pandas": True} if node["$"] == "ndarray" else node
     if value is pd.NA or value is pd.NaT:
         return {"$": "NA" if value is pd.NA else "NaT"}
     if isinstance(value, (pd.Timestamp, pd.Timedelta, pd.Period, pd.Interval)):
-        return {"$": "item", "array": _array(pd.Series([value]), inner)}
+        return {"$": "item", "array": _array(pd.Series([value]), encoder)}
     raise DataError(f"A {type(value).__name__} cannot be sent.")
 
 
-def _extras(value: Any, inner: Encoder) -> dict[str, Any]:
+def _extras(value: Any, encoder: Encoder) -> dict[str, Any]:
     extras = {} if value.flags.allows_duplicate_labels else {"unique_labels": True}
     try:
-        return {**extras, "attrs": inner(value.attrs)} if value.attrs else extras
+        return {**extras, "attrs": encoder(value.attrs)} if value.attrs else extras
     except DataError as error:
         raise DataError(f"The attrs of a {type(value).__name__} cannot be sent. {error}") from error
 
@@ -69,25 +69,23 @@ def column_types(frame: pd.DataFrame) -> list[Any]:
         return frame.dtypes.tolist()
 
 
-def _labels(columns: pd.Index, inner: Encoder) -> Any:
+def _labels(columns: pd.Index, encoder: Encoder) -> Any:
     if columns.dtype == _TEXT and columns.name is None:
         labels = np.asarray(columns).tolist()
         if set(map(type, labels)) == {str}:
             return labels
-    return _index(columns, inner)
+    return _index(columns, encoder)
 
 
-def _index(index: pd.Index, inner: Encoder) -> dict[str, Any]:
+def _index(index: pd.Index, encoder: Encoder) -> dict[str, Any]:
     if type(index).__module__.partition(".")[0] != "pandas":
         raise DataError(f"An index of the class {type(index).__name__} cannot be sent. Use one of pandas' own.")
     if isinstance(index, pd.RangeIndex):
-        return {"$": "range", "range": [index.start, index.stop, index.step], "name": inner(index.name)}
+        return {"$": "range", "range": [index.start, index.stop, index.step], "name": encoder(index.name)}
     if isinstance(index, pd.MultiIndex):
-        return {
-            "$": "multi",
-            "levels": [_index(index.get_level_values(n), inner) for n in range(index.nlevels)],
-        }
-    return {"$": "index", "array": _array(index, inner), "name": inner(index.name), "freq": _frequency(index)}
+        levels = [_index(index.get_level_values(n), encoder) for n in range(index.nlevels)]
+        return {"$": "multi", "levels": levels}
+    return {"$": "index", "array": _array(index, encoder), "name": encoder(index.name), "freq": _frequency(index)}
 
 
 def _frequency(index: Any) -> str | None:
@@ -98,40 +96,36 @@ def _frequency(index: Any) -> str | None:
     return index.freqstr
 
 
-def _array(column: Any, inner: Encoder) -> Any:
+def _array(column: Any, encoder: Encoder) -> Any:
     """Encode the values of a Series or an Index."""
-    dtype, array = column.dtype, column.array
+    dtype = column.dtype
     if isinstance(dtype, np.dtype):
-        return inner(column.to_numpy())
+        return encoder(column.to_numpy())
+    array = column.array
     if isinstance(dtype, pd.StringDtype):
         node = {"$": "strings", "dtype": f"string[{dtype.storage}]" if dtype.na_value is pd.NA else "str"}
-        if dtype.storage == "pyarrow" and len(array) >= _BUFFERS_FROM and inner.binary:
-            return {**node, **{key: inner(part) for key, part in _string_buffers(array).items()}}
+        if dtype.storage == "pyarrow" and len(array) >= _BUFFERS_FROM and encoder.binary:
+            return {**node, **{key: encoder(part) for key, part in _string_buffers(array).items()}}
         return {**node, "values": array.to_numpy(object, na_value=None).tolist()}
     if isinstance(dtype, pd.CategoricalDtype):
-        categories = _index(dtype.categories, inner)
-        return {
-            "$": "category",
-            "codes": inner(array.codes),
-            "categories": categories,
-            "ordered": dtype.ordered,
-        }
+        categories = _index(dtype.categories, encoder)
+        return {"$": "category", "codes": encoder(array.codes), "categories": categories, "ordered": dtype.ordered}
     if isinstance(dtype, pd.DatetimeTZDtype):
-        return {"$": "zoned", "utc": inner(array.tz_convert(None).to_numpy()), "zone": zones.encode(dtype.tz)}
+        return {"$": "zoned", "utc": encoder(array.tz_convert(None).to_numpy()), "zone": zones.encode(dtype.tz)}
     if isinstance(dtype, pd.ArrowDtype):
         from . import arrow
 
         return {"$": "arrow", "ipc": arrow.dumps(array)}
     if isinstance(dtype, pd.PeriodDtype):
-        return {"$": "period", "dtype": str(dtype), "ordinals": inner(array.asi8)}
+        return {"$": "period", "dtype": str(dtype), "ordinals": encoder(array.asi8)}
     if isinstance(dtype, pd.IntervalDtype):
-        sides = [_index(array.left, inner), _index(array.right, inner)]
+        sides = [_index(array.left, encoder), _index(array.right, encoder)]
         return {"$": "interval", "sides": sides, "closed": array.closed}
     if isinstance(dtype, pd.SparseDtype):
-        return {"$": "thin", "array": inner(array.to_dense()), "fill": inner(dtype.fill_value)}
+        return {"$": "thin", "array": encoder(array.to_dense()), "fill": encoder(dtype.fill_value)}
     if type(array) in _NULLABLE:
         values = array.to_numpy(dtype.numpy_dtype, na_value=dtype.numpy_dtype.type(0))
-        return {"$": "masked", "array": inner(values), "missing": inner(array.isna())}
+        return {"$": "masked", "array": encoder(values), "missing": encoder(array.isna())}
     raise DataError(f"A column of type {dtype} cannot be sent.")
 
 
@@ -144,35 +138,35 @@ def _string_buffers(array: Any) -> dict[str, np.ndarray]:
     return {"utf8": utf8, "offsets": offsets - offsets[0], "missing": np.asarray(array.isna())}
 
 
-def decode(node: dict[str, Any], inner: Decoder) -> Any:
+def decode(node: dict[str, Any], decoder: Decoder) -> Any:
     tag = node["$"]
     if tag == "frame":
-        return _with_extras(_frame(node, inner), node, inner)
+        return _with_extras(_frame(node, decoder), node, decoder)
     if tag == "series":
-        labels = {"index": _optional_index(node.get("index"), inner), "name": inner(node.get("name"))}
-        return _with_extras(_series(_column(node["array"], inner), **labels), node, inner)
+        labels = {"index": _optional_index(node.get("index"), decoder), "name": decoder(node.get("name"))}
+        return _with_extras(_series(_column(node["array"], decoder), **labels), node, decoder)
     if tag == "range":
-        index = pd.RangeIndex(*node["range"], name=inner(node["name"]))
-        inner.budget.spend(limits.POINTER * len(index), f"a range of {len(index):,} labels")
+        index = pd.RangeIndex(*node["range"], name=decoder(node["name"]))
+        decoder.budget.spend(limits.POINTER_BYTES * len(index), f"a range of {len(index):,} labels")
         return index
     if tag == "multi":
-        return pd.MultiIndex.from_arrays([_keys(level, inner) for level in node["levels"]])
+        return pd.MultiIndex.from_arrays([_keys(level, decoder) for level in node["levels"]])
     if tag == "index":
-        array = _column(node["array"], inner)
-        index = pd.Index(array, dtype=array.dtype, name=inner(node["name"]), tupleize_cols=False)
+        array = _column(node["array"], decoder)
+        index = pd.Index(array, dtype=array.dtype, name=decoder(node["name"]), tupleize_cols=False)
         if index.dtype == object:
             limits.check_keys(index.to_numpy())
         return type(index)(index, freq=_matching(_FREQUENCY, node["freq"], "frequency")) if node["freq"] else index
     if tag == "item":
-        return _series(_column(node["array"], inner)).iloc[0]
+        return _series(_column(node["array"], decoder)).iloc[0]
     if tag in _MISSING:
         return _MISSING[tag]
-    return _extension_array(node, inner)
+    return _extension_array(node, decoder)
 
 
-def _with_extras(value: Any, node: dict[str, Any], inner: Decoder) -> Any:
+def _with_extras(value: Any, node: dict[str, Any], decoder: Decoder) -> Any:
     if "attrs" in node:
-        value.attrs = inner.expect(node["attrs"], dict)
+        value.attrs = decoder.expect(node["attrs"], dict)
     if node.get("unique_labels"):
         value.flags.allows_duplicate_labels = False
     return value
@@ -184,52 +178,52 @@ def _matching(pattern: re.Pattern[str], text: str, what: str) -> str:
     return text
 
 
-def _column(node: Any, inner: Decoder) -> Any:
+def _column(node: Any, decoder: Decoder) -> Any:
     """One value for each row. pandas would repeat a scalar, and align a Series or a dict."""
-    values = inner(node)
+    values = decoder(node)
     is_array = type(values) is np.ndarray or isinstance(values, (pd.Index, pd.api.extensions.ExtensionArray))
-    if not (values.ndim == 1 if is_array else type(values) is list):
+    if not (is_array and values.ndim == 1) and type(values) is not list:
         raise DataError("A column or an index is not a list or an array of one dimension.")
     return values
 
 
-def _keys(node: Any, inner: Decoder) -> Any:
+def _keys(node: Any, decoder: Decoder) -> Any:
     """A column that pandas will put in a hash table."""
-    values = _column(node, inner)
+    values = _column(node, decoder)
     if type(values) is list or (type(values) is np.ndarray and values.dtype == object):  # an index has been checked
         limits.check_keys(values)
     return values
 
 
-def _optional_index(node: Any, inner: Decoder) -> Any:
-    return None if node is None else _keys(node, inner)
+def _optional_index(node: Any, decoder: Decoder) -> Any:
+    return None if node is None else _keys(node, decoder)
 
 
-def _extension_array(node: dict[str, Any], inner: Decoder) -> Any:
+def _extension_array(node: dict[str, Any], decoder: Decoder) -> Any:
     tag = node["$"]
     if tag == "strings":
-        return _strings(node, inner)
+        return _strings(node, decoder)
     if tag == "category":
-        codes, categories = _column(node["codes"], inner), _keys(node["categories"], inner)
-        return pd.Categorical.from_codes(codes, categories, node["ordered"])
+        codes = _column(node["codes"], decoder)
+        return pd.Categorical.from_codes(codes, _keys(node["categories"], decoder), node["ordered"])
     if tag == "zoned":
-        return _zoned(inner.expect(node["utc"], np.ndarray), node["zone"])
+        return _zoned(decoder.expect(node["utc"], np.ndarray), node["zone"])
     if tag == "arrow":
         from . import arrow
 
-        return pd.arrays.ArrowExtensionArray(arrow.loads(node["ipc"], inner.budget))
+        return pd.arrays.ArrowExtensionArray(arrow.loads(node["ipc"], decoder.budget))
     if tag == "period":
         dtype = pd.api.types.pandas_dtype(_matching(_PERIOD_TYPE, node["dtype"], "type"))
-        return pd.arrays.PeriodArray(_column(node["ordinals"], inner), dtype=dtype)
+        return pd.arrays.PeriodArray(_column(node["ordinals"], decoder), dtype=dtype)
     if tag == "interval":
-        left, right = (_column(side, inner) for side in node["sides"])
+        left, right = (_column(side, decoder) for side in node["sides"])
         return pd.arrays.IntervalArray.from_arrays(left, right, closed=node["closed"])
     if tag == "thin":
-        return pd.arrays.SparseArray(inner.expect(node["array"], np.ndarray), fill_value=inner(node["fill"]))
+        return pd.arrays.SparseArray(decoder.expect(node["array"], np.ndarray), fill_value=decoder(node["fill"]))
     if tag == "masked":
-        values = inner.expect(node["array"], np.ndarray)
+        values = decoder.expect(node["array"], np.ndarray)
         kinds = {"b": pd.arrays.BooleanArray, "f": pd.arrays.FloatingArray}
-        return kinds.get(values.dtype.kind, pd.arrays.IntegerArray)(values, inner.expect(node["missing"], np.ndarray))
+        return kinds.get(values.dtype.kind, pd.arrays.IntegerArray)(values, decoder.expect(node["missing"], np.ndarray))
     raise DataError(f"The tag {str(tag)[:50]!r} is not a type of the encoding.")
 
 
@@ -241,12 +235,12 @@ def _zoned(utc: np.ndarray, zone: Any) -> Any:
     return moments
 
 
-def _strings(node: dict[str, Any], inner: Decoder) -> Any:
+def _strings(node: dict[str, Any], decoder: Decoder) -> Any:
     dtype = _matching(_STRING_TYPE, node["dtype"], "type")
     as_objects = dtype == "str" and not isinstance(_TEXT, pd.StringDtype)
     values = node.get("values")
     if values is None:
-        utf8, offsets, missing = _checked_string_buffers(node, inner)
+        utf8, offsets, missing = _checked_string_buffers(node, decoder)
         if not as_objects and pd.api.types.pandas_dtype(dtype).storage == "pyarrow":
             import pyarrow as pa
 
@@ -255,16 +249,18 @@ def _strings(node: dict[str, Any], inner: Decoder) -> Any:
             texts.validate(full=True)
             empty: Any = pd.array([], dtype)  # before pandas 2.2, its Arrow type has offsets of 32 bits
             return empty.dtype.__from_arrow__(pa.chunked_array([texts.cast(empty.__arrow_array__().type)]))
-        data, edges = utf8.tobytes(), offsets.tolist()
+        data = utf8.tobytes()
+        edges = offsets.tolist()
         values = [None if gap else data[start:stop].decode() for start, stop, gap in zip(edges, edges[1:], missing)]
     values = np.fromiter(values, object, len(values))
-    if as_objects:
-        values[pd.isna(values)] = np.nan
-    return values if as_objects else pd.array(values, dtype=dtype)
+    if not as_objects:
+        return pd.array(values, dtype=dtype)
+    values[pd.isna(values)] = np.nan
+    return values
 
 
-def _checked_string_buffers(node: dict[str, Any], inner: Decoder) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    utf8, offsets, missing = (inner.expect(node[key], np.ndarray) for key in ("utf8", "offsets", "missing"))
+def _checked_string_buffers(node: dict[str, Any], decoder: Decoder) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    utf8, offsets, missing = (decoder.expect(node[key], np.ndarray) for key in ("utf8", "offsets", "missing"))
     if (
         (utf8.dtype, offsets.dtype, missing.dtype) != (np.uint8, np.int64, np.bool_)
         or (utf8.ndim, missing.ndim, offsets.shape) != (1, 1, (missing.size + 1,))
@@ -285,15 +281,15 @@ def _column_index(labels: tuple[str, ...]) -> pd.Index:
     return pd.Index(labels)
 
 
-def _column_labels(node: Any, inner: Decoder) -> Any:
+def _column_labels(node: Any, decoder: Decoder) -> Any:
     # Only text is cached, since 1, 1.0 and True are one key, and only so much that the cache stays small.
     if type(node) is list and set(map(type, node)) == {str} and len(node) + sum(map(len, node)) < 100_000:
         return _column_index(tuple(node)).view()
-    return _keys(node, inner)
+    return _keys(node, decoder)
 
 
-def _block(node: Any, inner: Decoder) -> Any:
-    block = inner(node)
+def _block(node: Any, decoder: Decoder) -> Any:
+    block = decoder(node)
     if type(block) is list:
         limits.check_table(block)
     elif type(block) is not np.ndarray:
@@ -301,19 +297,19 @@ def _block(node: Any, inner: Decoder) -> Any:
     return block
 
 
-def _frame(node: dict[str, Any], inner: Decoder) -> pd.DataFrame:
-    columns, index = _column_labels(node["columns"], inner), _optional_index(node.get("index"), inner)
+def _frame(node: dict[str, Any], decoder: Decoder) -> pd.DataFrame:
+    columns = _column_labels(node["columns"], decoder)
+    index = _optional_index(node.get("index"), decoder)
     if "block" in node:
-        block = _block(node["block"], inner)
+        block = _block(node["block"], decoder)
         if index is not None and len(index) != len(block):  # pandas would repeat a single row, or fill in none
             raise DataError(f"A frame has {len(block)} rows and {len(index)} labels for them.")
         return pd.DataFrame(block, index=index, columns=columns, copy=False)
-    arrays = [_column(array, inner) for array in node["arrays"]]
+    arrays = [_column(array, decoder) for array in node["arrays"]]
     if len(set(map(len, arrays))) > 1:
         raise DataError("The columns of a frame have different lengths.")
-    frame = pd.DataFrame(
-        {n: _series(a) if getattr(a, "dtype", None) == np.object_ else a for n, a in enumerate(arrays)}
-    )
+    arrays = [_series(array) if getattr(array, "dtype", None) == np.object_ else array for array in arrays]
+    frame = pd.DataFrame(dict(enumerate(arrays)))
     frame.columns = columns
     if index is not None:
         frame.index = index

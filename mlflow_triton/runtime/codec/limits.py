@@ -14,7 +14,7 @@ from .. import DataError
 FREE_BYTES = 64 << 20
 EXPANSION = 32
 MAX_EQUAL_HASHES = 64
-POINTER = 8
+POINTER_BYTES = 8
 
 
 class Budget:
@@ -34,12 +34,13 @@ class Budget:
     def spend_on_empty(self, shape: Sequence[int]) -> None:
         """An empty array has no bytes, but a loop over its rows or its columns is as long as they are."""
         leading = math.prod(itertools.takewhile(bool, shape))
-        self.spend(POINTER * max([leading, *shape]), f"an empty array of shape {tuple(shape)}")
+        self.spend(POINTER_BYTES * max([leading, *shape]), f"an empty array of shape {tuple(shape)}")
 
 
 def text_array(values: Any, dtype: Any, budget: Budget | None = None) -> np.ndarray:
     """An array of fixed-width text, in which each cell takes as much room as the widest."""
-    dtype, cells = np.dtype(dtype), np.array(values, object)
+    dtype = np.dtype(dtype)
+    cells = np.array(values, object)
     lengths = [len(cell if isinstance(cell, (str, bytes)) else str(cell)) for cell in cells.flat]
     character = 4 if dtype.kind == "U" else 1
     widest = character * max(lengths, default=0)
@@ -56,12 +57,11 @@ def check_table(data: Any) -> None:
         return
     parts = list(data.values()) if isinstance(data, dict) else data
     sizes = [_length(part) for part in parts]
-    width = max(sizes, default=0)
     labels = list(itertools.chain.from_iterable(part.keys() for part in parts if hasattr(part, "keys")))
     check_keys(labels)
-    width = max(width, len(set(labels)))
+    width = max([len(set(labels)), *sizes])
     table = f"a table of {len(parts):,} by {width:,} cells"
-    Budget(POINTER * sum(sizes)).spend(POINTER * len(parts) * width, table)
+    Budget(POINTER_BYTES * sum(sizes)).spend(POINTER_BYTES * len(parts) * width, table)
 
 
 def _length(value: Any) -> int:
@@ -75,9 +75,8 @@ def check_keys(keys: Collection[Any]) -> None:
     """Numbers can be chosen to have one hash, and a table of such keys takes the square of their count to fill."""
     if len(keys) <= MAX_EQUAL_HASHES or set(map(type, keys)) == {str}:
         return
-    # Equal keys do no harm, so they count once.
     if _most_equal_hashes(keys) > MAX_EQUAL_HASHES:
-        distinct = {repr(key): key for key in keys}.values()
+        distinct = {repr(key): key for key in keys}.values()  # equal keys do no harm, so they count once
         if _most_equal_hashes(distinct) > MAX_EQUAL_HASHES:
             raise DataError(f"More than {MAX_EQUAL_HASHES} keys of the message have the same hash.")
 

@@ -27,9 +27,11 @@ class Encoder:
     """
 
     def __init__(self, binary: bool, result: bool = False, for_json: bool = False) -> None:
-        self.binary, self.result, self.for_json = binary, result, for_json
+        self.binary = binary
+        self.result = result
+        self.for_json = for_json
         self.buffers: list[Any] = []
-        self.unnamed = 0  # objects so far that must not be rebuilt as their own class
+        self.classless = 0  # objects so far that must not be rebuilt as their own class
         self._size = 0
         self._depth = 0
 
@@ -71,7 +73,8 @@ class Encoder:
     def raw(self, buffer: Any) -> dict[str, Any]:
         if not self.binary:
             return {"base64": base64.b64encode(buffer).decode()}
-        start, padding = self._size, -len(buffer) % ALIGNMENT
+        start = self._size
+        padding = -len(buffer) % ALIGNMENT
         self.buffers += [buffer, bytes(padding)]
         self._size += len(buffer) + padding
         return {"at": [start, len(buffer)]}
@@ -82,7 +85,7 @@ class Decoder:
 
     def __init__(self, tail: memoryview, budget: limits.Budget, hinted: Container[type] | None) -> None:
         self.budget = budget
-        self.classes = classes.Finder(budget, hinted)
+        self.classes = classes.ClassFinder(budget, hinted)
         self._tail = tail
         self._unread = len(tail)
         self._depth = 0
@@ -125,7 +128,8 @@ class Decoder:
         return frames.decode(node, self)
 
     def _dict(self, node: dict[str, Any]) -> dict[Any, Any]:
-        keys, values = self.expect(node["keys"], list), self.expect(node["values"], list)
+        keys = self.expect(node["keys"], list)
+        values = self.expect(node["values"], list)
         if len(keys) != len(values):
             raise DataError(f"A dict has {len(keys)} keys and {len(values)} values.")
         limits.check_keys(keys)
@@ -163,7 +167,7 @@ def is_binary(message: Any) -> bool:
 def loads(message: Any, *, hinted: Container[type] | None = None, budget: limits.Budget | None = None) -> Any:
     """Decode a message. Arrays share its memory if it is writable.
 
-    For a request, `hinted` holds the classes that the model's type hints ask for; see `classes.Finder`.
+    For a request, `hinted` holds the classes that the model's type hints ask for; see `classes.ClassFinder`.
     Messages that arrive together share one `budget`.
     """
     view = memoryview(message)

@@ -48,7 +48,7 @@ def split(value: Any, base: Any) -> tuple[Any, dict[str, Any], list[str]]:
 def _plain(value: Any, base: Any) -> Any:
     """By the base's own methods, since a subclass may override `__str__` or `__iter__`."""
     if base in _MAPPINGS:
-        return dict((collections.OrderedDict if base is collections.OrderedDict else dict).items(value))
+        return dict(base.items(value))
     if base in (list, tuple, set, frozenset):
         return base(base.__iter__(value))
     if base in (str, bytes, int, float):
@@ -71,15 +71,17 @@ def build(kind: Any, base: Any, plain: Any, state: dict[str, Any], mirrored: lis
                 base.__setitem__(instance, key, item)
         elif base is collections.defaultdict:
             base.__init__(instance, factory, plain)
+        elif base is collections.Counter:  # its own constructor would call the subclass's `update`
+            dict.__init__(instance, plain)
         else:
-            (dict if base in _MAPPINGS else base).__init__(instance, plain)
+            base.__init__(instance, plain)
         if base not in _BUILT_IN:
             base.__finalize__(instance, plain)
     classes.set_attributes(instance, {**{name: plain[name] for name in mirrored}, **state})
     return instance
 
 
-def refilled(value: Any, plain: Any) -> Any:
+def with_content(value: Any, plain: Any) -> Any:
     """Another object of `value`'s class and with its attributes, which holds `plain`."""
     base = base_of(value)
     if isinstance(value, np.memmap):  # its attributes describe a file, which the new rows are not in
@@ -102,37 +104,40 @@ def _field_names(value: Any) -> list[str]:
     return list(getattr(kind, "_fields", ()))
 
 
-def encode(value: Any, base: Any, inner: Encoder) -> Any:
-    kind, fields, factory = type(value), _field_names(value), _factory(value)
+def encode(value: Any, base: Any, encoder: Encoder) -> Any:
+    kind = type(value)
+    fields = _field_names(value)
+    factory = _factory(value)
     plain, state, mirrored = split(value, base)
-    if inner.for_json and base is not np.ndarray and not fields and all(item is None for item in state.values()):
-        return inner(plain)
+    if encoder.for_json and base is not np.ndarray and not fields and all(item is None for item in state.values()):
+        return encoder(plain)
     if fields and len(fields) != len(plain):
         raise DataError(f"A {kind.__qualname__} cannot be sent: it has fields that are not among its items.")
     if factory is not None and factory not in _FACTORIES.values():
         raise DataError("A defaultdict cannot be sent unless its factory is a built-in type. Use dict(value).")
-    node = {"$": "enum", **classes.name_of(kind), "base": base.__name__, "value": inner(plain)}
+    node = {"$": "enum", **classes.name_of(kind), "base": base.__name__, "value": encoder(plain)}
     try:
-        extras = {"state": inner(state), "mirrored": mirrored, "fields": fields}
+        extras = {"state": encoder(state), "mirrored": mirrored, "fields": fields}
     except DataError as error:
         raise DataError(f"A {kind.__qualname__} cannot be sent with its attributes {list(state)}. {error}") from error
     extras["factory"] = factory and factory.__name__
     return {**node, **{key: extra for key, extra in extras.items() if extra}}
 
 
-def decode(node: dict[str, Any], inner: Decoder) -> Any:
-    plain = inner(node["value"])
+def decode(node: dict[str, Any], decoder: Decoder) -> Any:
+    plain = decoder(node["value"])
     base = {base.__name__: base for base in _bases()}[node["base"]]
     if type(plain) is not (dict if base in _MAPPINGS else base):
         raise DataError(f"A subclass of {base.__name__} holds a {type(plain).__name__}.")
-    fields, state = tuple(node.get("fields", ())), inner.expect(node.get("state", {}), dict)
+    fields = tuple(node.get("fields", ()))
+    state = decoder.expect(node.get("state", {}), dict)
     if fields and (base is not tuple or len(fields) != len(plain)):
         raise DataError("A namedtuple does not have one item for each field.")
-    parts = base, plain, state, node.get("mirrored", []), _FACTORIES[node["factory"]] if "factory" in node else None
-    kind = inner.classes.find(node, base)
-    if kind is not None and _can_build(kind, base, fields):
-        return build(kind, *parts)
-    return build(inner.classes.stand_in(_stand_in, node["class"], node["module"], base, fields), *parts)
+    factory = _FACTORIES[node["factory"]] if "factory" in node else None
+    kind = decoder.classes.find(node, base)
+    if kind is None or not _can_build(kind, base, fields):
+        kind = decoder.classes.stand_in(_stand_in, node["class"], node["module"], base, fields)
+    return build(kind, base, plain, state, node.get("mirrored", []), factory)
 
 
 def _can_build(kind: Any, base: Any, fields: tuple[str, ...]) -> bool:

@@ -11,8 +11,8 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..redaction import redact
-from . import caches
+from ..redaction import HIDDEN, redact
+from . import caches, failures
 
 _PIP_TO_UV = {
     "index-url": "UV_INDEX_URL",
@@ -37,7 +37,7 @@ def child_environment() -> dict[str, str]:
 
 
 def installer_environment() -> dict[str, str]:
-    """Users set their mirrors up for pip, whose settings uv does not read."""
+    """The variables for uv and pip. Users set their mirrors up for pip, whose settings uv does not read."""
     variables = child_environment()
     for name, folder in caches.installer_folders().items():
         variables[name] = variables.get(name) or folder
@@ -49,13 +49,16 @@ def installer_environment() -> dict[str, str]:
     for key, name in _PIP_TO_UV.items():
         value = variables.get("PIP_" + key.upper().replace("-", "_"))
         value = value or config.get("install", key, fallback=config.get("global", key, fallback=""))
+        values = value.split()
         if key == "extra-index-url":  # pip only warns about a folder that is not there
-            value = " ".join(url for url in value.split() if not url.startswith("file://") or os.path.isdir(url[7:]))
-        if value:
-            variables.setdefault(name, ("," if key == "find-links" else " ").join(value.split()))
+            values = [url for url in values if not url.startswith("file://") or os.path.isdir(url[len("file://") :])]
+        if values:
+            separator = "," if key == "find-links" else " "
+            variables.setdefault(name, separator.join(values))
     if "UV_EXTRA_INDEX_URL" in variables and "UV_EXTRA_INDEX_URL" not in os.environ:
         variables.setdefault("UV_INDEX_STRATEGY", "unsafe-best-match")  # what pip does with that setting
     variables.setdefault("UV_HTTP_TIMEOUT", "300")
+    variables["UV_NO_WRAP"] = "1"  # a line break in an error could split a name or a password
     for name in _PATHS:  # installers do not run in our working folder
         if variables.get(name):
             variables[name] = os.path.abspath(os.path.expanduser(variables[name]))
@@ -69,16 +72,17 @@ def run(
     keep: tuple[int, ...] = (),
     variables: dict[str, str] | None = None,
 ) -> str:
-    """Run a tool, and raise its own words if it fails. `keep` are descriptors that it inherits.
+    """Run a tool and return its output, or raise ToolFailed. `keep` are descriptors that it inherits.
 
     It runs in an empty folder unless `cwd` names another: ours may be a model's, and Python imports from there.
     """
     program = os.path.abspath(command[0]) if os.path.dirname(command[0]) else command[0]
+    variables = variables or installer_environment()
     with tempfile.TemporaryDirectory() as empty:
         done = subprocess.run(
             [program, *command[1:]],
             cwd=cwd or empty,
-            env=variables or installer_environment(),
+            env=variables,
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
@@ -86,12 +90,26 @@ def run(
             pass_fds=keep,
         )
     if done.returncode:
-        raise RuntimeError(f"Could not {what}:\n{redact((done.stderr or done.stdout)[-4000:])}")
+        raise failures.ToolFailed(what, _without_secrets(done.stderr or done.stdout, variables))
     return done.stdout
 
 
+def _without_secrets(output: str, variables: dict[str, str]) -> str:
+    """uv expands ${VARIABLE} in a wheel's dependencies, and prints the result."""
+    for name, value in variables.items():
+        if value and name.startswith("UV_") and name.endswith(("_PASSWORD", "_TOKEN")):
+            output = output.replace(value, HIDDEN)
+    return redact(output)
+
+
 def run_uv(command: list[str], what: str, keep: tuple[int, ...] = (), variables: dict[str, str] | None = None) -> str:
-    return run(command, what, ROOT, keep, variables)
+    with failures.summarised():
+        return run(command, what, ROOT, keep, variables)
+
+
+def run_pip(command: list[str], what: str, keep: tuple[int, ...] = ()) -> str:
+    with failures.summarised():
+        return run(command, what, keep=keep)
 
 
 def on_path(name: str) -> list[str]:

@@ -13,8 +13,8 @@ from .needs import Needs
 from .requirement_files import SOURCES, inside, parse, without_hashes
 
 
-def relocated(needs: Needs, model: Path, place: Callable[[Path], str]) -> Needs:
-    """The same needs, with what `place` gives for each path in the model."""
+def relocated(needs: Needs, model: Path, replace: Callable[[Path], str]) -> Needs:
+    """The same needs, in which each path into the model is replaced by what `replace` gives for it."""
 
     def located(location: str) -> str:
         if re.match(r"[\w+.-]+://|/|file:/|\$\{", location):
@@ -22,14 +22,17 @@ def relocated(needs: Needs, model: Path, place: Callable[[Path], str]) -> Needs:
         path = inside(model, location.removeprefix("file:").partition("#")[0])
         if path is None:
             raise RuntimeError(f"The model's requirements name {location!r}, which lies outside the model.")
-        return place(path)
+        return replace(path)
 
     def package(line: str) -> str:
         found = parse(line)
-        if not found.location or (location := located(found.location)) == found.location:
+        location = located(found.location) if found.location else ""
+        if location == found.location:
             return line
         text = f"{found.name}{found.extras} @ {location}" if found.name else location + found.extras
-        return text + (f" ; {found.marker}" if found.marker else "") + line[len(without_hashes(line)) :]
+        marker = f" ; {found.marker}" if found.marker else ""
+        hashes = line.removeprefix(without_hashes(line))
+        return text + marker + hashes
 
     def option(line: str) -> str:
         flag, _, value = line.partition(" ")

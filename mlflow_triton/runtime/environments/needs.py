@@ -5,8 +5,9 @@ Triton's Python has no YAML parser, so the client reads these and puts the resul
 
 from __future__ import annotations
 
+import importlib.metadata
 import re
-from collections.abc import Iterator
+import sys
 from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
@@ -23,6 +24,8 @@ _LAST_DAY_OF_PKG_RESOURCES = "2024-08-30"  # MLflow 2.16 is the first that does 
 
 @dataclass(frozen=True)
 class Needs:
+    """The lines of a model's requirements, by their kind. The fields are stored in a release's manifest."""
+
     packages: list[str]
     constraints: list[str]
     options: list[str]
@@ -30,21 +33,22 @@ class Needs:
     day: str | None
     """When the model was logged, such as 2024-01-31."""
 
-    def values(self, flag: str) -> list[str]:
+    def option_values(self, flag: str) -> list[str]:
         return [line.partition(" ")[2] for line in self.options if line.partition(" ")[0] == flag]
 
     def mlflow(self) -> Requirement | None:
         return next((each for each in map(parse, self.packages) if each.name in MLFLOW), None)
 
-    def beside(self) -> list[str]:
+    def implied(self) -> list[str]:
         """What the worker imports, and what older versions of MLflow need but do not say."""
         mlflow = self.mlflow()
         needed = ["numpy", "pandas"] if mlflow else ["numpy", "pandas", "mlflow"]
         version = [int(number) for number in re.findall(r"[0-9]+", mlflow.pin)] if mlflow else []
         if any(re.match(r"mlflow(\[.*\])?(==2\.|<3)", line) for line in self.packages):
             needed.append("sqlalchemy<2.1")
-        old = version < [2, 16] if version else self.day is not None and self.day <= _LAST_DAY_OF_PKG_RESOURCES
-        if old:
+        logged_early = self.day is not None and self.day <= _LAST_DAY_OF_PKG_RESOURCES
+        imports_pkg_resources = version < [2, 16] if version else logged_early
+        if imports_pkg_resources:
             needed.append("setuptools<82")  # the last with pkg_resources
         return needed
 
@@ -72,17 +76,31 @@ def read(model: Path) -> Needs:
     return Needs(packages, constraints, options, _build_dependencies(model), _day(model))
 
 
-def requirement_lines(folder: str) -> Iterator[str]:
-    """The packages that the model names, without options, constraints or hashes."""
-    for line in requirement_files.flatten(Path(folder), _requirements_text(Path(folder)) or ""):
-        if not line.startswith("-"):
-            yield requirement_files.without_hashes(line)
+def mismatches(model: Path) -> list[str]:
+    """How the running interpreter's packages differ from the model's. The last item is its version of Python."""
+    from packaging.requirements import InvalidRequirement, Requirement  # a worker has it, and Triton's Python need not
+
+    found = []
+    for line in requirement_files.flatten(model, _requirements_text(model) or ""):
+        try:
+            wanted = Requirement(requirement_files.without_hashes(line))
+            if wanted.marker and not wanted.marker.evaluate():
+                continue
+            installed = importlib.metadata.version(wanted.name)
+        except InvalidRequirement:  # an option, a constraint or a path
+            continue
+        except importlib.metadata.PackageNotFoundError:
+            found.append(f"{wanted.name}{wanted.specifier} is not installed")  # its URL may hold a token
+            continue
+        if not wanted.specifier.contains(installed, prereleases=True):
+            found.append(f"{wanted.name} is {installed}, not {wanted.specifier}")
+    return [*found, f"Python {sys.version_info.major}.{sys.version_info.minor}"]
 
 
 def only_in_conda(model: Path, needs: Needs) -> list[str]:
     """The packages of conda.yaml that will not be installed."""
     conda, pip = _conda_dependencies(model)
-    lines = [*needs.packages, *needs.build_dependencies, *needs.beside()]
+    lines = [*needs.packages, *needs.build_dependencies, *needs.implied()]
     installed = {"python", "setuptools", *_INSTALLERS, *(parse(line).name for line in lines)}
     names = [_conda_name(entry) for entry in conda] + [parse(line).name for line in pip if not line.startswith("-")]
     return [name for name in dict.fromkeys(names) if name and name not in installed]
@@ -107,8 +125,10 @@ def _requirements_text(model: Path) -> str | None:
 def _conda_dependencies(model: Path) -> tuple[list[str], list[str]]:
     """conda's own packages, and those under `pip:`."""
     entries = _environment_file(model, "conda", "conda.yaml").get("dependencies")
-    sections = [entry for entry in entries if isinstance(entry, dict)] if isinstance(entries, list) else []
-    return _texts(entries), _texts(next((section["pip"] for section in sections if "pip" in section), None))
+    if not isinstance(entries, list):
+        return [], []
+    pip = next((entry["pip"] for entry in entries if isinstance(entry, dict) and "pip" in entry), None)
+    return _texts(entries), _texts(pip)
 
 
 def _conda_name(entry: str) -> str:
@@ -136,13 +156,14 @@ def _environment_file(model: Path, manager: str, usual: str) -> dict[str, Any]:
     named: Any = _yaml(model / "MLmodel")
     for key in ("flavors", "python_function", "env"):
         named = named.get(key) if isinstance(named, dict) else None
-    name = (named if isinstance(named, dict) else {"conda": named}).get(manager)
+    names = named if isinstance(named, dict) else {"conda": named}
+    name = names.get(manager)
     file = inside(model, name if isinstance(name, str) else usual)
     return _yaml(file) if file else {}
 
 
 def _yaml(file: Path) -> dict[str, Any]:
-    """Every scalar stays text, or Python 3.10 would be 3.1. A broken file says nothing."""
+    """Every scalar stays text, or Python 3.10 would be 3.1. A broken file counts as empty."""
     import yaml
 
     try:

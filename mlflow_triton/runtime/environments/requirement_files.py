@@ -57,19 +57,20 @@ def parse(line: str) -> Requirement:
         name, extras, location = named.groups("")
     elif "/" in text or text.startswith(".") or text.partition("[")[0].endswith(_ARCHIVES):
         location = re.sub(rf"{_EXTRAS}$", "", text)
-        name, extras = "", text[len(location) :]
+        name = ""
+        extras = text.removeprefix(location)
     elif plain := re.match(rf"({_NAME})\s*({_EXTRAS})?\s*(?:===?\s*([\w.!+-]+)$)?", text):
         name, extras, pin = plain.groups("")
         return Requirement(canonical(name), pin, "", extras, marker)
     else:
         return Requirement()
     wheel = re.fullmatch(r"([\w.]+)-([^-]+)-.+\.whl", file_name(location))
-    name, pin = wheel.groups() if wheel else (name, "")
-    return Requirement(canonical(name), pin, location, extras, marker)
+    if wheel:
+        return Requirement(canonical(wheel[1]), wheel[2], location, extras, marker)
+    return Requirement(canonical(name), "", location, extras, marker)
 
 
 def file_name(location: str) -> str:
-
     return os.path.basename(unquote(re.split(r"[?#]", location)[0]))
 
 
@@ -136,9 +137,8 @@ def _options(text: str) -> Iterator[tuple[str, str]]:
         raise RuntimeError(f"An option in the model's requirements cannot be read: {error}.") from None
     for word in words:
         if word[:2] in _SHORT:
-            flag, value = _SHORT[word[:2]], word[2:].removeprefix("=")
-        elif word.startswith("-"):
-            flag, _, value = word.partition("=")
-        else:
+            word = _SHORT[word[:2]] + "=" + word[2:].removeprefix("=")
+        if not word.startswith("-"):
             raise RuntimeError("An option in the model's requirements has more than one value. Quote its path.")
+        flag, _, value = word.partition("=")
         yield flag, "" if flag in SWITCHES else value or next(words, "")

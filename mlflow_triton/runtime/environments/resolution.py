@@ -29,7 +29,7 @@ class Resolver:
     target: list[str]
     """uv's arguments that say which Python and platform the packages are for."""
     what: str
-    """What has failed, if uv fails."""
+    """What could not be done, if uv fails."""
     extra: Sequence[str] = ()
     """Our own tools, which do not depend on the model's day."""
     keep: tuple[int, ...] = ()
@@ -37,17 +37,19 @@ class Resolver:
 
     def pins(self, *arguments: str) -> Path:
         """A requirements file with one version of each package."""
-        pinned = self.work / "pinned.txt"
-        compile_ = ["compile", "--no-header", "--no-annotate", "-o", str(pinned), *arguments]
         # uv prefers the versions in its output file. MLflow also lets a requirement replace a build dependency.
-        pinned.write_text("\n".join(filter(_is_pinned, self.needs.build_dependencies)), encoding="utf-8")
-        for limits in self._date_limits():
+        pinned = self._write("pinned.txt", [line for line in self.needs.build_dependencies if _is_pinned(line)])
+        command = ["compile", "--no-header", "--no-annotate", "-o", str(pinned), *arguments]
+        attempts = [*self._date_limits(), []]
+        for limits in attempts:
             try:
-                self.run(*compile_, *limits)
-                return pinned
+                self.run(*command, *limits)
+                break
             except RuntimeError:
-                print(f"mlflow-triton: not every package can be as of {self.needs.day}", file=sys.stderr, flush=True)
-        self.run(*compile_)
+                if not limits:
+                    raise
+        if limits != attempts[0]:
+            print(f"mlflow-triton: not every package can be as of {self.needs.day}", file=sys.stderr, flush=True)
         return pinned
 
     def run(self, verb: str, *arguments: str) -> str:
@@ -57,46 +59,49 @@ class Resolver:
         if "--no-index" in needs.options:  # the model brings all that it needs
             unpinned = []
         options = [line for line in needs.options if line.partition(" ")[0] in _PASSED_ON]
-        requirements, constraints = self.work / "requirements.txt", self.work / "constraints.txt"
-        requirements.write_text(
-            "\n".join([*options, *needs.packages, *unpinned, *needs.beside(), *self.extra]), "utf-8"
-        )
-        constraints.write_text("\n".join(needs.constraints), "utf-8")
-        files = ["-c", str(constraints), *(["-r"] if verb == "install" else []), str(requirements)]
+        wanted = self._write("requirements.txt", [*options, *needs.packages, *unpinned, *needs.implied(), *self.extra])
+        files = ["-r", str(wanted)] if verb == "install" else [str(wanted)]
+        files += ["-c", str(self._write("constraints.txt", needs.constraints))]
         command = [self.uv, "pip", verb, "-q", "--no-sources", *files, *self.target, *arguments]
         return run_uv(command, self.what, self.keep, self._variables())
 
+    def _write(self, name: str, lines: list[str]) -> Path:
+        (self.work / name).write_text("\n".join(lines), encoding="utf-8")
+        return self.work / name
+
     def _variables(self) -> dict[str, str]:
         """The model's options that uv would not take from a requirements file as pip does."""
-        needs, variables = self.needs, dict(self.variables)
-        for url in needs.values("--index-url"):
+        variables = dict(self.variables)
+        for url in self.needs.option_values("--index-url"):
             if url.rstrip("/") not in _PYPI:  # else a mirror of it still applies
                 variables["UV_DEFAULT_INDEX"] = expanded(url)
                 variables.pop("UV_INDEX_URL", None)
-        if needs.values("--extra-index-url"):
+        if self.needs.option_values("--extra-index-url"):
             variables.setdefault("UV_INDEX_STRATEGY", "unsafe-best-match")
-        if needs.values("--pre"):
+        if self.needs.option_values("--pre"):
             variables.setdefault("UV_PRERELEASE", "allow")
-        if hosts := needs.values("--trusted-host"):
+        hosts = self.needs.option_values("--trusted-host")
+        if hosts:
             variables["UV_INSECURE_HOST"] = " ".join([*variables.get("UV_INSECURE_HOST", "").split(), *hosts])
         return variables
 
     def _date_limits(self) -> Iterator[list[str]]:
         """uv's arguments for leaving out newer versions, the strictest first."""
-        needs, day = self.needs, self.needs.day
+        needs = self.needs
+        day = needs.day
         if day is None or day >= datetime.now(timezone.utc).date().isoformat() or "UV_EXCLUDE_NEWER" in os.environ:
             return
         end = f"{day}T23:59:59Z"
         named = [parse(line) for line in [*needs.packages, *needs.constraints, *needs.build_dependencies]]
-        dated = self._has_upload_times()
-        free = {each.name for each in named if each.pin} | {name for name in dated if not dated[name]}
+        has_times = self._has_upload_times()
+        exempt = {each.name for each in named if each.pin} | {name for name in has_times if not has_times[name]}
         if self.extra:  # today's tools need today's dependencies
-            free |= dated.keys() - replace(self, extra=())._has_upload_times().keys()
+            exempt |= has_times.keys() - replace(self, extra=())._has_upload_times().keys()
         mlflow = needs.mlflow()
         if day >= _FIRST_DAY_OF_A_TESTED_MLFLOW or (mlflow and mlflow.pin):
-            yield [f"--exclude-newer={end}", *(f"--exclude-newer-package={name}=false" for name in sorted(free))]
+            yield [f"--exclude-newer={end}", *(f"--exclude-newer-package={name}=false" for name in sorted(exempt))]
         # A pin that is newer than the day can need other packages that are newer too.
-        if limited := {parse(line).name for line in needs.packages} - free - {"", *MLFLOW}:
+        if limited := {parse(line).name for line in needs.packages} - exempt - {"", *MLFLOW}:
             yield [f"--exclude-newer-package={name}={end}" for name in sorted(limited)]
 
     def _has_upload_times(self) -> dict[str, bool]:

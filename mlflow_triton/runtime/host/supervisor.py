@@ -8,15 +8,17 @@ import os
 import signal
 import socket
 import subprocess
+from pathlib import Path
 from typing import Any
 
 from .. import CANNOT_BATCH, FORMAT, PACKAGE, ROWS_INTERACT, wire
 from ..environments.interpreters import child_environment
 
-_BOOT = (
+# The release's folder is on the path only for this import, so that the model cannot import from it by accident.
+_START_WORKER = (
     "import sys; sys.path[0] = sys.argv[1]; sys.dont_write_bytecode = True;"
-    f"from {PACKAGE}.worker import server; del sys.path[0]; sys.dont_write_bytecode = False;"
-    "server.main(sys.argv[1], int(sys.argv[2]))"
+    f"from {PACKAGE}.worker import main; del sys.path[0]; sys.dont_write_bytecode = False;"
+    "main.run(*sys.argv[1:])"
 )
 _THREAD_POOLS = (
     "OMP_NUM_THREADS",
@@ -30,12 +32,11 @@ _THREAD_POOLS = (
 
 
 class WorkerFailed(RuntimeError):
-    """Its text starts with words of ours."""
+    """The worker did not load, died or hung. The text starts with our words, never with the model's."""
 
 
-def read_manifest(release: str) -> dict[str, Any]:
-    with open(os.path.join(release, "manifest.json"), encoding="utf-8") as file:
-        manifest = json.load(file)
+def read_manifest(release: Path) -> dict[str, Any]:
+    manifest = json.loads((release / "manifest.json").read_bytes())
     found = manifest.get("format")
     if found not in range(1, FORMAT + 1):
         raise WorkerFailed(
@@ -46,8 +47,10 @@ def read_manifest(release: str) -> dict[str, Any]:
 
 
 class Worker:
-    def __init__(self, python: str, release: str, manifest: dict[str, Any], gpu: str | None) -> None:
-        self._command = [python, "-u", "-c", _BOOT, release]
+    """The process that holds one instance of the model. It gets one batch of requests at a time."""
+
+    def __init__(self, python: str, name: str, release: Path, manifest: dict[str, Any], gpu: str | None) -> None:
+        self._command = [python, "-u", "-c", _START_WORKER, str(release), name]
         self._load_timeout_s = manifest["load_timeout_s"]
         self._timeout_s = manifest["predict_timeout_s"]
         self._environment = _environment(python, manifest, gpu)
@@ -55,11 +58,11 @@ class Worker:
         self._wait_until_loaded()
 
     def _spawn(self) -> None:
-        self._sock, theirs = socket.socketpair()
-        with theirs:
+        self._sock, worker_end = socket.socketpair()
+        with worker_end:
             self._process = subprocess.Popen(
-                [*self._command, str(theirs.fileno())],
-                pass_fds=[theirs.fileno()],
+                [*self._command, str(worker_end.fileno())],
+                pass_fds=[worker_end.fileno()],
                 stdin=subprocess.DEVNULL,
                 env=self._environment,
                 preexec_fn=os.setpgrp,  # so that its own children can be stopped with it
@@ -77,6 +80,7 @@ class Worker:
         self._loaded = True
 
     def _exchange(self, message: Any, timeout_s: float, option: str) -> Any:
+        """Send the message, if there is one, and wait for a reply. `option` is the one that sets the timeout."""
         self._sock.settimeout(timeout_s)
         try:
             if message is not None:
@@ -88,7 +92,7 @@ class Worker:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._process.wait(2)
             code = self._process.returncode or 0
-            problem = f"died ({signal.strsignal(-code) if code < 0 else f'exit code {code}'})"
+            problem = f"died ({signal.strsignal(-code)})" if code < 0 else f"died (exit code {code})"
         self.stop()
         raise WorkerFailed(f"The model's worker {problem}. The server's log has its output.")
 
@@ -107,7 +111,7 @@ class Worker:
             self._spawn()
             if len(requests) == 1:
                 return [{"error": f"{error} It is being restarted."}]
-        return [self.answer([request])[0] for request in requests]  # only the culprit fails
+        return [self.answer([request])[0] for request in requests]  # one by one, only the request at fault fails
 
     def stop(self, grace_s: float = 0) -> None:
         if self._sock.fileno() < 0:

@@ -23,7 +23,9 @@ ROWS_TO_CHECK = 16
 
 
 @dataclass
-class Checked:
+class Findings:
+    """What the example has shown about batching."""
+
     rows_independent: bool = False
     cannot_batch: str | None = None
     """The reason, if the example showed one. It is no exception, since a model could raise that too."""
@@ -37,14 +39,14 @@ def load(model: Any, path: str) -> tuple[Any, Any]:
     return meta.load_input_example(path), meta.load_input_example_params(path)
 
 
-def check(score: Scorer, path: str, batched: bool) -> Checked:
+def check(score: Scorer, path: str, batched: bool) -> Findings:
     """Raise if the model fails on its example, unless MLflow's way of storing it may be the cause."""
     try:
         data, params = load(score.model, path)
     except Exception as error:
         return _not_checked("MLflow cannot read it back", error)
     if data is None:
-        return Checked()
+        return Findings()
     try:
         whole = score(copy.deepcopy(data), params)
     except DataError as error:  # the model's code has not run
@@ -55,17 +57,17 @@ def check(score: Scorer, path: str, batched: bool) -> Checked:
         return _not_checked("MLflow stored it without its index and some of its types", error)
     size = rows.count(data)
     if size and rows.count(whole) == size:
-        score.no_rows = rows.cut(whole, 0, 0)
+        score.empty_result = rows.cut(whole, 0, 0)
     if not batched or not size or size < 2:
-        return Checked()
+        return Findings()
     reason = _how_rows_interact(score, data, params, whole, size)
-    return Checked(rows_independent=reason is None, cannot_batch=reason)
+    return Findings(rows_independent=reason is None, cannot_batch=reason)
 
 
-def _not_checked(reason: str, error: Exception) -> Checked:
+def _not_checked(reason: str, error: Exception) -> Findings:
     failure = f"{type(error).__name__}: {str(error)[:500]}"
     print(f"mlflow-triton: warning: the input example is not checked: {reason}. It gave {failure!r}.", file=sys.stderr)
-    return Checked()
+    return Findings()
 
 
 def _how_rows_interact(score: Scorer, data: Any, params: Any, whole: Any, size: int) -> str | None:
@@ -90,7 +92,9 @@ def blank_answer(score: Scorer, path: str, params: Any) -> Any:
         data, own_params = load(score.model, path)
     except Exception:
         return None
-    for form in [] if data is None else itertools.chain([data], example_losses.originals(data)):
+    if data is None:
+        return None
+    for form in itertools.chain([data], example_losses.originals(data)):
         try:
             return _blank(score(copy.deepcopy(form), params or own_params))
         except Exception:
@@ -99,7 +103,7 @@ def blank_answer(score: Scorer, path: str, params: Any) -> Any:
 
 
 def _blank(value: Any) -> Any:
-    if pydantic_objects.is_one(value):
+    if pydantic_objects.is_model(value):
         return _blank(value.model_dump())
     if isinstance(value, dict):
         return {key: _blank(item) for key, item in value.items()}
@@ -116,10 +120,6 @@ def _blank(value: Any) -> Any:
         return np.fromiter(map(_blank, value.flat), object, value.size).reshape(value.shape)
     if isinstance(value, (np.ndarray, np.generic)):
         return np.zeros(value.shape, value.dtype)[()]
-    return _blank_scalar(value)
-
-
-def _blank_scalar(value: Any) -> Any:
     if isinstance(value, enum.Enum):
         return _blank(value.value)
     if is_dataclass(value) and not isinstance(value, type):
@@ -131,5 +131,5 @@ def _blank_scalar(value: Any) -> Any:
     if isinstance(value, decimal.Decimal) and value.is_finite():  # its digits decide an Arrow type
         _, digits, exponent = value.as_tuple()
         return decimal.Decimal((0, (9,) * len(digits), int(exponent)))
-    kinds = (bool, int, float, str, bytes, dt.time, dt.timedelta)
-    return next((kind() for kind in kinds if isinstance(value, kind)), None if value is None else "")
+    kinds = (type(None), bool, int, float, bytes, dt.time, dt.timedelta)
+    return next((kind() for kind in kinds if isinstance(value, kind)), "")

@@ -26,13 +26,18 @@ _BOOSTED_TREES = ("mlflow.lightgbm", "mlflow.xgboost", "mlflow.catboost")
 
 
 def may_explain(error: Exception, score: Scorer, data: Any, params: Any) -> bool:
+    """Whether the model may have raised this error on `data` only because of what was lost."""
     meta = score.model.metadata
     untyped = isinstance(data, pd.DataFrame) and meta.get_input_schema() is None
     if isinstance(error, ImportError):
         return False
     if isinstance(data, pd.DataFrame) and _failed_on_index(error):
         return True
-    if untyped and meta.flavors["python_function"]["loader_module"] in _BOOSTED_TREES and _categories(data, "Oiu"):
+    if (
+        untyped
+        and meta.flavors["python_function"]["loader_module"] in _BOOSTED_TREES
+        and _possible_categories(data, "Oiu")
+    ):
         return True
     for form in itertools.chain(originals(data), _with_index_names(data, error)):
         try:
@@ -49,10 +54,11 @@ def may_explain(error: Exception, score: Scorer, data: Any, params: Any) -> bool
 
 
 def _frames(error: Exception) -> list[tuple[Any, int]]:
-    """Those of the model's call, without our own, each with the place of the instruction that failed."""
-    ours, frames, trace = (__package__ or "") + ".", [], error.__traceback__
+    """The stack frames of the model's call, without our own, each with the place of the instruction that failed."""
+    frames = []
+    trace = error.__traceback__
     while trace:
-        if not str(trace.tb_frame.f_globals.get("__name__")).startswith(ours):
+        if not _is_in_package(trace.tb_frame, __package__):
             frames.append((trace.tb_frame, _instruction(trace)))
         trace = trace.tb_next
     return frames
@@ -66,15 +72,15 @@ def _instruction(trace: Any) -> int:
 def _goes_further(other: Exception, error: Exception) -> bool:
     """A form that makes the model fail earlier, or in the same call, is a wrong guess and shows nothing."""
     for (frame, place), (first_frame, first_place) in zip(_frames(other), _frames(error)):
-        if frame.f_code is not first_frame.f_code or _is_pandas(frame):
+        if frame.f_code is not first_frame.f_code or _is_in_package(frame, "pandas"):
             return False
         if place != first_place:
             return place > first_place
     return False
 
 
-def _is_pandas(frame: Any) -> bool:
-    return str(frame.f_globals.get("__name__")).startswith("pandas.")
+def _is_in_package(frame: Any, package: str | None) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith(f"{package}.")
 
 
 def _failed_on_index(error: Exception) -> bool:
@@ -85,7 +91,7 @@ def _failed_on_index(error: Exception) -> bool:
     last = frames[-1][0]
     looked_up = isinstance(error, KeyError) or last.f_locals.get("level") is not None
     in_range = any(type(value) is pd.RangeIndex for value in last.f_locals.values())
-    return looked_up and in_range and _is_pandas(last)
+    return looked_up and in_range and _is_in_package(last, "pandas")
 
 
 def _with_index_names(data: Any, error: Exception) -> Iterator[pd.DataFrame]:
@@ -99,16 +105,16 @@ def _with_index_names(data: Any, error: Exception) -> Iterator[pd.DataFrame]:
 def originals(data: Any) -> Iterator[Any]:
     """Other forms that the example may have had before it was stored."""
     if not isinstance(data, pd.DataFrame):
-        for restore in (_as_moments, _as_float32, _as_bytes, _with_number_keys):
-            yield _applied(restore, data)
+        for restore in (_as_datetimes, _as_float32, _as_bytes, _with_number_keys):
+            yield _restore_nested(restore, data)
         return
-    dated = _each_column(data, _as_moments)
+    dated = _each_column(data, _as_datetimes)
     for index in _indexes(len(data)):
         yield dated.set_axis(index)
     yield data.set_axis(next(_indexes(len(data))))
     yield dated
     for kinds in ("O", "Oiu"):
-        yield dated.astype(dict.fromkeys(_categories(dated, kinds), "category"))
+        yield dated.astype(dict.fromkeys(_possible_categories(dated, kinds), "category"))
     for restore in (_as_float32, _as_bytes, _as_arrays):
         yield _each_column(data, restore)
 
@@ -120,26 +126,26 @@ def _indexes(size: int) -> Iterator[pd.Index]:
     yield pd.MultiIndex.from_arrays([labels, days])
 
 
-def _categories(frame: pd.DataFrame, kinds: str) -> list[Any]:
+def _possible_categories(frame: pd.DataFrame, kinds: str) -> list[Any]:
     """The columns of these kinds that may have been categories."""
     columns = [(label, column) for label, column in frame.items() if column.dtype.kind in kinds]
     return [label for label, column in columns if all(map(pd.api.types.is_scalar, column))]
 
 
 def _each_column(frame: pd.DataFrame, restore: Callable[[Any], Any]) -> pd.DataFrame:
-    columns = [pd.Series(_tried(restore, column.to_numpy()), column.index) for _, column in frame.items()]
+    columns = [pd.Series(_restore_if_possible(restore, column.to_numpy()), column.index) for _, column in frame.items()]
     return pd.DataFrame(dict(enumerate(columns))).set_axis(frame.columns, axis=1)
 
 
-def _applied(restore: Callable[[Any], Any], value: Any) -> Any:
+def _restore_nested(restore: Callable[[Any], Any], value: Any) -> Any:
     if isinstance(value, dict):
-        value = {key: _applied(restore, item) for key, item in value.items()}
+        value = {key: _restore_nested(restore, item) for key, item in value.items()}
     elif isinstance(value, list):
-        value = [_applied(restore, item) for item in value]
-    return _tried(restore, value)
+        value = [_restore_nested(restore, item) for item in value]
+    return _restore_if_possible(restore, value)
 
 
-def _tried(restore: Callable[[Any], Any], value: Any) -> Any:
+def _restore_if_possible(restore: Callable[[Any], Any], value: Any) -> Any:
     """Each of the functions below raises for a value that cannot have been of its kind."""
     try:
         return restore(value)
@@ -147,12 +153,12 @@ def _tried(restore: Callable[[Any], Any], value: Any) -> Any:
         return value
 
 
-def _as_moments(value: Any) -> Any:
+def _as_datetimes(value: Any) -> Any:
     if not isinstance(value, np.ndarray):
         return pd.Timestamp(_date_text(value))
     texts = [None if pd.isna(cell) else _date_text(cell) for cell in value.flat]
-    moments = pd.to_datetime(texts, format="ISO8601")
-    return moments.array if moments.tz else moments.to_numpy().reshape(value.shape)
+    datetimes = pd.to_datetime(texts, format="ISO8601")
+    return datetimes.array if datetimes.tz else datetimes.to_numpy().reshape(value.shape)
 
 
 def _date_text(value: Any) -> str:

@@ -17,33 +17,36 @@ from mlflow.exceptions import MlflowException
 from .. import DataError, casts, rows
 from ..codec import classes, limits
 from ..codec.frames import column_types, is_numeric_block
+from ..mlflow_types import NUMBER_DTYPES
 from . import fast_paths
-from .tensors import Port
+from .tensors import Port, label_of
 
-_NUMBERS = ("boolean", "integer", "long", "float", "double")
-_MISFIT = "The input does not fit the model's signature."
-_MLFLOW = os.path.dirname(mlflow.__file__) + os.sep
+_NUMBERS = ("boolean", *NUMBER_DTYPES)
+_DOES_NOT_FIT = "The input does not fit the model's signature."
+_MLFLOW_FOLDER = os.path.dirname(mlflow.__file__) + os.sep
 _INPUT_CHECKS = ("_enforce_schema", "_enforce_params_schema")
-_ON_THE_WAY = (__file__, contextlib.__file__)
+_OUR_FILES = (__file__, contextlib.__file__)  # these are on the stack before MLflow's own
 
 
 class Scorer:
+    """Call it with data and params. It raises DataError if the input is at fault, and else what the model raised."""
+
     def __init__(self, path: str, ports: list[Port]) -> None:
         self.model = mlflow.pyfunc.load_model(path, suppress_warnings=True)
         meta = self.model.metadata
-        self.wants_list = bool(getattr(meta, "_is_signature_from_type_hint", bool)())
+        self.takes_list = hasattr(meta, "_is_signature_from_type_hint") and bool(meta._is_signature_from_type_hint())
         self.hinted = classes.in_hint(_input_hint(self.model))
         self.param_names = {spec.name for spec in meta.get_params_schema() or []}
-        self._ports = [] if self.wants_list else ports
-        self._numbers = {
-            position if port["name"] is None else port["name"]: np.dtype(port["dtype"])
+        self._ports = [] if self.takes_list else ports
+        self._number_types = {
+            label_of(port, position): np.dtype(port["dtype"])
             for position, port in enumerate(self._ports)
             if port["kind"] in _NUMBERS
         }
-        floats = {port["kind"] for port in self._ports} in ({"double"}, {"float"})
-        self._takes_array = floats and fast_paths.takes_array(self.model, list(self._numbers))
-        self.no_rows: Any = np.empty(0)
-        self._proven: dict[Any, bool] = {}
+        is_one_float_type = {port["kind"] for port in self._ports} in ({"double"}, {"float"})
+        self._takes_array = is_one_float_type and fast_paths.takes_array(self.model, list(self._number_types))
+        self.empty_result: Any = np.empty(0)
+        self._known_frames: dict[Any, bool] = {}
         # MLflow rebuilds a frame column by column to check it, which costs more than most models do.
         self._unchecked = copy.copy(self.model)
         self._unchecked._model_meta = copy.copy(meta)
@@ -54,17 +57,17 @@ class Scorer:
             return self._predict(data, params)
         except Exception:
             if rows.count(data) == 0:  # scikit-learn, for one, refuses an empty input
-                return self.no_rows
+                return self.empty_result
             raise
 
     def _predict(self, data: Any, params: dict[str, Any] | None) -> Any:
         is_exact = type(data) is pd.DataFrame and not data.attrs and self._matches_signature(data)
         try:
-            data = data if is_exact else self._conform(data)
+            data = data if is_exact else self._cast_to_signature(data)
         except DataError:
             raise
         except (ValueError, TypeError) as error:  # ragged text, for one
-            raise DataError(f"{_MISFIT} {error}") from error
+            raise DataError(f"{_DOES_NOT_FIT} {error}") from error
         try:
             if not is_exact:
                 return self.model.predict(data, params=params)
@@ -72,7 +75,7 @@ class Scorer:
                 return self.model._predict_fn(np.asfortranarray(data.to_numpy()))
             return self._unchecked.predict(_as_mlflow_lays_out(data), params=params)
         except Exception as error:
-            refusal = _refusal(error, self.wants_list)
+            refusal = _refusal(error, self.takes_list)
             if refusal:
                 raise DataError(refusal) from error
             if isinstance(error, DataError):  # the model's, not ours
@@ -81,19 +84,20 @@ class Scorer:
 
     def _matches_signature(self, frame: pd.DataFrame) -> bool:
         """Whether names and types alone show that MLflow's check would hand the frame on unchanged."""
-        names, dtypes = np.asarray(frame.columns).tolist(), column_types(frame)
+        names = np.asarray(frame.columns).tolist()
+        dtypes = column_types(frame)
         key = (*names, *dtypes)
-        if key not in self._proven:
-            if len(self._proven) > 256:
-                self._proven.clear()
-            self._proven[key] = (
+        if key not in self._known_frames:
+            if len(self._known_frames) > 256:
+                self._known_frames.clear()
+            self._known_frames[key] = (
                 bool(names)
                 and names == [port["name"] for port in self._ports]
                 and all(map(_is_exactly, dtypes, self._ports))
             )
-        return self._proven[key]
+        return self._known_frames[key]
 
-    def _conform(self, data: Any) -> Any:
+    def _cast_to_signature(self, data: Any) -> Any:
         """Cast numbers to the signature's types where no meaning is lost: JSON has no float32."""
         if not self._ports:
             return data
@@ -104,13 +108,13 @@ class Scorer:
             ports = {port["name"]: port for port in self._ports}
             return {key: _as_tensor(item, ports[key]) if key in ports else item for key, item in data.items()}
         limits.check_table(data)  # we or MLflow will make a frame of it
-        if len(self._numbers) == len(self._ports) and isinstance(data, (dict, list, np.ndarray)):
+        if len(self._number_types) == len(self._ports) and isinstance(data, (dict, list, np.ndarray)):
             data = self._as_frame(data)
         if not isinstance(data, pd.DataFrame) or not data.columns.is_unique:
             return data
         result = data.copy(deep=False)
         for position, (label, dtype) in enumerate(zip(data.columns, column_types(data))):
-            wanted = self._numbers.get(position if first["name"] is None else label)
+            wanted = self._number_types.get(position if first["name"] is None else label)
             if wanted is not None and dtype != wanted and _needs_cast(data[label], wanted):
                 result[label] = casts.to_numbers(data[label].to_numpy(), wanted, label)
         return result
@@ -122,8 +126,8 @@ class Scorer:
             frame = pd.DataFrame([data] if single else data)
         except ValueError:
             return data
-        if isinstance(frame.columns, pd.RangeIndex) and frame.shape[1] == len(self._numbers):
-            frame.columns = list(self._numbers)
+        if isinstance(frame.columns, pd.RangeIndex) and frame.shape[1] == len(self._number_types):
+            frame.columns = list(self._number_types)
         return frame
 
 
@@ -138,39 +142,34 @@ def _refusal(error: Exception, type_hinted: bool) -> str | None:
     A model can raise any class with any code and text, so we go by whose code was running.
     """
     if _is_from_check(error):
-        return f"{_MISFIT} {error}"
-    if not isinstance(error, MlflowException) or _after_mlflow(error):
+        return f"{_DOES_NOT_FIT} {error}"
+    if not isinstance(error, MlflowException) or not all(map(_is_mlflow, _stack_of(error))):
         return None
     if isinstance(error.__context__, Exception) and _is_from_check(error.__context__):
-        return f"{_MISFIT} {error.__context__}"  # the outer one prints all the data
+        return f"{_DOES_NOT_FIT} {error.__context__}"  # the outer one prints all the data
     # A flavor's wrapper has checks of its own. An error that it raises for another may stand for the model's.
     if error.error_code in ("INVALID_PARAMETER_VALUE", "BAD_REQUEST") and (type_hinted or error.__context__ is None):
         return f"MLflow refused the input. {error.message}"
     return None
 
 
-def _code_of(error: Exception) -> list[Any]:
+def _stack_of(error: Exception) -> list[Any]:
     return [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
 
 
 def _is_mlflow(code: Any) -> bool:
-    return code.co_filename.startswith(_MLFLOW) or code.co_filename in _ON_THE_WAY
-
-
-def _after_mlflow(error: Exception) -> bool:
-    """Whether the call had gone on to code that is not MLflow's."""
-    return not all(map(_is_mlflow, _code_of(error)))
+    return code.co_filename.startswith(_MLFLOW_FOLDER) or code.co_filename in _OUR_FILES
 
 
 def _is_from_check(error: Exception) -> bool:
     """Whether the call reached one of MLflow's checks of the input before any other code."""
-    return any(code.co_name in _INPUT_CHECKS for code in itertools.takewhile(_is_mlflow, _code_of(error)))
+    return any(code.co_name in _INPUT_CHECKS for code in itertools.takewhile(_is_mlflow, _stack_of(error)))
 
 
 def _needs_cast(column: pd.Series, wanted: np.dtype) -> bool:
     if column.dtype == object:  # MLflow takes these as they are: booleans with gaps, for one
         return wanted.kind != "b" and not column.isna().all()
-    return isinstance(column.dtype, np.dtype) or isinstance(column.dtype, pd.StringDtype)  # noqa: SIM101
+    return isinstance(column.dtype, (np.dtype, pd.StringDtype))
 
 
 def _is_exactly(dtype: Any, port: Port) -> bool:
@@ -193,11 +192,10 @@ def _as_tensor(value: Any, port: Port) -> Any:
         if not isinstance(value, list):
             return value
         return np.array(value, object) if port["dtype"] == "object" else limits.text_array(value, port["dtype"])
-    name, dtype = port["tensor"], np.dtype(port["dtype"])
     if isinstance(value, list):
-        value = casts.from_python(value, name)
+        value = casts.from_python(value, port["tensor"])
     elif isinstance(value, pd.DataFrame) and port["name"] is None and value.shape[1] > 1:
         value = value.to_numpy()
     if not isinstance(value, np.ndarray) or (value.dtype == object and -1 in port["shape"][1:]):
         return value  # sparse, ragged, or a frame that MLflow reshapes itself
-    return casts.to_numbers(value, dtype, name)
+    return casts.to_numbers(value, np.dtype(port["dtype"]), port["tensor"])

@@ -1,8 +1,4 @@
-"""Between a plain Triton client's typed tensors and the values that a pyfunc model takes and gives.
-
-A port is one entry of the signature: {"tensor": its name in Triton, "name": its name in the signature
-or None, "kind": an MLflow column type, "json" or "tensor", "dtype", "shape", "required"}.
-"""
+"""Between a plain Triton client's typed tensors and the values that a pyfunc model takes and gives."""
 
 from __future__ import annotations
 
@@ -12,19 +8,29 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from .. import REQUEST, DataError, casts, codec
+from .. import PLAIN_TYPES, REQUEST, DataError, casts, codec
 from ..codec import limits
 
 Port = dict[str, Any]
+"""One column or tensor of the signature, as the manifest stores it.
+
+"tensor" is its name in Triton, and "name" its name in the signature, or None. "kind" is one of MLflow's column types,
+"json" or "tensor". It also has "dtype", "shape" and "required".
+"""
 
 
-def to_model_input(tensors: dict[str, np.ndarray], ports: list[Port], wants_list: bool, hinted: Container[type]) -> Any:
+def label_of(port: Port, position: int) -> Any:
+    """Its name in the signature, or else its position there."""
+    return position if port["name"] is None else port["name"]
+
+
+def to_model_input(tensors: dict[str, np.ndarray], ports: list[Port], takes_list: bool, hinted: Container[type]) -> Any:
     missing = [port["tensor"] for port in ports if port["required"] and port["tensor"] not in tensors]
     if missing or not tensors:
         raise DataError(f"The request lacks the inputs {missing or [REQUEST]}.")
     budget = limits.Budget(sum(map(_size, tensors.values())))  # one for all cells: each could use up its own
     values = {
-        position if port["name"] is None else port["name"]: _read(tensors[port["tensor"]], port, hinted, budget)
+        label_of(port, position): _read(tensors[port["tensor"]], port, hinted, budget)
         for position, port in enumerate(ports)
         if port["tensor"] in tensors
     }
@@ -32,10 +38,10 @@ def to_model_input(tensors: dict[str, np.ndarray], ports: list[Port], wants_list
         return values[0] if ports[0]["name"] is None else values
     if len({len(column) for column in values.values()}) > 1:
         raise DataError("The inputs have different numbers of rows.")
-    if wants_list and ports[0]["name"] is None:
+    if takes_list and ports[0]["name"] is None:
         return values[0].tolist()
     frame = pd.DataFrame(values)
-    return frame.to_dict("records") if wants_list else frame
+    return frame.to_dict("records") if takes_list else frame
 
 
 def _size(tensor: np.ndarray) -> int:
@@ -77,7 +83,7 @@ def _refuse_masked(value: Any) -> None:
         raise ValueError
     if isinstance(value, (dict, list, tuple)):
         items = value.values() if isinstance(value, dict) else value
-        if not {str, int, float, bool}.issuperset(map(type, items)):
+        if not PLAIN_TYPES.issuperset(map(type, items)):
             for item in items:
                 _refuse_masked(item)
 
@@ -97,12 +103,14 @@ def _parts(result: Any, ports: list[Port]) -> list[Any]:
 
 
 def _write(value: Any, port: Port) -> np.ndarray:
-    kind, shape = port["kind"], port["shape"]
-    if kind == "json":
-        rows = value.tolist() if hasattr(value, "tolist") else value if isinstance(value, list) else [value]
+    """Raises ValueError, or whatever a library raises, if the tensor cannot hold the value exactly."""
+    if port["kind"] == "json":
+        rows = value if isinstance(value, list) else [value]
+        if hasattr(value, "tolist"):
+            rows = value.tolist()
         rows = [row.model_dump() if hasattr(row, "model_dump") else row for row in rows]
         array = np.array([codec.dumps(row, binary=False, result=True, for_json=True) for row in rows], object)
-    elif kind == "datetime":
+    elif port["kind"] == "datetime":
         array = np.array([moment.isoformat().encode() for moment in pd.DatetimeIndex(value).fillna("")], object)
     elif port["dtype"] in ("str", "bytes", "object"):
         texts = np.asarray(value, object)
@@ -114,9 +122,9 @@ def _write(value: Any, port: Port) -> np.ndarray:
             array = given.astype(port["dtype"], copy=False)
         if array is not given and not np.array_equal(array, given, equal_nan=True):
             raise ValueError
-    if len(shape) <= 1 and array.ndim <= 1:
+    if len(port["shape"]) <= 1 and array.ndim <= 1:
         array = array.reshape(-1, 1)
-    expected = wire_shape(shape)
+    expected = wire_shape(port["shape"])
     if array.ndim != len(expected) or any(want not in (-1, got) for want, got in zip(expected, array.shape)):
         raise ValueError
     return np.ascontiguousarray(array)
@@ -124,4 +132,6 @@ def _write(value: Any, port: Port) -> np.ndarray:
 
 def wire_shape(shape: list[int]) -> list[int]:
     """Columns are [rows, 1], which holds with and without Triton's batch dimension."""
-    return list(shape) if len(shape) > 1 else [shape[0] if shape else 1, 1]
+    if len(shape) > 1:
+        return list(shape)
+    return [shape[0] if shape else 1, 1]
