@@ -8,8 +8,7 @@ import click
 
 import mlflow_triton
 from mlflow_triton import cli, errors, flavor, sync
-from mlflow_triton.batch import spark
-from mlflow_triton.batch.job import FileResult
+from mlflow_triton.batch import FileResult, spark
 from mlflow_triton.options import MODEL_MAY_SET, Options
 from mlflow_triton.settings import Settings
 
@@ -134,7 +133,7 @@ def functions():
 def types():
     described_elsewhere = {"__version__", "TritonPlugin", "Settings", "TritonError", "transform"}
     kinds = {name: getattr(mlflow_triton, name) for name in mlflow_triton.__all__ if name not in described_elsewhere}
-    kinds.update({"batch.job.FileResult": FileResult, "sync.Result": sync.Result})
+    kinds.update({"batch.FileResult": FileResult, "sync.Result": sync.Result})
     return "".join(f"### {name}\n\n{docstring(kind)}\n\n{members(kind)}" for name, kind in kinds.items())
 
 

@@ -40,7 +40,7 @@ def warn_about(name: object, message: str) -> None:
 
 
 def decode(content: bytes, name: object) -> str:
-    """A whole file as text. `name` is for the warning about a guessed code page. Raises DataError."""
+    """Return a whole file as text, or raise DataError. `name` is for the warning about a guessed code page."""
     parts = as_utf8(io.BytesIO(content), len(content), None, lambda message: warn_about(name, message))
     return b"".join(parts).decode()
 
@@ -57,7 +57,8 @@ def as_utf8(
     file: BinaryIO, size: int, encoding: str | None, warn: Callable[[str], object], remedy: str = "save it as UTF-8"
 ) -> Iterator[bytes]:
     """The file in parts of whole characters, without a byte order mark."""
-    data, is_start = file.read(SAMPLE_BYTES), True
+    data = file.read(SAMPLE_BYTES)
+    mark = codecs.BOM_UTF8  # only the first part can start with one
     for magic, what in _NOT_TEXT.items():
         if data.startswith(magic):
             raise DataError(f"It is {what}, not text. Save or unpack it as CSV or JSON.")
@@ -66,11 +67,12 @@ def as_utf8(
     if not encoding and not is_wide:
         while data and data.isascii():  # the first letter that shows the encoding can come late
             yield data
-            data, is_start = file.read(size), False
+            data = file.read(size)
+            mark = b""
     more = file.read(SAMPLE_BYTES)
     data += more
     if not encoding:
-        encoding = _guess(data, is_wide, is_all=len(more) < SAMPLE_BYTES)
+        encoding = _guess(data, is_wide, is_whole_file=len(more) < SAMPLE_BYTES)
         if not encoding.lower().startswith("utf"):
             warn(f"It is not UTF-8, so it was read as {encoding}. If that is wrong, {remedy}.")
     decoder = codecs.getincrementaldecoder(check_encoding(encoding))()
@@ -83,22 +85,25 @@ def as_utf8(
             raise DataError(
                 f"At line {_line_at(file, file.tell() - unread)}, the text is not {encoding}. Please {remedy}."
             ) from error
-        yield part.removeprefix(codecs.BOM_UTF8) if is_start else part
-        data, is_start = following, False
+        yield part.removeprefix(mark)
+        data = following
+        mark = b""
 
 
-def _guess(sample: bytes, is_wide: bool, is_all: bool) -> str:
+def _guess(sample: bytes, is_wide: bool, is_whole_file: bool) -> str:
     if not is_wide:
         try:
-            codecs.utf_8_decode(sample, "strict", is_all)
+            codecs.utf_8_decode(sample, "strict", is_whole_file)
             return "utf-8"  # chardet would believe a `<meta charset>` in a cell
         except UnicodeDecodeError:
             sample = b"".join(line for line in sample.splitlines(True) if not line.isascii())[:SAMPLE_BYTES]
-        if len(_UTF8_LETTER.findall(sample)) >= len(sample) - len(sample.decode(errors="ignore").encode()):
-            return "utf-8"  # with a few stray bytes, whose line the reader then names
+        stray_bytes = len(sample) - len(sample.decode(errors="ignore").encode())
+        if stray_bytes <= len(_UTF8_LETTER.findall(sample)):
+            return "utf-8"  # the decoder will name the line of the first stray byte
     # chardet takes a lone "é" or "€" for Cyrillic. Other scripts fill whole words, and "••••" is none.
     runs = re.findall(rb"[\x80-\xff]+", sample)
-    other_script = 3 * sum(len(run) for run in runs if len(run) >= 4 and len(set(run)) >= 3) > sum(map(len, runs))
+    words = [run for run in runs if len(run) >= 4 and len(set(run)) >= 3]
+    other_script = 3 * sum(map(len, words)) > sum(map(len, runs))
     candidates = _WESTERN + _OTHER_SCRIPTS if other_script else _WESTERN
     return chardet.detect(sample, include_encodings=candidates)["encoding"] or "utf-8"
 

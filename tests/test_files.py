@@ -120,7 +120,8 @@ def test_no_cut_between_pieces_changes_a_value(tmp_path_factory, rows, max_bytes
         signature={"inputs": [{"name": "s", "type": "string"}, {"name": "x", "type": "double"}]},
     )
     pieces = [
-        piece() for piece in readers.pieces(io.BytesIO(text.getvalue().encode()), kind, ReadOptions(model, max_bytes))
+        piece()
+        for piece in readers.read_chunks(io.BytesIO(text.getvalue().encode()), kind, ReadOptions(model, max_bytes))
     ]
     assert_same(
         pd.concat([readers.model_input(each.data, model) for each in pieces if each.count], ignore_index=True), frame

@@ -49,7 +49,8 @@ def parquet(path, column, **options):
 def test_repeated_values_in_parquet_come_in_pieces_of_the_payload_size(tmp_path, column, options):
     with parquet(tmp_path / "f", column, **options).open("rb") as file:
         found = [
-            piece().data["a"].explode().map(len) for piece in readers.pieces(file, "parquet", ReadOptions(model(), MB))
+            piece().data["a"].explode().map(len)
+            for piece in readers.read_chunks(file, "parquet", ReadOptions(model(), MB))
         ]
     assert max(lengths.sum() for lengths in found) <= MB
     assert sum(lengths.sum() for lengths in found) >= 5000 * len(LONG)
@@ -57,7 +58,7 @@ def test_repeated_values_in_parquet_come_in_pieces_of_the_payload_size(tmp_path,
 
 def test_one_long_value_in_parquet_does_not_make_the_pieces_small(tmp_path):
     with parquet(tmp_path / "f", ["x" * 10_000] + ["x"] * 20_000).open("rb") as file:
-        assert [piece().count for piece in readers.pieces(file, "parquet", ReadOptions(model(), MB))] == [20_001]
+        assert [piece().count for piece in readers.read_chunks(file, "parquet", ReadOptions(model(), MB))] == [20_001]
 
 
 def test_a_parquet_bomb_is_not_read_whole(tmp_path):
@@ -78,7 +79,7 @@ def test_a_gzip_bomb_is_not_read_whole(tmp_path, name, start, repeated):
 def test_a_gzipped_json_object_is_refused_by_the_transforms_reader_too():
     file = io.BytesIO(gzip.compress(b'{"instances": [' + b"[]," * 10 * MB))
     with pytest.raises(DataError, match="unpacks to over 100 times its size"):
-        next(readers.pieces(file, "json", ReadOptions(model())))
+        next(readers.read_chunks(file, "json", ReadOptions(model())))
 
 
 @pytest.mark.parametrize(
@@ -93,14 +94,14 @@ def test_a_gzipped_json_object_is_refused_by_the_transforms_reader_too():
     ids=lambda each: repr(each[:8]),
 )
 def test_a_piece_holds_a_bounded_number_of_tiny_records(kind, content):
-    found = readers.pieces(io.BytesIO(content), kind, ReadOptions(model("double"), max_records=40))
+    found = readers.read_chunks(io.BytesIO(content), kind, ReadOptions(model("double"), max_records=40))
     assert [piece().count for piece in found] == [40, 40, 20]
 
 
 def test_sparse_records_count_by_their_dense_size():
     sparse = {"float32": {"values": [1], "keys": [0], "shape": [1000]}}
     record = recordio.record_class()(features=[{"key": "values", "value": sparse}]).SerializeToString()
-    found = readers.pieces(io.BytesIO(framed(*[record] * 4)), "recordio", ReadOptions(model(), 4000))
+    found = readers.read_chunks(io.BytesIO(framed(*[record] * 4)), "recordio", ReadOptions(model(), 4000))
     assert [piece().count for piece in found] == [2, 2]
 
 

@@ -21,7 +21,7 @@ from support.stores import Bucket
 
 from mlflow_triton import embedded
 from mlflow_triton.batch import tables, transform
-from mlflow_triton.batch.job import Job
+from mlflow_triton.batch.options import TransformOptions
 from mlflow_triton.cli.common import print_table
 from mlflow_triton.deployments import TritonPlugin
 from mlflow_triton.errors import InvalidInput, InvalidState, ModelFailed, NotFound
@@ -211,7 +211,7 @@ def test_replicas_with_different_releases_are_both_named(run, zoo, triton, chang
 
 def test_the_options_digest_is_the_one_in_state_of_format_1():
     assert (
-        Job(name="m", input="a", output="b").digest()
+        TransformOptions(name="m", input="a", output="b").digest()
         == "6b7fbd0e566cf9601a0b735a3c6fd61c6125a4d68bd229550300bcd93b607dd4"
     )
 

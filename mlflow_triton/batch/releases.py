@@ -10,10 +10,11 @@ from typing import Any, NamedTuple, TypeVar
 
 from mlflow.exceptions import MlflowException
 
-from ..deployments import TritonPlugin
 from ..errors import InvalidState
 from ..inference.predictor import Predictor
+from ..inference.spec import ModelSpec
 from ..layouts import model_config
+from ..session import Session
 
 T = TypeVar("T")
 
@@ -21,6 +22,8 @@ MAX_ATTEMPTS = 10
 
 
 class Load(NamedTuple):
+    """What a replica has loaded."""
+
     release: str
     mark: str | None
     """New at each load, so it also shows an update that was rolled back."""
@@ -33,16 +36,20 @@ def digest(value: Any) -> str:
 class Replicas:
     """Gives work to one replica at a time, since replicas serve different releases during a change."""
 
-    def __init__(self, client: TritonPlugin, name: str) -> None:
-        self._client, self._name = client, name
-        server = client.server()
-        self._each = {
-            replica.address: Predictor(server.only(replica), name)
-            for replica in (server.replicas if server.has_replicas else ())
-        }
+    def __init__(self, session: Session, name: str) -> None:
+        self._session = session
+        self._name = name
+        server = session.server()
+        replicas = server.replicas if server.has_replicas else []
+        self._by_address = {replica.address: Predictor(server.only(replica), name) for replica in replicas}
+
+    def describe(self) -> ModelSpec:
+        self._session.server()  # follows the embedded server to its new port after a restart
+        return self._session.predictor(self._name).describe(refresh=True)
 
     def live_release(self) -> str:
-        return self._next()[1].release
+        _, load = self._next()
+        return load.release
 
     def on_one_release(self, work: Callable[[Predictor], T]) -> tuple[T, str]:
         """The result, and the release that gave all of it. Work that a load interrupts is done again."""
@@ -70,17 +77,17 @@ class Replicas:
         def ask(predictor: Predictor) -> tuple[Predictor, Load]:
             return predictor, self._load(predictor)
 
-        server = self._client.server()  # which follows the embedded server to its new port after a restart
-        if not self._each:
-            return ask(self._client.predictor(self._name))
-        return server.call(lambda replica: ask(self._each[replica.address]))
+        server = self._session.server()  # follows the embedded server to its new port after a restart
+        if not self._by_address:
+            return ask(self._session.predictor(self._name))
+        return server.call(lambda replica: ask(self._by_address[replica.address]))
 
     def _load(self, predictor: Predictor) -> Load:
         model = predictor.describe(refresh=True)
         if model.release:
             return Load(model.release, model_config.parameter(model.config, model_config.LOAD))
         with contextlib.suppress(MlflowException):  # a user's own config loses its mark at a restart
-            return Load(self._client.target().existing(self._name).live.id, None)
+            return Load(self._session.target().existing(self._name).live.id, None)
         config = dict(model.config)
         with contextlib.suppress(MlflowException):
             config["versions"] = predictor.server.call(lambda replica: replica.metadata(self._name)).get("versions")

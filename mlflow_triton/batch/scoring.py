@@ -1,4 +1,4 @@
-"""Scoring the rows of one piece: riding out a restart, and telling bad records from a model that is down."""
+"""Scoring the rows of one chunk: riding out a restart, and telling bad records from a model that is down."""
 
 from __future__ import annotations
 
@@ -18,10 +18,11 @@ from ..files.chunks import Rows
 from ..files.recordio import Images
 from ..inference import images, results
 from ..inference.predictor import Predictor
-from ..inference.spec import ModelSpec
-from ..runtime import DataError, rows
+from ..runtime import DataError
+from ..runtime import rows as row_data
 from ..schema import ModelKind
 from . import tables
+from .options import TransformOptions
 from .releases import Replicas
 
 log = logging.getLogger(__name__)
@@ -30,34 +31,36 @@ T = TypeVar("T")
 WAIT_FOR_SERVER_S = 600
 MAX_UNPROVEN_FAILURES = 1000
 _SINGLES_PER_CHECK = 64
+"""With one record in a request, the release is checked around this many requests."""
 
 
 class ScoreAgain(Exception):
     """Records were rejected before the model had answered anything. Now it has, so they get another try."""
 
 
-def with_retries(call: Callable[[], T], wait_s: float = WAIT_FOR_SERVER_S) -> T:
-    """For a model that has been seen, so its absence means a restart."""
+def with_retries(call: Callable[[], T]) -> T:
+    """Wait for a model that has been seen before, whose absence therefore means a restart."""
     deadline = None
     while True:
         try:
             return call()
         except (Unavailable, NotFound) as error:
             if deadline is None:
-                deadline = time.monotonic() + wait_s
-                log.warning("Waiting up to %d s for the server: %s", wait_s, error.message)
+                deadline = time.monotonic() + WAIT_FOR_SERVER_S
+                log.warning("Waiting up to %d s for the server: %s", WAIT_FOR_SERVER_S, error.message)
             if time.monotonic() > deadline:
                 raise
             time.sleep(0.5)
 
 
 @dataclasses.dataclass
-class Health:
+class ModelHealth:
     """What a run has seen of the model."""
 
-    witness: Callable[[Predictor], object] | None = None
+    good_call: Callable[[Predictor], object] | None = None
     """A call that has worked. If it fails now, the model is at fault and not a record."""
     unproven_failures: int = 0
+    """The records that failed while there was no such call."""
 
 
 class Scored(NamedTuple):
@@ -66,59 +69,63 @@ class Scored(NamedTuple):
     releases: list[str]
 
 
-@dataclasses.dataclass
 class Scorer:
-    """For one file."""
+    """Scores the chunks of one file."""
 
-    replicas: Replicas
-    health: Health
-    model: ModelSpec
-    scaling: str
-    options: dict[str, Any]
-    single: bool
-    skip: bool
-    _unproven: Exception | None = None
+    def __init__(self, replicas: Replicas, health: ModelHealth, options: TransformOptions) -> None:
+        self.model = with_retries(replicas.describe)
+        self._replicas = replicas
+        self._health = health
+        self._options = options
+        self._skips = options.on_error == "skip"
+        self._is_pyfunc = self.model.model_kind is ModelKind.PYFUNC
+        self._unproven_failure: Exception | None = None
+        takes_one_row = not self._is_pyfunc and any(each.shape[0] == 1 for each in self.model.inputs.values())
+        strategy = options.strategy or ("single" if takes_one_row else "multi")
+        self._sends_singles = strategy == "single" and options.split != "none"
 
-    def __call__(self, found: Rows) -> Scored:
-        """Adds the records that the model refuses to `found.bad`."""
-        good = np.delete(np.arange(found.count), list(found.bad))
-        # A record below one that stops the job need not be scored.
-        count = len(good) if self.skip or not found.bad else int(np.searchsorted(good, min(found.bad)))
-        parts, releases = [], []
-        step = _SINGLES_PER_CHECK if self.single else max(count, 1)
+    def score(self, rows: Rows) -> Scored:
+        """This adds the records that the model refuses to `rows.bad`."""
+        good = np.delete(np.arange(rows.count), list(rows.bad))
+        count = len(good)
+        if rows.bad and not self._skips:  # a record below one that stops the job need not be scored
+            count = int(np.searchsorted(good, min(rows.bad)))
+        parts = []
+        releases = []
+        step = _SINGLES_PER_CHECK if self._sends_singles else max(count, 1)
         for start in range(0, count, step):
-            work = functools.partial(self._score_span, found.data, len(good), start, min(start + step, count))
-            (scored, refused), release = with_retries(functools.partial(self.replicas.on_one_release, work))
+            work = functools.partial(self._score_span, rows.data, len(good), start, min(start + step, count))
+            (scored, refused), release = with_retries(functools.partial(self._replicas.on_one_release, work))
             parts += scored
             releases.append(release)
-            found.bad.update({int(good[row]): reason for row, reason in refused.items()})
-            if refused and not self.skip:
+            rows.bad.update({int(good[row]): reason for row, reason in refused.items()})
+            if refused and not self._skips:
                 break
-        if not parts or (found.bad and not self.skip):
+        if not parts or (rows.bad and not self._skips):
             return Scored(None, releases)
-        if not found.bad:
-            return Scored(tables.join(parts), releases)
-        is_scored = np.ones(found.count, bool)
-        is_scored[list(found.bad)] = False
-        return Scored(tables.join(parts).take(pa.array(np.cumsum(is_scored) - 1, mask=~is_scored)), releases)
+        table = tables.join(parts)
+        if rows.bad:
+            is_bad = np.isin(np.arange(rows.count), list(rows.bad))
+            table = table.take(pa.array(np.cumsum(~is_bad) - 1, mask=is_bad))
+        return Scored(table, releases)
 
     def takes(self, data: Any) -> bool:
         """Whether the model answers the first record."""
-        work = functools.partial(self._score_span, data, rows.count(data) or 1, 0, 1)
-        (_, refused), _ = with_retries(lambda: self.replicas.on_one_release(work))
+        work = functools.partial(self._score_span, data, row_data.count(data) or 1, 0, 1)
+        (_, refused), _ = with_retries(lambda: self._replicas.on_one_release(work))
         return not refused
 
     @property
     def is_in_doubt(self) -> bool:
         """Whether records were rejected though the model has answered nothing yet."""
-        return self._unproven is not None and self.health.witness is None
+        return self._unproven_failure is not None and self._health.good_call is None
 
     def check_rejects(self, is_done: bool) -> None:
         """A failure counts against a record only if the model was seen to work."""
-        if self._unproven and self.health.witness:
+        if self._unproven_failure and self._health.good_call:
             raise ScoreAgain
-        if self._unproven and is_done:
-            raise ModelFailed(_outage("has not answered any record", self._unproven))
+        if self._unproven_failure and is_done:
+            raise ModelFailed(_outage("has not answered any record", self._unproven_failure))
 
     def _score_span(
         self, data: Any, total: int, start: int, stop: int, predictor: Predictor
@@ -126,24 +133,26 @@ class Scorer:
         """The results in order, and the reason for each refused row, which is found by halving."""
         parts: list[pa.Table] = []
         refused: dict[int, str] = {}
-        # Last first, since they are taken from the end.
-        spans = [(row, row + 1) for row in reversed(range(start, stop))] if self.single else [(start, stop)]
-        while spans and (self.skip or not refused):
+        # It is a stack, so the first span comes last.
+        spans = [(row, row + 1) for row in reversed(range(start, stop))] if self._sends_singles else [(start, stop)]
+        while spans and (self._skips or not refused):
             start, stop = spans.pop()
-            part = data if stop - start == total else _cut(data, start, stop)
+            size = stop - start
+            part = data if size == total else _cut(data, start, stop)
             try:
-                answer = self._answer(part, predictor) if stop - start > 1 else self._answer_one(part, predictor)
+                answer = self._answer(part, predictor) if size > 1 else self._answer_one(part, predictor)
             except _Outage as outage:
                 raise ModelFailed(str(outage)) from outage.__cause__
             except (DataError, InvalidInput, ModelFailed) as error:
-                if stop - start > 1:
-                    spans += [((start + stop) // 2, stop), (start, (start + stop) // 2)]
+                if size > 1:
+                    middle = start + size // 2
+                    spans += [(middle, stop), (start, middle)]
                 else:
-                    refused[start] = results.unnumbered(_without_traceback(error))
+                    refused[start] = results.unnumbered(_first_paragraph(error))
             else:
-                parts.append(tables.from_answer(answer, stop - start))
-                if self.skip and (len(parts) == 1 or self.health.witness is None):
-                    self.health.witness = functools.partial(self._answer, _cut(part, 0, 1) if total > 1 else part)
+                parts.append(tables.from_answer(answer, size))
+                if self._skips and (len(parts) == 1 or self._health.good_call is None):
+                    self._health.good_call = functools.partial(self._answer, _cut(part, 0, 1) if total > 1 else part)
         return parts, refused
 
     def _answer_one(self, data: Any, predictor: Predictor) -> Any:
@@ -151,47 +160,45 @@ class Scorer:
         try:
             return self._answer(data, predictor)
         except (InvalidInput, ModelFailed) as error:
-            if self.skip:
+            if self._skips:
                 self._check_model(error, predictor)
         return self._answer(data, predictor)
 
     def _check_model(self, failure: InvalidInput | ModelFailed, predictor: Predictor) -> None:
-        if self.health.witness:
+        if self._health.good_call:
             try:
-                self.health.witness(predictor)
+                self._health.good_call(predictor)
             except (InvalidInput, ModelFailed) as error:
                 raise _Outage(_outage("now fails on an input that it has answered", error)) from error
-        elif self._answers_example(predictor):
-            self.health.witness = self._example
-        elif (
-            isinstance(failure, ModelFailed) or self.model.model_kind is ModelKind.PYFUNC
-        ):  # its own code can refuse any input
-            self._unproven = failure
-            self.health.unproven_failures += 1
-            if self.health.unproven_failures >= MAX_UNPROVEN_FAILURES:
+        elif self._is_pyfunc and self._answers_example(predictor):
+            self._health.good_call = self._ask_example
+        elif self._is_pyfunc or isinstance(failure, ModelFailed):  # a pyfunc model's own code can refuse any input
+            self._unproven_failure = failure
+            self._health.unproven_failures += 1
+            if self._health.unproven_failures >= MAX_UNPROVEN_FAILURES:
                 raise _Outage(_outage(f"failed on the first {MAX_UNPROVEN_FAILURES:,} records", failure)) from failure
 
     def _answers_example(self, predictor: Predictor) -> bool:
         try:
-            return self.model.model_kind is ModelKind.PYFUNC and self._example(predictor) is not None
+            self._ask_example(predictor)
         except (InvalidInput, ModelFailed):  # no proof of an outage: MLflow stores some examples with a loss
             return False
+        return True
 
-    def _example(self, predictor: Predictor) -> Any:
-        answer = predictor.ask_worker({"example": True, "params": self.options["params"]})["predictions"]["answer"]
-        if answer is None:
+    def _ask_example(self, predictor: Predictor) -> None:
+        if tables.example_answer(predictor, self._options.params) is None:
             raise ModelFailed("The model does not answer its input example.")
-        return answer
 
     def _answer(self, data: Any, predictor: Predictor) -> Any:
+        options: dict[str, Any] = {"params": self._options.params, "top_k": self._options.top_k}
         if not isinstance(data, Images):
-            return tables.answer_of(predictor.predict(readers.model_input(data, self.model), **self.options))
-        answer = images.predict_batch(predictor, images.format_of(self.model, self.scaling), data, **self.options)
-        return tables.decoded(answer) if not self.model.model_kind.is_pyfunc else answer
+            return tables.answer_of(predictor.predict(readers.model_input(data, self.model), **options))
+        answer = images.predict_batch(predictor, images.format_of(self.model, self._options.scaling), data, **options)
+        return answer if self.model.model_kind.is_pyfunc else tables.decoded(answer)
 
 
 class _Outage(Exception):
-    """Passes the handlers that would hold a failure against a record."""
+    """It passes the handlers that would hold a failure against a record."""
 
 
 def _outage(sign: str, error: Exception) -> str:
@@ -201,9 +208,10 @@ def _outage(sign: str, error: Exception) -> str:
     )
 
 
-def _without_traceback(error: Exception) -> str:
+def _first_paragraph(error: Exception) -> str:
+    """The model's traceback follows it."""
     return str(error).partition("\n\n")[0]
 
 
 def _cut(data: Any, start: int, stop: int) -> Any:
-    return type(data)(data[start:stop]) if isinstance(data, list) else rows.cut(data, start, stop)
+    return type(data)(data[start:stop]) if isinstance(data, list) else row_data.cut(data, start, stop)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -12,19 +13,18 @@ from ..errors import InvalidState
 from ..inference.predictor import Predictor
 from ..inference.results import dumps, jsonable
 from ..runtime import rows
+from ..runtime.mlflow_types import NUMBER_DTYPES
 from ..schema import DTYPES, ModelKind
 
 PREDICTION = "prediction"
 _COLUMN_TYPES = {
+    **{name: pa.from_numpy_dtype(np.dtype(dtype)) for name, dtype in NUMBER_DTYPES.items()},
     "boolean": pa.bool_(),
-    "integer": pa.int32(),
-    "long": pa.int64(),
-    "float": pa.float32(),
-    "double": pa.float64(),
     "string": pa.string(),
     "binary": pa.binary(),
     "datetime": pa.timestamp("us"),
 }
+_HALF_FLOATS = ("float16", "bfloat16")
 
 
 def answer_of(result: Any) -> Any:
@@ -32,6 +32,11 @@ def answer_of(result: Any) -> Any:
     if isinstance(result, dict):
         return result["predictions"]
     return decoded(result["outputs"].to_dict())
+
+
+def example_answer(predictor: Predictor, params: Mapping[str, Any] | None) -> Any:
+    """A pyfunc model's answer to its own input example, or None."""
+    return predictor.ask_worker({"example": True, "params": params})["predictions"]["answer"]
 
 
 def decoded(outputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -59,9 +64,8 @@ def from_answer(answer: Any, count: int) -> pa.Table:
     if isinstance(answer, list):
         answer = [each.model_dump() if hasattr(each, "model_dump") else each for each in answer]
         if answer and all(isinstance(each, dict) for each in answer):
-            answer = {
-                key: [each.get(key) for each in answer] for key in dict.fromkeys(key for each in answer for key in each)
-            }
+            keys = dict.fromkeys(key for each in answer for key in each)
+            answer = {key: [each.get(key) for each in answer] for key in keys}
     named = answer.items() if isinstance(answer, (dict, pd.DataFrame)) else [(PREDICTION, answer)]
     return pa.table({str(name): _column(values) for name, values in named})
 
@@ -76,21 +80,17 @@ def _is_reordered(answer: Any) -> bool:
 
 
 def _column(values: Any) -> Any:
-    if isinstance(values, np.matrix):  # it stays two-dimensional, whatever is done to it
-        values = np.asarray(values)
-    if isinstance(values, np.ndarray) and values.ndim == 2 and values.shape[1] == 1:
-        values = values[:, 0]
-    if isinstance(values, np.ndarray) and values.dtype.names:
-        return pa.array(jsonable(values))
-    if isinstance(values, np.ndarray) and values.ndim > 1:
-        array = _column(values.ravel())
-        for depth in range(values.ndim - 1, 0, -1):
-            array = pa.ListArray.from_arrays(
-                np.arange(np.prod(values.shape[:depth]) + 1, dtype=np.int32) * values.shape[depth], array
-            )
-        return array
-    if isinstance(values, np.ndarray) and values.dtype.name in ("float16", "bfloat16"):
-        values = values.astype(np.float32)
+    if isinstance(values, np.ndarray):
+        if isinstance(values, np.matrix):  # it stays two-dimensional, whatever is done to it
+            values = np.asarray(values)
+        if values.shape[1:] == (1,):
+            values = values[:, 0]
+        if values.dtype.names:
+            return pa.array(jsonable(values))
+        if values.ndim > 1:
+            return _nested_lists(values)
+        if values.dtype.name in _HALF_FLOATS:
+            values = values.astype(np.float32)
     try:
         array = pa.array(values)
     except (pa.ArrowException, OverflowError):  # of mixed types
@@ -100,6 +100,14 @@ def _column(values: Any) -> Any:
     return array.cast(pa.string()) if pa.types.is_large_string(array.type) else array
 
 
+def _nested_lists(values: np.ndarray) -> Any:
+    array = _column(values.ravel())
+    for depth in range(values.ndim - 1, 0, -1):
+        offsets = np.arange(np.prod(values.shape[:depth]) + 1, dtype=np.int32) * values.shape[depth]
+        array = pa.ListArray.from_arrays(offsets, array)
+    return array
+
+
 def join(tables: list[pa.Table]) -> pa.Table:
     try:
         return pa.concat_tables(tables, promote_options="permissive")
@@ -107,29 +115,33 @@ def join(tables: list[pa.Table]) -> pa.Table:
         raise InvalidState(f"The model's results change their type from record to record: {error}") from error
 
 
-def result_schema(predictor: Predictor, params: dict[str, Any] | None) -> pa.Schema:
+def result_schema(predictor: Predictor, params: Mapping[str, Any] | None) -> pa.Schema:
     """The columns of `from_answer`, before any data is seen."""
     model = predictor.describe()
-    if model.model_kind is ModelKind.PYFUNC:  # its answer to its own example is surer than its signature
-        answer = predictor.ask_worker({"example": True, "params": params})["predictions"]["answer"]
-        if rows.count(answer):
-            return from_answer(answer, rows.count(answer) or 0).schema
     if not model.model_kind.is_pyfunc:
-        outputs = [(each.name, DTYPES[each.datatype], each.shape) for each in model.outputs.values()]
-        return pa.schema([(name, _tensor_type(dtype, shape)) for name, dtype, shape in outputs])
-    fields = []
-    for each in model.signature.get("outputs", ()):
-        tensor = each.get("tensor-spec")
-        kind = _tensor_type(np.dtype(tensor["dtype"]), tensor["shape"]) if tensor else _COLUMN_TYPES.get(each["type"])
-        fields.append((str(each.get("name", PREDICTION)), kind))
-    if not fields or any(kind is None for _, kind in fields):
+        return pa.schema(
+            {name: _tensor_type(DTYPES[each.datatype], each.shape) for name, each in model.outputs.items()}
+        )
+    if model.model_kind is ModelKind.PYFUNC:  # its answer to its own example is surer than its signature
+        answer = example_answer(predictor, params)
+        if count := rows.count(answer):
+            return from_answer(answer, count).schema
+    fields = [(str(each.get("name", PREDICTION)), _signature_type(each)) for each in model.signature.get("outputs", ())]
+    if not fields or any(arrow_type is None for _, arrow_type in fields):
         raise InvalidState("The model has no input example and no flat output signature to give its result's type.")
     return pa.schema(fields)
 
 
+def _signature_type(entry: dict[str, Any]) -> pa.DataType | None:
+    tensor = entry.get("tensor-spec")
+    return _tensor_type(np.dtype(tensor["dtype"]), tensor["shape"]) if tensor else _COLUMN_TYPES.get(entry["type"])
+
+
 def _tensor_type(dtype: np.dtype, shape: Any) -> pa.DataType:
-    narrow = dtype.name in ("float16", "bfloat16")
-    kind = pa.string() if dtype.kind in "OUS" else pa.float32() if narrow else pa.from_numpy_dtype(dtype)
-    for _ in () if tuple(shape[1:]) == (1,) else shape[1:]:
-        kind = pa.list_(kind)
-    return kind
+    if dtype.name in _HALF_FLOATS:
+        dtype = np.dtype(np.float32)
+    arrow_type = pa.string() if dtype.kind in "OUS" else pa.from_numpy_dtype(dtype)
+    if tuple(shape[1:]) != (1,):
+        for _ in shape[1:]:
+            arrow_type = pa.list_(arrow_type)
+    return arrow_type

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 from typing import Any, BinaryIO
 
 import pyarrow as pa
@@ -11,130 +12,170 @@ import pyarrow.parquet
 
 from ..errors import InvalidState
 from ..inference.results import dumps
+from .tables import PREDICTION
 
-FORMATS = ("csv", "tsv", "jsonl", "json", "parquet")
+_FORMULA_START = r"^([\t\r\n]|\s*[=+\-@])"
 _NUMBER = r"^ *[+-]?[.,]?[0-9][0-9.,]*([eE][+-]?[0-9]+)? *$"
 
 
-class Writer:
-    """Writes one file's results, piece by piece. A rejected record is a row without values."""
+class Writer(abc.ABC):
+    """Writes one file's results, chunk by chunk. A rejected record is a row without values."""
 
-    def __init__(self, file: BinaryIO, kind: str, assemble_with: str | None, escape_formulas: bool = True) -> None:
+    def __init__(self, file: BinaryIO, assemble_with: str | None, escape_formulas: bool) -> None:
+        self.has_header = True
+        self._file = file
+        self._assemble_with = assemble_with
         self._escape_formulas = escape_formulas
-        self._file, self._kind, self._assemble_with = file, kind, assemble_with
-        self._schema: pa.Schema | None = None
+        self._first_results: pa.Table | None = None
         self._waiting: list[tuple[pa.Table | None, int]] = []
-        self._parquet: Any = None
-        self._started = False
-        self.header = True
 
     def write(self, kept: pa.Table | None, results: pa.Table | None, count: int) -> None:
         """`results` is None if every record was rejected."""
-        if results is None and self._schema is None:
-            self._waiting.append((kept, count))  # the columns are not known yet
-            return
-        if self._schema is None and results is not None:
-            if self._kind in ("csv", "tsv"):
-                self._widths = {name: _width(results[name]) for name in results.column_names}
-            self._schema = pa.schema(
-                [field.with_type(pa.string()) if pa.types.is_null(field.type) else field for field in results.schema]
-            )
-            for earlier, size in self._waiting:
+        if self._first_results is None:
+            if results is None:
+                self._waiting.append((kept, count))  # the columns are not known yet
+                return
+            self._first_results = results
+            while self._waiting:
+                earlier, size = self._waiting.pop(0)
                 self.write(earlier, None, size)
-        assert self._schema is not None
         if results is None:
-            results = pa.table({field.name: pa.nulls(count, field.type) for field in self._schema})
-        columns = (
-            self._flat(results) if self._kind in ("csv", "tsv") else dict(zip(results.column_names, results.columns))
-        )
-        ids = dict(zip(kept.column_names, kept.columns)) if kept else {}
-        table = pa.table(
-            {**ids, **{f"{name}_out" if name in ids else name: column for name, column in columns.items()}}
-        )
-        {"parquet": self._write_parquet, "csv": self._write_csv, "tsv": self._write_csv}.get(
-            self._kind, self._write_json
-        )(table)
-        self._started = self._started or count > 0
+            schema = _with_text_for_null(self._first_results.schema)
+            results = pa.table({field.name: pa.nulls(count, field.type) for field in schema})
+        kept_columns = dict(zip(kept.column_names, kept.columns)) if kept else {}
+        own = {f"{name}_out" if name in kept_columns else name: each for name, each in self._columns(results).items()}
+        self._write_table(pa.table({**kept_columns, **own}))
 
-    def close(self) -> None:
-        if self._schema is None:
-            waiting, self._waiting = self._waiting, []
-            for kept, count in waiting or [(None, 0)]:
-                self.write(kept, pa.table({"prediction": pa.nulls(count)}), count)
-        if self._parquet:
-            self._parquet.close()
-        if self._kind == "json" and not self._assemble_with:
-            self._file.write(b"\n]\n" if self._started else b"[]\n")
+    def finish(self) -> None:
+        """Complete the output, after the last chunk."""
+        if self._first_results is None:
+            waiting = self._waiting or [(None, 0)]
+            self._waiting = []
+            for kept, count in waiting:
+                self.write(kept, pa.table({PREDICTION: pa.nulls(count)}), count)
 
-    def abandon(self) -> None:
-        """Else a Parquet writer would add its footer whenever it is collected."""
-        if self._parquet:
-            self._parquet.close()
+    def close(self) -> None:  # noqa: B027
+        """Let go of the file, whether the output is complete or not."""
 
-    def _emit(self, lines: bytes) -> None:
+    def _columns(self, results: pa.Table) -> dict[str, Any]:
+        return dict(zip(results.column_names, results.columns))
+
+    @abc.abstractmethod
+    def _write_table(self, table: pa.Table) -> None: ...
+
+    def _write_lines(self, lines: bytes) -> None:
         self._file.write(lines[:-1] if self._assemble_with == "none" else lines)
 
-    def _flat(self, results: pa.Table) -> dict[str, Any]:
+
+class CsvWriter(Writer):
+    delimiter = ","
+    _widths: dict[str, int] | None = None
+
+    def _columns(self, results: pa.Table) -> dict[str, Any]:
         """Lists of one length become columns."""
+        if self._widths is None:
+            self._widths = {name: _width(each) for name, each in super()._columns(self._first_results).items()}
         if not set(results.column_names) <= set(self._widths):
             raise InvalidState("The model's results gain columns from record to record. Use --accept jsonl.")
         flat = {}
         for name, width in self._widths.items():
             column = results[name] if name in results.column_names else pa.nulls(len(results))
-            if width and column.null_count < len(column) and _width(column) != width:
+            if not width:
+                flat[name] = column
+            elif column.null_count == len(column) or _width(column) == width:
+                flat.update({f"{name}_{n}": pc.list_element(column, n) for n in range(width)})
+            else:
                 raise InvalidState(f"The length of {name!r} differs from record to record. Use --accept jsonl.")
-            parts = {f"{name}_{n}": pc.list_element(column, n) for n in range(width)} if width else {name: column}
-            flat.update(parts)
         return flat
 
-    def _write_csv(self, table: pa.Table) -> None:
-        columns, labels = [*map(_as_cells, table.columns)], table.column_names
+    def _write_table(self, table: pa.Table) -> None:
+        columns = [_as_cells(column) for column in table.columns]
+        names = table.column_names
         if self._escape_formulas:
-            columns, labels = [*map(_as_text, columns)], _as_text(pa.array(labels)).to_pylist()
-        table = pa.table(columns, labels)
-        if table.num_columns == 1 and table[0].null_count:  # readers skip an empty line, which would shift the rest
-            table = pa.table([table[0].cast(pa.string()).fill_null("")], table.column_names)
-        sink, delimiter = pa.BufferOutputStream(), "\t" if self._kind == "tsv" else ","
-        if self.header and not self._file.tell():
-            names = (
-                '"' + name.replace('"', '""') + '"' if set(name) & {delimiter, ";", '"', "\n", "\r"} else name
-                for name in table.column_names
-            )
-            sink.write(f"{delimiter.join(names)}\n".encode())
-        pyarrow.csv.write_csv(table, sink, pyarrow.csv.WriteOptions(include_header=False, delimiter=delimiter))
-        self._emit(sink.getvalue().to_pybytes())
+            columns = [_without_formulas(column) for column in columns]
+            names = _without_formulas(pa.array(names)).to_pylist()
+        if len(columns) == 1 and columns[0].null_count:  # readers skip an empty line, which would shift the rest
+            columns = [columns[0].cast(pa.string()).fill_null("")]
+        sink = pa.BufferOutputStream()
+        if self.has_header and not self._file.tell():
+            sink.write(f"{self.delimiter.join(map(self._quoted, names))}\n".encode())
+        options = pyarrow.csv.WriteOptions(include_header=False, delimiter=self.delimiter)
+        pyarrow.csv.write_csv(pa.table(columns, names), sink, options)
+        self._write_lines(sink.getvalue().to_pybytes())
 
-    def _write_json(self, table: pa.Table) -> None:
-        lines = [dumps(row, ensure_ascii=False, separators=(",", ":")) for row in table.to_pylist()]
-        if lines and self._kind == "jsonl":
-            self._emit("\n".join([*lines, ""]).encode())
-        elif lines and self._assemble_with:
-            self._emit(f"[{','.join(lines)}]\n".encode())
-        elif lines:
-            self._file.write((("," if self._started else "[") + "\n" + ",\n".join(lines)).encode())
+    def _quoted(self, name: str) -> str:
+        """pyarrow would quote every name, and the csv module no name with a semicolon."""
+        return '"' + name.replace('"', '""') + '"' if set(name) & {self.delimiter, ";", '"', "\n", "\r"} else name
 
-    def _write_parquet(self, table: pa.Table) -> None:
+
+class TsvWriter(CsvWriter):
+    delimiter = "\t"
+
+
+class JsonLinesWriter(Writer):
+    def _write_table(self, table: pa.Table) -> None:
+        self._write_lines("".join(f"{record}\n" for record in _json_records(table)).encode())
+
+
+class JsonWriter(Writer):
+    """Writes one list, or with `assemble_with` one list for each reply."""
+
+    def _write_table(self, table: pa.Table) -> None:
+        records = _json_records(table)
+        if records and self._assemble_with:
+            self._write_lines(f"[{','.join(records)}]\n".encode())
+        elif records:
+            self._file.write(b",\n" if self._file.tell() else b"[\n")
+            self._file.write(",\n".join(records).encode())
+
+    def finish(self) -> None:
+        super().finish()
+        if not self._assemble_with:
+            self._file.write(b"\n]\n" if self._file.tell() else b"[]\n")
+
+
+class ParquetWriter(Writer):
+    _parquet: pyarrow.parquet.ParquetWriter | None = None
+
+    def _write_table(self, table: pa.Table) -> None:
         if self._parquet is None:
-            schema = pa.schema(
-                [field.with_type(pa.string()) if pa.types.is_null(field.type) else field for field in table.schema]
-            )
-            self._parquet = pyarrow.parquet.ParquetWriter(self._file, schema)
+            self._parquet = pyarrow.parquet.ParquetWriter(self._file, _with_text_for_null(table.schema))
         try:
             self._parquet.write_table(table.cast(self._parquet.schema))
         except (pa.ArrowException, ValueError) as error:
             raise InvalidState(f"The results change their columns or types ({error}). Use --accept jsonl.") from error
 
+    def close(self) -> None:
+        """This writes the footer, which pyarrow would otherwise add whenever its writer is collected."""
+        if self._parquet:
+            self._parquet.close()
+
+
+WRITERS: dict[str, type[Writer]] = {
+    "csv": CsvWriter,
+    "tsv": TsvWriter,
+    "jsonl": JsonLinesWriter,
+    "json": JsonWriter,
+    "parquet": ParquetWriter,
+}
+
+
+def _with_text_for_null(schema: pa.Schema) -> pa.Schema:
+    return pa.schema([field.with_type(pa.string()) if pa.types.is_null(field.type) else field for field in schema])
+
+
+def _json_records(table: pa.Table) -> list[str]:
+    return [dumps(row, ensure_ascii=False, separators=(",", ":")) for row in table.to_pylist()]
+
 
 def _width(column: Any) -> int:
-    """The length of a column's lists, if they are flat and all as long."""
-    if (
-        not pa.types.is_list(column.type)
-        or pa.types.is_nested(column.type.value_type)
-        or pa.types.is_string(column.type.value_type)
-    ):
+    """The length of a column's lists if they are flat, not of text, and all as long. Otherwise 0."""
+    if not pa.types.is_list(column.type):
         return 0
-    lengths = pc.min_max(pc.list_value_length(column)).as_py()
-    return lengths["min"] or 0 if lengths["min"] == lengths["max"] else 0
+    if pa.types.is_nested(column.type.value_type) or pa.types.is_string(column.type.value_type):
+        return 0
+    lengths = pc.unique(pc.list_value_length(column)).drop_null()
+    return lengths[0].as_py() if len(lengths) == 1 else 0
 
 
 def _as_cells(column: Any) -> Any:
@@ -147,10 +188,9 @@ def _as_cells(column: Any) -> Any:
     return column
 
 
-def _as_text(column: Any) -> Any:
-    """Marks what a spreadsheet would run as a formula."""
+def _without_formulas(column: Any) -> Any:
+    """Put an apostrophe before text that a spreadsheet would run as a formula."""
     if not pa.types.is_string(column.type):
         return column
-    starts = pc.match_substring_regex(column, r"^([\t\r\n]|\s*[=+\-@])")
-    is_formula = pc.and_not(starts, pc.match_substring_regex(column, _NUMBER))
+    is_formula = pc.and_not(pc.match_substring_regex(column, _FORMULA_START), pc.match_substring_regex(column, _NUMBER))
     return pc.if_else(is_formula, pc.binary_join_element_wise("'", column, ""), column)

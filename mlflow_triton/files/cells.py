@@ -1,4 +1,4 @@
-"""One cell of text as the type that the model takes. What could mean two things is refused."""
+"""One cell of text as the type that the model takes. A cell that could mean two things is refused."""
 
 from __future__ import annotations
 
@@ -15,35 +15,24 @@ import pandas as pd
 
 from . import dates
 
-MISSING = (
-    "",
-    "na",
-    "n/a",
-    "n.a.",
-    "nan",
-    "null",
-    "none",
-    "nil",
-    "nat",
-    "<na>",
-    "#n/a",
-    "-",
-    "--",
-    "–",
-    "—",
-    "?",
-    "\\n",
-)
+_MISSING_WORDS = {"na", "n/a", "n.a.", "nan", "null", "none", "nil", "nat", "<na>", "#n/a"}
+MISSING = _MISSING_WORDS | {"", "-", "--", "–", "—", "?", "\\n"}
+NEVER_MISSING = ("int", "uint", "bool")
+"""The types that start with these have no missing value."""
 _BOOLEANS = {
     **dict.fromkeys(("true", "t", "yes", "y", "1", "1.0", "on", "wahr", "vrai"), True),
     **dict.fromkeys(("false", "f", "no", "n", "0", "0.0", "off", "falsch", "faux"), False),
 }
 _NUMBER = re.compile(r"[+-]?(([0-9]+\.?[0-9]*|\.[0-9]+)(e[+-]?[0-9]{1,4})?|inf|infinity)", re.IGNORECASE)
 _GROUPED = re.compile(r"([+-]?[1-9][0-9]{0,2}(?P<mark>[,. '’\u00a0\u202f])[0-9]{3}(?:(?P=mark)[0-9]{3})*)([.,][0-9]+)?")
+_TEXT_DTYPE = pd.Series(["text"]).dtype  # it depends on the version of pandas
+_DTYPES = {"datetime": "datetime64[ns]", "binary": object, "json": object}
 
 
 @dataclass(frozen=True)
 class Style:
+    """How a file writes its numbers and dates."""
+
     decimal_comma: bool = False
     date_format: str | None = None
     date_order: dates.Order | None = None
@@ -53,73 +42,71 @@ def is_missing(text: str) -> bool:
     return text.strip().lower() in MISSING
 
 
+def is_true_or_false(text: str) -> bool:
+    return text.strip().lower() in ("true", "false")
+
+
 def number_text(text: str, decimal_comma: bool) -> str:
-    """A number as Python writes it."""
-    text, own = text.strip().replace("−", "-"), "," if decimal_comma else "."
-    grouped = _GROUPED.fullmatch(text)
-    if grouped and (grouped[3] or " ")[0] != grouped["mark"]:
-        mark, alone = grouped["mark"], not grouped[3] and grouped[1].count(grouped["mark"]) == 1
-        if alone and mark in ",." and mark != own:
-            raise ValueError("it could have a decimal mark or a thousands mark")
-        if not (alone and mark == own):
-            text = grouped[1].replace(mark, "") + (grouped[3] or "")
+    """Rewrite a number as Python writes it, or raise ValueError."""
+    text = text.strip().replace("−", "-")
+    if grouped := _GROUPED.fullmatch(text):
+        whole, mark, fraction = grouped.groups("")
+        if mark in ",." and whole.count(mark) == 1 and not fraction:
+            if mark != ("," if decimal_comma else "."):
+                raise ValueError("it could have a decimal mark or a thousands mark")
+        elif not (fraction or " ").startswith(mark):  # with spaces and no fraction, it may be several numbers
+            text = whole.replace(mark, "") + fraction
     text = text.replace(",", ".")
     if not _NUMBER.fullmatch(text):
         raise ValueError("it is not a number")
     return text
 
 
-def read(text: str, kind: str, style: Style, column: object = None) -> Any:
-    """Raises ValueError with the reason."""
-    if kind == "text":
+def read(text: str, cell_type: str, style: Style, column: object) -> Any:
+    """Return the cell's value, or raise ValueError with the reason."""
+    if cell_type == "text":
         return text or None
-    if kind == "binary":
+    if cell_type == "binary":
         return base64.b64decode(text, validate=True)
     if is_missing(text):
-        if kind.startswith(("int", "uint", "bool")):
+        if cell_type.startswith(NEVER_MISSING):
             raise ValueError("the model takes no missing value there")
         return None
-    if kind == "json":
+    if cell_type == "json":
         return json.loads(text)
-    if kind == "datetime":
+    if cell_type == "datetime":
         return dates.read(text, column, style.date_format, style.date_order)
-    if kind == "bool":
+    if cell_type == "bool":
         if text.strip().lower() not in _BOOLEANS:
             raise ValueError("it is neither true nor false")
         return _BOOLEANS[text.strip().lower()]
     number = decimal.Decimal(number_text(text, style.decimal_comma))
-    if kind.startswith("float"):
-        if number.is_finite() and abs(float(number)) > float(np.finfo(kind).max):
-            raise ValueError(f"it is too large for {kind}")
+    if cell_type.startswith("float"):
+        if number.is_finite() and abs(float(number)) > float(np.finfo(cell_type).max):
+            raise ValueError(f"it is too large for {cell_type}")
         return float(number)
-    if not np.iinfo(kind).min <= number <= np.iinfo(kind).max or number != int(number):
-        raise ValueError(f"it is not a whole number that fits {kind}")
+    if not np.iinfo(cell_type).min <= number <= np.iinfo(cell_type).max or number != int(number):
+        raise ValueError(f"it is not a whole number that fits {cell_type}")
     return int(number)
 
 
-def column(values: Sequence[Any], kind: str) -> pd.Series:
-    """Values from `read` as a column."""
-    if kind == "text":
-        return pd.Series(np.array([np.nan if value is None else value for value in values], object), dtype=_TEXT)
-    return pd.Series(values, dtype={"datetime": "datetime64[ns]", "binary": object, "json": object}.get(kind, kind))
+def to_series(values: Sequence[Any], cell_type: str) -> pd.Series:
+    """Make a column of values that `read` gave."""
+    if cell_type == "text":
+        return pd.Series(np.array([np.nan if value is None else value for value in values], object), dtype=_TEXT_DTYPE)
+    return pd.Series(values, dtype=_DTYPES.get(cell_type, cell_type))
 
 
-_TEXT = pd.Series(["text"]).dtype
-
-
-def guess(texts: Sequence[str], style: Style) -> str:
-    """A type for a column of a model without a signature."""
+def guess_type(texts: Sequence[str], style: Style) -> str:
+    """Choose the type of a column for a model without a signature."""
     given = [text for text in texts if not is_missing(text)]
-    if given and len(given) == len(texts) and {text.strip().lower() for text in given} <= {"true", "false"}:
+    is_full = 0 < len(given) == len(texts)
+    if is_full and all(map(is_true_or_false, given)):
         return "bool"
     try:
         numbers = [number_text(text, style.decimal_comma) for text in given]
     except ValueError:
         return "text"
-    if any(re.match(r"0[0-9]", number) for number in numbers):
+    if any(re.match(r"0[0-9]", number) for number in numbers):  # a code, such as 007
         return "text"
-    return (
-        "int64"
-        if given and len(given) == len(texts) and all(each.lstrip("+-").isdigit() for each in numbers)
-        else "float64"
-    )
+    return "int64" if is_full and all(number.lstrip("+-").isdigit() for number in numbers) else "float64"

@@ -16,7 +16,7 @@ from ..runtime import DataError
 _DAY_OR_MONTH_FIRST = re.compile(r"([0-9]{1,2})([/.-])([0-9]{1,2})\2([0-9]{2,4})\b(.*)")
 _YEAR_FIRST = re.compile(r"[0-9]{4}([/.-])[0-9]{1,2}\1[0-9]{1,2}\b.*|[0-9]{8}(T.*)?")
 _MONTH_BY_NAME = re.compile(r"(?=.*[A-Za-z]{3})(?=.*\b[0-9]{4}\b)(?=.*\b[0-9]{1,2}(?:st|nd|rd|th)?\b).*")
-
+_TIME_MARK = re.compile(r"(?<=^.{10})T")  # as in 2024-01-31T12:00
 _NAMED_OFFSET = re.compile(r" ?(?:GMT|UTC) ?([+-])([0-9]{1,2}):?([0-9]{2})?( \([^()]*\))?$", re.IGNORECASE)
 
 Order = Callable[[object, re.Match[str]], bool | None]
@@ -31,13 +31,15 @@ class FileOrder:
     """An `Order` that goes through the file once, when it is first asked."""
 
     def __init__(self, read_file: Callable[[Order], None]) -> None:
-        self._read_file, self._lock, self._has_read = read_file, threading.Lock(), False
+        self._read_file = read_file
+        self._lock = threading.Lock()
+        self._has_read = False
         self._proofs: dict[object, dict[bool, str]] = {}
 
     def __call__(self, column: object, date: re.Match[str]) -> bool | None:
         with self._lock:
             if not self._has_read:
-                with contextlib.suppress(DataError):  # the reading proper will come to it
+                with contextlib.suppress(DataError):  # the main pass over the file will report it
                     self._read_file(self._note)
                 self._has_read = True
         proofs = self._proofs.get(column, {})
@@ -50,7 +52,7 @@ class FileOrder:
 
     def _note(self, column: object, date: re.Match[str]) -> None:
         first, second = int(date[1]), int(date[3])
-        day, month = max(first, second), min(first, second)
+        month, day = sorted([first, second])
         if 1 <= month <= 12 < day <= calendar.monthrange(2000, month)[1]:
             self._proofs.setdefault(column, {}).setdefault(first > 12, date[0][:80])
 
@@ -61,7 +63,7 @@ def _plain_offset(found: re.Match[str]) -> str:
 
 
 def read(text: str, column: object, date_format: str | None, order: Order | None) -> pd.Timestamp:
-    """Raises ValueError with the reason."""
+    """Return the moment in UTC without a zone, or raise ValueError with the reason."""
     text = text.strip() if date_format else _NAMED_OFFSET.sub(_plain_offset, text.strip())
     if date_format:
         if "%M" in date_format and not re.search("%[HI]", date_format):
@@ -76,7 +78,7 @@ def read(text: str, column: object, date_format: str | None, order: Order | None
         if month > 12:
             raise ValueError("its month is above 12")
         moment = pd.Timestamp(f"{found[4]}-{month}-{day}{found[5]}")
-    elif found := _YEAR_FIRST.fullmatch(text.replace("T", " ", 1) if len(text) > 10 and text[10] == "T" else text):
+    elif found := _YEAR_FIRST.fullmatch(_TIME_MARK.sub(" ", text)):
         if found[1] and int(text.split(found[1])[1]) > 12:
             raise ValueError("its month is above 12")
         moment = pd.Timestamp(text)

@@ -17,7 +17,7 @@ from ..inference import images
 from ..layouts.protobufs import message_class
 from ..runtime import DataError
 from . import json_files
-from .chunks import Chunk, ReadOptions, Rows, too_large
+from .chunks import Chunk, ReadOptions, Rows, grouped, too_large
 
 MAGIC = struct.pack("<I", 0xCED7230A)
 MAX_FEATURES = 1 << 24
@@ -30,12 +30,11 @@ class Images(list[Any]):
     """Decoded images, which are stacked when sent."""
 
 
-class Record(NamedTuple):
-    place: str
+class BinaryRecord(NamedTuple):
+    location: str
     payload: bytes
     as_json: str
 
-    @property
     def size(self) -> int:
         """A sparse record counts as much as its dense row would in a CSV file."""
         return max(len(self.payload), 2 * self.as_json.count(","))
@@ -54,68 +53,66 @@ def records(file: BinaryIO, max_bytes: int) -> Iterator[bytes]:
         parts.append(file.read(size + -size % 4)[:size])
         if len(parts[-1]) < size:
             break
-        if flag in (0, 3):
+        if flag in (0, 3):  # a whole record, or its last part
             yield MAGIC.join(parts)
-            parts, number = [], number + 1
+            parts = []
+            number += 1
     if parts:
         raise DataError(f"It ends in the middle of record {number}.")
 
 
-def pieces(file: BinaryIO, reading: ReadOptions) -> Iterator[Chunk]:
-    source = records(file, reading.max_bytes)
-    first = next(source, None)
+def read_chunks(file: BinaryIO, options: ReadOptions) -> Iterator[Chunk]:
+    payloads = records(file, options.max_bytes)
+    first = next(payloads, None)
     if first is None:
         return
     is_image = _image(first) is not None
-    group: list[Record] = []
-    size = 0
-    most = images.format_of(reading.model, reading.scaling).batch if is_image else reading.max_records
-    parse = _images if is_image else _values
-    for number, payload in enumerate(itertools.chain([first], source), 1):
-        record = Record(f"record {number}", payload, "" if is_image else _as_json(payload))
-        if group and (size + record.size > reading.max_bytes or len(group) == most):
-            yield functools.partial(parse, group, reading)
-            group, size = [], 0
-        group.append(record)
-        size += record.size
-    yield functools.partial(parse, group, reading)
+    found = (
+        BinaryRecord(f"record {number}", payload, "" if is_image else _as_json(payload))
+        for number, payload in enumerate(itertools.chain([first], payloads), 1)
+    )
+    max_count = images.format_of(options.model, options.scaling).batch if is_image else options.max_records
+    for group in grouped(found, BinaryRecord.size, options.max_bytes, max_count):
+        yield functools.partial(_parse_images if is_image else _parse_values, group, options)
 
 
-def image_file(file: BinaryIO, reading: ReadOptions) -> Iterator[Chunk]:
-    content = file.read(reading.max_bytes + 1)
-    if len(content) > reading.max_bytes:
-        raise too_large("record 1", reading.max_bytes)
-    yield functools.partial(_images, [Record("record 1", content, "")], reading)
+def read_image(file: BinaryIO, options: ReadOptions) -> Iterator[Chunk]:
+    content = file.read(options.max_bytes + 1)
+    if len(content) > options.max_bytes:
+        raise too_large("record 1", options.max_bytes)
+    yield functools.partial(_parse_images, [BinaryRecord("record 1", content, "")], options)
 
 
 def _image(payload: bytes) -> bytes | None:
+    """The image that a payload holds, with or without MXNet's header before it."""
+    if payload.startswith(_IMAGE_STARTS):
+        return payload
     labels = _IMAGE_HEADER.unpack_from(payload)[0] if len(payload) > _IMAGE_HEADER.size else 0
-    return next(
-        (each for each in (payload, payload[_IMAGE_HEADER.size + 4 * labels :]) if each.startswith(_IMAGE_STARTS)), None
-    )
+    rest = payload[_IMAGE_HEADER.size + 4 * labels :]
+    return rest if rest.startswith(_IMAGE_STARTS) else None
 
 
-def _images(group: list[Record], reading: ReadOptions) -> Rows:
-    form, good, bad = images.format_of(reading.model, reading.scaling), Images(), {}
-    for row, (_, payload, _) in enumerate(group):
+def _parse_images(group: list[BinaryRecord], options: ReadOptions) -> Rows:
+    image_format = images.format_of(options.model, options.scaling)
+    rows = Rows(len(group), Images(), lambda row: (group[row].location, ""))
+    for row, record in enumerate(group):
         try:
-            good.append(form.read(_image(payload) or payload))
+            rows.data.append(image_format.read(_image(record.payload) or record.payload))
         except DataError as error:
-            bad[row] = str(error)
-    return Rows(len(group), good, lambda row: (group[row].place, ""), bad)
+            rows.bad[row] = str(error)
+    return rows
 
 
-def _values(group: list[Record], reading: ReadOptions) -> Rows:
-    found = json_files.from_records([(each.place, each.as_json) for each in group], reading)
-    found.unpacked_bytes = sum(len(each.as_json) for each in group) * _BYTES_PER_CHARACTER
-    found.bad = dict.fromkeys(
-        found.bad, "It is not SageMaker's protobuf, JSON or a row of numbers that fits the model."
-    )
-    found.locate = lambda row: (group[row].place, base64.b64encode(group[row].payload).decode())
-    return found
+def _parse_values(group: list[BinaryRecord], options: ReadOptions) -> Rows:
+    rows = json_files.parse_records([(record.location, record.as_json) for record in group], options)
+    rows.unpacked_bytes = sum(len(record.as_json) for record in group) * _BYTES_PER_CHARACTER
+    rows.bad = dict.fromkeys(rows.bad, "It is not SageMaker's protobuf, JSON or a row of numbers that fits the model.")
+    rows.locate = lambda row: (group[row].location, base64.b64encode(group[row].payload).decode())
+    return rows
 
 
 def _as_json(payload: bytes) -> str:
+    """A record's values as JSON text. It is not valid JSON if the record is bad."""
     if payload.lstrip()[:1] in (b"[", b"{") and payload[:1] != b"\n":
         return payload.decode(errors="replace")
     try:
@@ -123,15 +120,12 @@ def _as_json(payload: bytes) -> str:
         ((_, tensor),) = feature.ListFields()
     except (DecodeError, ValueError):
         return f"[{payload.decode(errors='replace')}]"  # a CSV row of numbers reads as JSON
-    if not tensor.shape or not (tensor.keys or not tensor.values):
+    if not tensor.shape or (tensor.values and not tensor.keys):
         return json.dumps(list(tensor.values))
-    if (
-        tensor.shape[0] > MAX_FEATURES
-        or len(tensor.keys) != len(tensor.values)
-        or max(tensor.keys, default=0) >= tensor.shape[0]
-    ):
+    width = tensor.shape[0]
+    if width > MAX_FEATURES or len(tensor.keys) != len(tensor.values) or max(tensor.keys, default=0) >= width:
         return ""
-    dense = np.zeros(tensor.shape[0])
+    dense = np.zeros(width)
     dense[list(tensor.keys)] = list(tensor.values)
     return json.dumps(dense.tolist())
 
