@@ -15,11 +15,18 @@ def server(tmp_path_factory):
         yield triton
 
 
-def test_eight_creates_at_once_on_a_server_that_has_answered_nothing(server, tmp_path, caplog):
+@pytest.fixture
+def new_server(tmp_path):
+    with Triton(tmp_path / "repository", "--http-thread-count=1") as triton:
+        yield triton
+
+
+@pytest.mark.extended
+def test_eight_creates_at_once_on_a_server_that_has_answered_nothing(new_server, tmp_path, caplog):
     gates = [tmp_path / f"gate{number}" for number in range(8)]
     models = {f"m{number}": gated(tmp_path, gate, number) for number, gate in enumerate(gates)}
     with ThreadPoolExecutor(8) as pool:
-        creates = [pool.submit(server.client().create_deployment, *item) for item in models.items()]
+        creates = [pool.submit(new_server.client().create_deployment, *item) for item in models.items()]
         try:
             eventually(lambda: len(list(tmp_path.glob("*.reached"))) > 1)
         finally:
@@ -27,38 +34,59 @@ def test_eight_creates_at_once_on_a_server_that_has_answered_nothing(server, tmp
                 gate.touch()
     assert all(each.result()["changed"] for each in creates)
     assert "over HTTP" not in caplog.text
-    assert server.client().server().replicas[0].trace_frequency(10) == 0
-    assert [factor_of(server.client(), name) for name in models] == list(range(8))
+    assert new_server.client().server().replicas[0].trace_frequency(10) == 0
+    assert [factor_of(new_server.client(), name) for name in models] == list(range(8))
 
 
-def test_callers_are_answered_in_the_middle_of_a_create_an_update_and_a_rollback(server, name, tmp_path):
-    client, gate = server.client(), tmp_path / "gate"
-    client.create_deployment(f"{name}_other", scaler(tmp_path, "onnx", 5)[0])
-    callers = [server.client() for _ in range(8)]
+@pytest.fixture(scope="module")
+def callers(server, tmp_path_factory):
+    """Clients that are connected already, and have called the model `other`."""
+    server.client().create_deployment("other", scaler(tmp_path_factory.mktemp("other"), "onnx", 5)[0])
+    clients = [server.client() for _ in range(8)]
+    for client in clients:
+        factor_of(client, "other")
+    return clients
 
-    def answers():
-        return [factor_of(caller, f"{name}_other", timeout=5) for caller in callers]
 
-    answers()
+def answers_during(callers, gate, change, *arguments):
+    """What `other` answers while the change waits at its gate."""
+    reached = gate.with_suffix(".reached")
+    gate.unlink(missing_ok=True)
+    reached.unlink(missing_ok=True)
     with ThreadPoolExecutor() as pool:
-        for verb, *arguments in (
-            (client.create_deployment, gated(tmp_path, gate, 1)),
-            (client.update_deployment, gated(tmp_path, gate, 2)),
-            (client.rollback_deployment,),
-        ):
-            for path in tmp_path.glob("gate*"):
-                path.unlink()
-            change = pool.submit(verb, name, *arguments)
-            try:
-                eventually(gate.with_suffix(".reached").exists)
-                assert answers() == [5] * 8
-            finally:
-                gate.touch()
-            change.result()
+        changing = pool.submit(change, *arguments)
+        try:
+            eventually(reached.exists)
+            answers = [factor_of(caller, "other", timeout=5) for caller in callers]
+        finally:
+            gate.touch()
+    changing.result()
+    return answers
+
+
+def test_callers_are_answered_during_a_create(server, callers, name, tmp_path):
+    gate = tmp_path / "gate"
+    assert answers_during(callers, gate, server.client().create_deployment, name, gated(tmp_path, gate, 1)) == [5] * 8
+
+
+def test_callers_are_answered_during_an_update(server, callers, name, tmp_path):
+    gate = tmp_path / "gate"
+    gate.touch()
+    server.client().create_deployment(name, gated(tmp_path, gate, 1))
+    assert answers_during(callers, gate, server.client().update_deployment, name, gated(tmp_path, gate, 2)) == [5] * 8
+
+
+@pytest.mark.extended
+def test_callers_are_answered_during_a_rollback(server, callers, name, tmp_path):
+    gate = tmp_path / "gate"
+    gate.touch()
+    server.client().create_deployment(name, gated(tmp_path, gate, 1))
+    server.client().update_deployment(name, gated(tmp_path, gate, 2))
+    assert answers_during(callers, gate, server.client().rollback_deployment, name) == [5] * 8
 
 
 def loads_over_http(front):
-    return [path for path, *_ in front.seen if path.endswith("/load")]
+    return [request.path for request in front.seen if request.path.endswith("/load")]
 
 
 def test_where_only_http_is_left_there_is_a_warning(server, name, tmp_path, caplog):
@@ -76,6 +104,7 @@ def test_a_grpc_port_that_is_named_is_used(server, name, tmp_path, named):
     assert loads_over_http(front) == []
 
 
+@pytest.mark.extended
 def test_another_server_on_the_next_port_is_left_alone(tmp_path):
     port = free_port(2)
     with (
@@ -87,6 +116,8 @@ def test_another_server_on_the_next_port_is_left_alone(tmp_path):
         client.create_deployment("m", scaler(tmp_path, "onnx", 1)[0])
         assert "loading: m" not in other.log.read_text()
         other.restart()  # it now serves the same model, and has statistics like ours
-        assert (factor_of(client, "m"), factor_of(other.client(), "m")) == (1, 1)
+        assert factor_of(client, "m") == 1
+        assert factor_of(other.client(), "m") == 1
         client.update_deployment("m", scaler(tmp_path, "onnx", 2)[0])
-        assert (factor_of(client, "m"), factor_of(other.client(), "m")) == (2, 1)
+        assert factor_of(client, "m") == 2
+        assert factor_of(other.client(), "m") == 1

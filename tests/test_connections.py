@@ -20,25 +20,53 @@ DATA = np.ones((1, 3), np.float32)
 
 def on_infer(spoil):
     def handle(request):
-        return spoil(request) if "/infer" in request.path else request.reply(*request.forward())
+        if "/infer" in request.path:
+            spoil(request)
+        else:
+            request.relay()
 
     return handle
+
+
+def infers(front):
+    return [request for request in front.seen if "/infer" in request.path]
 
 
 def works(client, data=DATA, name="rows", **options):
     assert_same(client.predict(name, data, **options)["outputs"]["out"], data)
 
 
-def test_one_connection_and_one_look_at_the_config(zoo):
-    with proxy(zoo.address) as front:
-        client = zoo.client(front.address)
-        works(client)
-        works(client, query_params={"a b": "c&d"})
-        works(client, compression="gzip")
-    paths = [path.removeprefix("/v2/models/rows/") for path, *_ in front.seen]
-    assert paths == ["config", "infer", "infer?a+b=c%26d", "infer"]
-    assert gzip.decompress(front.seen[-1][2]) == front.seen[1][2]
-    assert len({peer for *_, peer in front.seen}) == 1
+@pytest.fixture
+def front(zoo):
+    with proxy(zoo.address) as server:
+        yield server
+
+
+def test_calls_share_one_connection(zoo, front):
+    client = zoo.client(front.address)
+    works(client)
+    works(client)
+    assert len({request.peer for request in front.seen}) == 1
+
+
+def test_the_config_is_read_once(zoo, front):
+    client = zoo.client(front.address)
+    works(client)
+    works(client)
+    assert [request.path.removeprefix("/v2/models/rows/") for request in front.seen] == ["config", "infer", "infer"]
+
+
+def test_a_query_is_escaped(zoo, front):
+    works(zoo.client(front.address), query_params={"a b": "c&d"})
+    assert front.seen[-1].path == "/v2/models/rows/infer?a+b=c%26d"
+
+
+def test_a_compressed_body_holds_the_same_bytes(zoo, front):
+    client = zoo.client(front.address)
+    works(client)
+    works(client, compression="gzip")
+    plain, compressed = infers(front)
+    assert gzip.decompress(compressed.body) == plain.body
 
 
 def test_stale_connections_and_chunked_replies(zoo):
@@ -57,62 +85,90 @@ def test_stale_connections_and_chunked_replies(zoo):
             works(client)
 
 
-def test_503_is_retried_a_few_times_but_never_for_a_sequence(zoo):
-    refusals = [2]
+def refusing(times):
+    """A server whose queue is full for the first so many requests."""
 
     def spoil(request):
-        refusals[0] -= 1
-        request.reply(*((503, b'{"error": "Exceeds maximum queue size"}') if refusals[0] >= 0 else request.forward()))
+        if len(infers(request.server)) <= times:
+            request.reply(503, b'{"error": "Exceeds maximum queue size"}')
+        else:
+            request.relay()
 
-    with proxy(zoo.address, on_infer(spoil)) as front:
-        client = zoo.client(front.address)
-        works(client)
-        refusals[0] = 100
-        with pytest.raises(Unavailable, match="queue size"):
-            works(client)
-        assert refusals == [96]
-        with pytest.raises(Unavailable), client.sequence("total") as sequence:
-            sequence.predict([7])
-    steps = [(b'"sequence_end":true' in body, body[-4]) for path, _, body, _ in front.seen if "total/infer" in path]
-    assert steps == [(False, 7), (True, 0)]
+    return on_infer(spoil)
 
 
-def test_failover_between_replicas(zoo):
+def test_a_refused_request_is_sent_again(zoo):
+    with proxy(zoo.address, refusing(2)) as front:
+        works(zoo.client(front.address))
+    assert len(infers(front)) == 3
+
+
+def test_a_refused_request_is_sent_four_times_at_most(zoo):
+    with proxy(zoo.address, refusing(100)) as front, pytest.raises(Unavailable, match="queue size"):
+        works(zoo.client(front.address))
+    assert len(infers(front)) == 4
+
+
+def test_a_refused_step_of_a_sequence_is_not_sent_again(zoo):
+    with (
+        proxy(zoo.address, refusing(100)) as front,
+        pytest.raises(Unavailable),
+        zoo.client(front.address).sequence("total") as sequence,
+    ):
+        sequence.predict([7])
+    step, end = infers(front)
+    assert step.body.endswith(np.int32(7).tobytes())
+    assert b'"sequence_end":true' not in step.body
+    assert end.body.endswith(np.int32(0).tobytes())
+    assert b'"sequence_end":true' in end.body
+
+
+def test_replicas_that_are_down_or_full_are_left_out(zoo):
     with proxy(zoo.address, on_infer(lambda request: request.reply(503, b"<html>"))) as full:
         client = zoo.client(f"127.0.0.1:{free_port()},grpc://127.0.0.1:{free_port()},{full.address},{zoo.address}")
         for _ in range(8):
             works(client)
-    assert sum("infer" in path for path, *_ in full.seen) <= 1
+    assert len(infers(full)) == 1
+
+
+def shorten_tensor(request):
+    status, body, headers = request.forward()
+    request.reply(status, body[:-4], headers)
+
+
+def truncate(request):
+    request.reply(200, b"{", announce=99)
+    request.close_connection = True
 
 
 @pytest.mark.parametrize(
     ("spoil", "kind", "said"),
     [
         (
-            lambda r: r.reply(200, b"<html>Sign in</html>", {"Content-Type": "text/html"}),
+            lambda request: request.reply(200, b"<html>Sign in</html>", {"Content-Type": "text/html"}),
             TritonError,
             "not Triton's.*text/html.*Sign in",
         ),
-        (lambda r: r.reply(404, b"nginx"), TritonError, "not Triton's: HTTP 404"),
-        (lambda r: r.reply(502, b"<h1>Bad Gateway</h1>"), ConnectionLost, "Bad Gateway"),
-        (lambda r: r.reply(200, r.forward()[1][:-4], r.forward()[2]), TritonError, "not Triton's"),
-        (
-            lambda r: (r.reply(200, b"{", announce=99), setattr(r, "close_connection", True)),
-            ConnectionLost,
-            "truncated",
-        ),
-        (lambda r: r.wfile.write(b"SSH-2.0\r\n"), TritonError, "did not answer in HTTP"),
+        (lambda request: request.reply(404, b"nginx"), TritonError, "not Triton's: HTTP 404"),
+        (lambda request: request.reply(502, b"<h1>Bad Gateway</h1>"), ConnectionLost, "Bad Gateway"),
+        (shorten_tensor, TritonError, "not Triton's"),
+        (truncate, ConnectionLost, "truncated"),
+        (lambda request: request.wfile.write(b"SSH-2.0\r\n"), TritonError, "did not answer in HTTP"),
     ],
     ids=["html", "404", "502", "short tensor", "truncated", "not http"],
 )
 def test_replies_that_are_not_tritons(zoo, spoil, kind, said):
-    with proxy(zoo.address, on_infer(spoil)) as front, pytest.raises(kind, match=said):
+    with proxy(zoo.address, on_infer(spoil)) as front, pytest.raises(TritonError, match=said) as caught:
         works(zoo.client(front.address))
+    assert caught.type is kind
 
 
 def test_a_body_limit_is_learnt_and_the_rows_are_split(zoo):
     def spoil(request):
-        request.reply(*((413, b"<html>") if len(request.body) > 20_000 else request.forward()))
+        if len(request.body) > 20_000:
+            request.reply(413, b"<html>")
+        else:
+            request.relay()
 
     data = np.arange(30_000, dtype=np.float32).reshape(-1, 10)
     with proxy(zoo.address, on_infer(spoil)) as front:
@@ -120,22 +176,19 @@ def test_a_body_limit_is_learnt_and_the_rows_are_split(zoo):
         works(client, data, "wide")
         front.seen.clear()
         works(client, data, "wide")
-    assert max(len(body) for _, _, body, _ in front.seen) <= 20_000
-
-
-def infers(front):
-    return sum("/infer" in path for path, *_ in front.seen)
+    assert max(len(request.body) for request in front.seen) <= 20_000
 
 
 def test_a_request_that_gets_no_reply_is_delivered_twice_at_most(zoo):
-    together, closing = threading.Barrier(12), threading.Event()
+    together = threading.Barrier(12)
+    closing = threading.Event()
 
     def spoil(request):
         if closing.is_set():
             request.close_connection = True
         else:
             together.wait(30)
-            request.reply(*request.forward())
+            request.relay()
 
     with proxy(zoo.address, on_infer(spoil)) as front, ThreadPoolExecutor(12) as pool:
         client = zoo.client(front.address)
@@ -143,16 +196,17 @@ def test_a_request_that_gets_no_reply_is_delivered_twice_at_most(zoo):
         closing.set()
         with pytest.raises(ConnectionLost):
             works(client)
-    assert infers(front) == 12 + 2
+    assert len(infers(front)) == 12 + 2
 
 
+@pytest.mark.extended
 def test_a_replica_that_hangs_is_left_out_until_it_answers_again(zoo):
     awake = threading.Event()
 
     def handle(request):
         awake.wait()
         with contextlib.suppress(OSError):
-            request.reply(*request.forward())
+            request.relay()
 
     def fails(client):
         try:
@@ -160,6 +214,10 @@ def test_a_replica_that_hangs_is_left_out_until_it_answers_again(zoo):
         except TimedOut:
             return True
         return False
+
+    def requests_seen_after_a_call(client):
+        works(client, timeout=2)
+        return len(front.seen)
 
     awake.set()
     with proxy(zoo.address, handle) as front:
@@ -169,28 +227,39 @@ def test_a_replica_that_hangs_is_left_out_until_it_answers_again(zoo):
         try:
             eventually(lambda: fails(client))
             front.seen.clear()
-            failures = []
-            eventually(lambda: failures.append(fails(client)) or len(front.seen) > 1)  # through two probes
-            assert not any(failures)
-            assert infers(front) == 0
+            eventually(lambda: requests_seen_after_a_call(client) > 1)  # two probes
+            assert infers(front) == []
         finally:
             awake.set()
-        eventually(lambda: works(client) or infers(front))
+        eventually(lambda: requests_seen_after_a_call(client) and infers(front))
 
 
-def test_a_calls_headers_and_query_go_with_every_question_that_it_needs(zoo, tmp_path):
-    def gate(request):
-        admitted = request.headers.get_all("Authorization") == ["Bearer mine"] and request.path.endswith("?team=a")
-        request.reply(*(request.forward() if admitted else (401, b"")))
+class TestHeadersAndQueryGoWithEveryRequestOfACall:
+    @pytest.fixture
+    def options(self):
+        return {"headers": {"authorization": "Bearer mine"}, "query_params": {"team": "a"}}
 
-    options = {"headers": {"authorization": "Bearer mine"}, "query_params": {"team": "a"}}
-    with proxy(zoo.address, gate) as front, environment(TRITON_TOKEN="the client's"):
-        client = zoo.client(front.address)
-        works(client, **options)
-        with client.sequence("total", **options) as sequence:
+    @pytest.fixture
+    def gated_client(self, zoo):
+        def gate(request):
+            if request.headers.get_all("Authorization") == ["Bearer mine"] and request.path.endswith("?team=a"):
+                request.relay()
+            else:
+                request.reply(401, b"")
+
+        with proxy(zoo.address, gate) as front, environment(TRITON_TOKEN="the client's"):
+            yield zoo.client(front.address)
+
+    def test_predict(self, gated_client, options):
+        works(gated_client, **options)
+
+    def test_sequence(self, gated_client, options):
+        with gated_client.sequence("total", **options) as sequence:
             assert sequence.predict([7])["outputs"]["out"].item() == 7
+
+    def test_predict_images(self, gated_client, options, tmp_path):
         Image.new("L", (9, 9), 51).save(tmp_path / "grey.png")
-        (answer,) = client.predict_images("grey", tmp_path / "grey.png", **options).values()
+        (answer,) = gated_client.predict_images("grey", tmp_path / "grey.png", **options).values()
         assert answer["out"].max() == 51
 
 
@@ -221,7 +290,7 @@ def parrot(zoo, tmp_path_factory):
     outputs = {'out': inputs['in']}
     """
     files = model("m", body, {"in": ("BYTES", [1])}, {"out": ("BYTES", [1])}, "max_batch_size: 1000")
-    path = save_bundle(tmp_path_factory.mktemp("parrot"), {path[2:]: text for path, text in files.items()})
+    path = save_bundle(tmp_path_factory.mktemp("parrot"), {path.removeprefix("m/"): text for path, text in files.items()})
     zoo.client().create_deployment("parrot", path)
 
 
@@ -239,4 +308,4 @@ def test_a_models_words_do_not_lower_the_body_limit(zoo, parrot, text):
             client.predict("parrot", [[text]] * 2)
         front.seen.clear()
         client.predict("parrot", [["fine"]] * 200)
-    assert infers(front) == 1
+    assert len(infers(front)) == 1

@@ -1,4 +1,4 @@
-"""The server behind `triton:/local`, and the same server in the foreground."""
+"""Installing and running a real Triton server on this machine."""
 
 from .server import State, ensure_running, key_file, log_file, repository, run, running, stop, with_key
 

@@ -64,11 +64,14 @@ def _swap(pid: int, words: int, count: int) -> None:
     A new stack holds the number of arguments, a pointer to each, a null, and a pointer to each variable.
     """
     stack = int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[25])  # startstack, in proc(5)
-    arguments, variables = (stack + _POINTER.size * slot for slot in (1 + words - count, 2 + words))
+    arguments = stack + _POINTER.size * (1 + words - count)
+    variables = stack + _POINTER.size * (2 + words)
+    size = _POINTER.size * count
     with open(f"/proc/{pid}/mem", "r+b", buffering=0) as memory:
-        descriptor, size = memory.fileno(), _POINTER.size * count
+        descriptor = memory.fileno()
         if os.pread(descriptor, _POINTER.size, stack) != _POINTER.pack(words):
             raise OSError
-        blanks, secrets = os.pread(descriptor, size, arguments), os.pread(descriptor, size, variables)
+        blanks = os.pread(descriptor, size, arguments)
+        secrets = os.pread(descriptor, size, variables)
         os.pwrite(descriptor, secrets, arguments)
         os.pwrite(descriptor, blanks, variables)

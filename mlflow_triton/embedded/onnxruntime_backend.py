@@ -24,14 +24,14 @@ TYPES = {
     **{f"tensor({sign}int{bits})": f"TYPE_{sign.upper()}INT{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)},
 }
 DEFAULT_MAX_BATCH_SIZE = 4
-Config = dict[str, Any]
+Json = dict[str, Any]
 
 
 def _refuse(reason: str) -> Exception:
     return pb_utils.TritonModelException(reason)
 
 
-def _open(config: Config) -> Any:
+def _open(config: Json) -> Any:
     # get_model_dir() already ends with the folder part of the file name.
     filename = os.path.basename(config.get("default_model_filename") or "model.onnx")
     path = os.path.join(pb_utils.get_model_dir(), filename)
@@ -58,19 +58,29 @@ def _shape(tensor: Any) -> list[int]:
     return [dim if isinstance(dim, int) and dim >= 0 else -1 for dim in tensor.shape]
 
 
-def _dims(entry: Config) -> list[int]:
+def _dims(entry: Json) -> list[int]:
     return [int(dim) for dim in (entry["reshape"].get("shape", []) if "reshape" in entry else entry["dims"])]
 
 
-def _check(entry: Config, known: dict[str, Any], batched: bool, is_input: bool) -> None:
-    name, side = entry["name"], "input" if is_input else "output"
+def _entry_for(tensor: Any, batched: bool) -> Json:
+    dims = _shape(tensor)[1:] if batched else _shape(tensor)
+    entry = {"name": tensor.name, "data_type": TYPES[tensor.type], "dims": dims or [1]}
+    if batched and not dims:
+        entry["reshape"] = {"shape": []}
+    return entry
+
+
+def _check(entry: Json, known: dict[str, Any], batched: bool, side: str) -> None:
+    name = entry["name"]
+    is_input = side == "input"
     if name not in known:
         raise _refuse(f"unexpected inference {side} '{name}', allowed are: {', '.join(known)}")
     if entry["data_type"] != TYPES[known[name].type]:
         raise _refuse(
             f"{side} '{name}' is {TYPES[known[name].type]} in the model, but {entry['data_type']} in the config"
         )
-    shape, dims = _shape(known[name]), _dims(entry)
+    shape = _shape(known[name])
+    dims = _dims(entry)
     if not shape:  # a scalar, or of unknown rank
         if is_input and (batched or dims != [1] or "reshape" in entry):
             raise _refuse(f"the scalar input '{name}' needs max_batch_size 0, dims [1] and no reshape")
@@ -78,13 +88,12 @@ def _check(entry: Config, known: dict[str, Any], batched: bool, is_input: bool) 
     if batched and shape[0] != -1:
         raise _refuse(f"max_batch_size needs a first dimension of -1, but {side} '{name}' has the shape {shape}")
     given = [-1, *dims] if batched else dims
-    if len(given) != len(shape) or any(
-        got != want and not (is_input and want == -1) for want, got in zip(shape, given)
-    ):
+    dims_fit = all(got == want or (is_input and want == -1) for want, got in zip(shape, given))
+    if len(given) != len(shape) or not dims_fit:
         raise _refuse(f"{side} '{name}' has the shape {shape} in the model, but {given} in the config")
 
 
-def _validate(config: Config, session: Any) -> None:
+def _validate(config: Json, session: Any) -> None:
     batched = config["max_batch_size"] > 0
     required = {tensor.name: tensor for tensor in session.get_inputs()}
     overridable = {tensor.name: tensor for tensor in session.get_overridable_initializers()}
@@ -95,21 +104,22 @@ def _validate(config: Config, session: Any) -> None:
     for entry in config["input"]:
         if entry.get("optional") and (batched or entry["name"] not in overridable):
             raise _refuse(f"input '{entry['name']}' cannot be optional: only initializers can, at max_batch_size 0")
-        _check(entry, {**required, **overridable}, batched, is_input=True)
+        _check(entry, {**required, **overridable}, batched, side="input")
     for entry in config["output"]:
-        _check(entry, {tensor.name: tensor for tensor in session.get_outputs()}, batched, is_input=False)
+        _check(entry, {tensor.name: tensor for tensor in session.get_outputs()}, batched, side="output")
 
 
-def _check_rankless_outputs(config: Config, session: Any) -> None:
+def _check_rankless_outputs(config: Json, session: Any) -> None:
     rankless = {tensor.name for tensor in session.get_outputs() if not tensor.shape}
     for entry in config["output"]:
         if entry["name"] in rankless and any(dim != 1 for dim in _dims(entry)):
             raise _refuse(f"output '{entry['name']}' is a scalar or of unknown rank, so it needs dims [1]")
 
 
-def _is_established(config: Config, folder: str) -> bool:
+def _is_established(config: Json, folder: str) -> bool:
     """Whether the plugin wrote this config or has deployed it before. Version 1.0.0 took any dims for those."""
-    parameters, record = config.get("parameters", {}), os.path.join(folder, "mlflow-meta.json")
+    parameters = config.get("parameters", {})
+    record = os.path.join(folder, "mlflow-meta.json")
     if "mlflow_triton_kind" in parameters:
         return True
     if not os.path.isfile(record):
@@ -142,20 +152,14 @@ class TritonPythonModel:
             if "sequence_batching" not in config:
                 config.setdefault("dynamic_batching", {})
         for side, tensors in sides.items():
-            for tensor in [] if config[side] else tensors:
-                dims = _shape(tensor)[1:] if config["max_batch_size"] else _shape(tensor)
-                entry = {"name": tensor.name, "data_type": TYPES[tensor.type], "dims": dims or [1]}
-                config[side].append(
-                    {**entry, "reshape": {"shape": []}} if config["max_batch_size"] and not dims else entry
-                )
+            if not config[side]:
+                config[side].extend(_entry_for(tensor, config["max_batch_size"] > 0) for tensor in tensors)
         return model
 
     def initialize(self, args: dict[str, str]) -> None:
         config = json.loads(args["model_config"])
-        if (
-            args["model_instance_kind"] == "GPU"
-            and "CUDAExecutionProvider" not in onnxruntime.get_available_providers()
-        ):
+        has_cuda = "CUDAExecutionProvider" in onnxruntime.get_available_providers()
+        if args["model_instance_kind"] == "GPU" and not has_cuda:
             print(f"{config['name']}: the embedded server runs ONNX models on the CPU.", flush=True)
         self.session = _open(config)
         _validate(config, self.session)
@@ -183,7 +187,8 @@ class TritonPythonModel:
         return feed
 
     def _response(self, request: Any, arrays: list[np.ndarray]) -> Any:
-        wanted, tensors = request.requested_output_names(), []
+        wanted = request.requested_output_names()
+        tensors = []
         for name, array in zip(self.outputs, arrays):
             if name in wanted:
                 if array.dtype == object:

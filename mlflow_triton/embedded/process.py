@@ -35,7 +35,8 @@ def start(
     **popen: Any,
 ) -> tuple[subprocess.Popen[bytes], str]:
     """Start a server on the HTTP, gRPC and metrics ports. Returns it and the prefix of its shared memory."""
-    installation, regions = install.ensure(repository), f"mlflow_triton_server_{uuid.uuid4().hex[:12]}_"
+    installation = install.ensure(repository)
+    regions = f"mlflow_triton_server_{uuid.uuid4().hex[:12]}_"
     command = [
         str(installation.binary),
         "--id=mlflow-triton",
@@ -59,17 +60,14 @@ def start(
 
 
 def _session(leader: int, regions: str) -> list[psutil.Process]:
+    """The living processes of the server's session."""
     members = []
     for process in psutil.process_iter():
         with contextlib.suppress(OSError, psutil.Error):
             if os.getsid(process.pid) == leader and process.status() != psutil.STATUS_ZOMBIE:
                 members.append(process)
     # After a reboot, the number may be someone else's. Triton and its Python processes name the regions.
-    for process in members:
-        with contextlib.suppress(psutil.Error):
-            if regions in " ".join(process.cmdline()):
-                return members
-    return []
+    return members if any(is_running(process.pid, regions) for process in members) else []
 
 
 def is_running(pid: int, regions: str) -> bool:

@@ -18,11 +18,11 @@ from pathlib import Path
 
 import filelock
 
-from .. import transports
+from .. import progress
 from ..errors import InvalidState, TimedOut, Unavailable
-from ..settings import Settings
 from ..transports.access import KEY_HEADER
-from ..transports.addresses import Address
+from ..transports.http import HttpTransport
+from ..transports.protocol import Address
 from . import process
 
 log = logging.getLogger(__name__)
@@ -38,6 +38,7 @@ _LOOPBACK = ("127.0.0.1", "localhost")
 class State:
     pid: int
     regions: str
+    """The prefix of its shared memory. It is on its command line, and so tells it from another process."""
     http_port: int
     grpc_port: int
     metrics_port: int
@@ -136,7 +137,7 @@ def _start(home: Path) -> State:
         server, regions = process.start(
             str(repository(home)), ports, extra=extra, secret_flags=secret, stdout=output, stderr=output, cwd=home
         )
-    state = State(server.pid, regions, *ports)  # type: ignore[arg-type]
+    state = State(server.pid, regions, http_port=ports[0], grpc_port=ports[1], metrics_port=ports[2])
     _write(home, state)
     log.info("Starting the embedded server at %s. `mlflow-triton server stop` stops it.", state.address)
     with warnings.catch_warnings():
@@ -146,15 +147,18 @@ def _start(home: Path) -> State:
 
 
 def _wait_until_up(state: State) -> bool:
-    transport, deadline = transports.connect(state.address, Settings()), time.monotonic() + START_TIMEOUT_S
+    """False if it has exited."""
+    transport = HttpTransport(state.address, settings=None)
+    deadline = time.monotonic() + START_TIMEOUT_S
     time.sleep(0.05)
-    while process.is_running(state.pid, state.regions):
-        with contextlib.suppress(Unavailable):
-            transport.ready()
-            return True
-        if time.monotonic() > deadline:
-            raise TimedOut("The embedded server is still loading its models. See `mlflow-triton server logs`.")
-        time.sleep(0.05)
+    with contextlib.closing(transport), progress.step("Waiting for the embedded server"):
+        while process.is_running(state.pid, state.regions):
+            with contextlib.suppress(Unavailable):
+                transport.ready()
+                return True
+            if time.monotonic() > deadline:
+                raise TimedOut("The embedded server is still loading its models. See `mlflow-triton server logs`.")
+            time.sleep(0.05)
     return False
 
 
@@ -184,7 +188,8 @@ def run(repository_address: str, port: int, host: str, extra: Sequence[str]) -> 
         log.warning(
             "Whoever can reach %s can load a model, and so run code as you. To prevent that, add "
             "--http-restricted-api=%s:HEADER=KEY and the same for --grpc-restricted-protocol.",
-            *(host, RESTRICTED),
+            host,
+            RESTRICTED,
         )
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     server, regions = process.start(repository_address, range(port, port + 3), host, extra, preexec_fn=end_with_us)

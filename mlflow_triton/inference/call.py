@@ -11,7 +11,7 @@ import numpy as np
 
 from ..errors import InvalidInput, unknown_name
 from ..transports.access import check_headers
-from ..transports.protocol import Asker
+from ..transports.protocol import CallExtras
 
 _RESERVED = ("sequence_id", "sequence_start", "sequence_end", "priority", "timeout", "headers", "binary_data_output")
 
@@ -74,8 +74,8 @@ class Call:
         return cls(params, **options)
 
     @property
-    def asker(self) -> Asker:
-        return Asker(self.headers, self.query_params)
+    def extras(self) -> CallExtras:
+        return CallExtras(self.headers, self.query_params)
 
     def scheduling(self) -> dict[str, Any]:
         """The request parameters that Triton itself reads."""

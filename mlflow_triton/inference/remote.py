@@ -44,7 +44,7 @@ class RemoteModel:
         timeout_s = timeout_s or call.timeout or self.server.settings.timeout
         try:
             self._spec = self.server.call(
-                lambda replica: spec.fetch(replica, self.name, self.version, timeout_s, call.asker),
+                lambda replica: spec.fetch(replica, self.name, self.version, timeout_s, call.extras),
                 time.monotonic() + timeout_s,
             )
             self._expires = time.monotonic() + SPEC_LIFETIME_S

@@ -13,9 +13,9 @@ from collections.abc import Iterator
 from ..errors import TritonError
 from ..settings import Settings
 from ..transports import connect, grpc_port
-from ..transports.addresses import Address
 from ..transports.http import HttpTransport
-from ..transports.protocol import ControlTransport, probe_control
+from ..transports.protocol import Address, ControlTransport, probe_control
+from ..transports.schemes import require_control
 from .target import Target
 
 log = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ def for_control(target: Target, replica: ControlTransport) -> Iterator[ControlTr
 
 def _opened(address: Address, settings: Settings) -> contextlib.AbstractContextManager[ControlTransport]:
     """Closed after each use, since a program that forks must not hold gRPC's threads."""
-    return contextlib.closing(connect(address, settings))  # type: ignore[type-var]
+    return contextlib.closing(require_control(connect(address, settings)))
 
 
 def _working_grpc_address(replica: HttpTransport, settings: Settings) -> Address | None:
@@ -50,7 +50,7 @@ def _working_grpc_address(replica: HttpTransport, settings: Settings) -> Address
         reason = f"Its gRPC port cannot be used: {error.message}"
     except (ImportError, RuntimeError) as error:  # tritonclient refuses an old grpcio, such as Flink's
         reason = f"gRPC cannot be used here: {error}"
-    except (TypeError, ValueError):  # its words would show the value
+    except (TypeError, ValueError):  # the error would show the header's value
         reason = "gRPC cannot carry one of TRITON_HEADERS."
     log.warning("Loads go to %s over HTTP, so its HTTP callers may wait for them. %s", replica.address, reason)
     return None

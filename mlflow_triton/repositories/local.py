@@ -15,7 +15,7 @@ import filelock
 from ..errors import InvalidState, NotFound
 from ..record import ARCHIVE, FAILURES, JOURNAL, OUR_FILES, RECORD, Files, release_of
 from ..settings import Settings
-from .protocol import MAX_READ_BYTES, Busy, is_bookkeeping, progress
+from .protocol import MAX_READ_BYTES, Busy, copy_progress, is_bookkeeping
 
 _BLOCK = 4 << 20
 _LINK_FROM = 1 << 20
@@ -23,7 +23,7 @@ _LINK_FROM = 1 << 20
 
 @contextlib.contextmanager
 def file_lock(path: Path, wait_s: float, keep: Callable[[], bool] = lambda: False) -> Iterator[None]:
-    """Raises Busy. `keep` says at the end whether the file stays."""
+    """Hold a lock file, or raise Busy. At the end the file is removed, unless `keep` returns true."""
     lock = filelock.FileLock(path)
     try:
         lock.acquire(timeout=wait_s)
@@ -52,6 +52,9 @@ class LocalRepository:
         root.mkdir(parents=True, exist_ok=True)
         return str(root)
 
+    def close(self) -> None:
+        """Nothing is held open."""
+
     def location(self, name: str = "") -> str:
         return str(self._root / name)
 
@@ -73,7 +76,8 @@ class LocalRepository:
         return path
 
     def lock(self, name: str, wait_s: float) -> contextlib.AbstractContextManager[None]:
-        # A file, since Triton takes every folder at the root for a model. It stays, as a full disk may take no new one.
+        # The lock is a file, since Triton takes every folder at the root for a model.
+        # It stays as long as the deployment does, since a full disk may take no new file.
         return file_lock(self._root / f"{OUR_FILES}{name}.lock", wait_s, keep=(self._root / name / ARCHIVE).exists)
 
     def check_lock(self, name: str) -> None:
@@ -97,21 +101,18 @@ class LocalRepository:
         folder = self._folder(name)
         (folder / ARCHIVE).mkdir(parents=True, exist_ok=True)
         touched = {self._root, folder}
-        with progress(f"Copying {name}", files) as bar:
+        with copy_progress(f"Copying {name!r}", files) as advance:
             for relative, source in files.items():
                 path = self._path(name, prefix + relative)
                 (path if relative.endswith("/") else path.parent).mkdir(parents=True, exist_ok=True)
-                touched.update(path.parents[: len(path.parts) - len(folder.parts)])
+                touched.update(parent for parent in path.parents if parent.is_relative_to(folder))
                 own = isinstance(source, Path) and source.is_relative_to(folder)
-                if relative.endswith("/") or (own and _is_copy(path, source)):  # so an undo needs no room for it
+                # A file that is already in place is left there, so that an undo works on a full disk.
+                if relative.endswith("/") or (own and _is_copy(path, source)):
                     continue
-                partial = folder / ARCHIVE / f".{uuid.uuid4().hex}"
-                try:
-                    # People edit the other paths in place, which would change a kept release through a link.
-                    _copy(source, partial, bar.update, own, link=own and release_of(relative) is not None)
-                    os.replace(partial, path)
-                finally:
-                    partial.unlink(missing_ok=True)
+                with _replacing(path, partial=folder / ARCHIVE / f".{uuid.uuid4().hex}") as partial:
+                    # Only generated files are linked. People edit the others in place, which would change the archive.
+                    _copy(source, partial, advance, own, link=own and release_of(relative) is not None)
         for parent in touched:
             _sync(parent)
 
@@ -122,7 +123,7 @@ class LocalRepository:
             if not relative.endswith("/") and (path.is_symlink() or path.is_file()):
                 path.unlink()
             empty = path if relative.endswith("/") else path.parent
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError):  # it ends at the first folder that holds something
                 while empty != folder:
                     empty.rmdir()
                     empty = empty.parent
@@ -135,15 +136,12 @@ class LocalRepository:
     def put_failures(self, name: str, content: bytes | None) -> None:
         path = self._root / f"{OUR_FILES}{name}.{FAILURES}"
         partial = path.with_suffix(".new")
-        try:
-            if content is None:
-                path.unlink(missing_ok=True)
-            else:
-                with partial.open("xb") as file:  # so that no link is followed
-                    file.write(content)
-                os.replace(partial, path)
-        finally:
-            partial.unlink(missing_ok=True)
+        partial.unlink(missing_ok=True)  # a killed writer may have left it
+        if content is None:
+            path.unlink(missing_ok=True)
+        else:
+            with _replacing(path, partial):
+                _copy(content, partial, advance=lambda size: None)
 
     def begin_delete(self, name: str) -> None:
         # A rename takes no room, and a record reads as the journal of no change.
@@ -167,11 +165,10 @@ class LocalRepository:
         folder = self._path(name, f"{ARCHIVE}/{release}")
         if not folder.is_dir():
             raise NotFound(f"The files of release {release} are gone from {folder}. Deploy its model again.")
-        yield {**_listing(folder)}
+        yield dict(_listing(folder))
 
-    @contextlib.contextmanager
-    def present(self, name: str) -> Iterator[Files]:
-        yield {**_listing(self._folder(name))}
+    def present(self, name: str) -> contextlib.AbstractContextManager[Files]:
+        return contextlib.nullcontext(dict(_listing(self._folder(name))))
 
     def prune(self, name: str, keep: Iterable[str]) -> None:
         archive = self._folder(name) / ARCHIVE
@@ -206,7 +203,20 @@ def _is_copy(path: Path, source: Path | bytes) -> bool:
     return same_mode and not path.samefile(source) and filecmp.cmp(path, source, shallow=False)
 
 
-def _copy(source: Path | bytes, target: Path, advance: Callable[[int], object], own: bool, link: bool) -> None:
+@contextlib.contextmanager
+def _replacing(path: Path, partial: Path) -> Iterator[Path]:
+    """The block writes `partial`, which then takes the place of `path` in one step."""
+    try:
+        yield partial
+        os.replace(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _copy(
+    source: Path | bytes, target: Path, advance: Callable[[int], None], own: bool = False, link: bool = False
+) -> None:
+    """`own` says that the source lies in the model's folder, so that a symbolic link is copied as it is."""
     if isinstance(source, Path) and own and source.is_symlink():
         target.symlink_to(os.readlink(source))
         return
@@ -215,7 +225,7 @@ def _copy(source: Path | bytes, target: Path, advance: Callable[[int], object], 
             os.link(source, target)
             advance(source.stat().st_size)
             return
-    with target.open("wb") as writer:
+    with target.open("xb") as writer:  # "x" follows no link
         if isinstance(source, bytes):
             advance(writer.write(source))
         else:

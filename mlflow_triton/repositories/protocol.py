@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
-from tqdm import tqdm
-
+from .. import progress
 from ..errors import Unavailable
 from ..record import ARCHIVE, JOURNAL, RECORD, Files
 from ..settings import Settings
 
 MAX_READ_BYTES = 64 << 20
+_REPORT_FROM_BYTES = 16 << 20
 
 
 class Busy(Exception):
@@ -34,13 +34,16 @@ class Repository(Protocol):
     def prepare(cls, address: str, settings: Settings) -> str:
         """Create what Triton needs in order to start on the repository. Returns the address to give to Triton."""
 
+    def close(self) -> None:
+        """Release the connections. A later call opens new ones."""
+
     def location(self, name: str = "") -> str: ...
 
     def names(self) -> list[str]:
         """Every folder at the root, ours or not."""
 
     def lock(self, name: str, wait_s: float) -> AbstractContextManager[None]:
-        """Hold a name against other threads and processes. A dead holder's lock frees itself."""
+        """Hold a name against other threads and processes, or raise Busy. A dead holder's lock frees itself."""
 
     def check_lock(self, name: str) -> None:
         """Raise LockLost if we held the name's lock, and hold it no longer."""
@@ -58,7 +61,7 @@ class Repository(Protocol):
     def read_failures(self, name: str) -> bytes | None: ...
 
     def put_failures(self, name: str, content: bytes | None) -> None:
-        """Replace the list of failed attempts, which lies outside the model's folder. None removes it."""
+        """Replace the list of failed attempts, under the lock. It lies outside the model's folder. None removes it."""
 
     def begin_delete(self, name: str) -> None:
         """Replace the record with a journal, which commits the delete. This must work on a full disk."""
@@ -69,7 +72,8 @@ class Repository(Protocol):
     def archive(self, name: str, release: str, files: Files) -> Files:
         """Keep a release for rollback. Returns the cheapest sources from which to `put` it."""
 
-    def archived(self, name: str, release: str) -> AbstractContextManager[Files]: ...
+    def archived(self, name: str, release: str) -> AbstractContextManager[Files]:
+        """A kept release, as sources for `put`. Raises NotFound if it is gone."""
 
     def present(self, name: str) -> AbstractContextManager[Files]:
         """What `files` lists, as sources for `archive`."""
@@ -88,7 +92,14 @@ def size_of(path: str, source: Path | bytes) -> int:
     return len(source) if isinstance(source, bytes) else source.stat().st_size
 
 
-def progress(what: str, files: Files) -> Any:
-    """A bar that appears only if the copy takes a while."""
-    total = sum(size_of(*item) for item in files.items())
-    return tqdm(desc=what, total=total, unit="B", unit_scale=True, delay=1, mininterval=0.5, disable=total < 16 << 20)
+@contextmanager
+def copy_progress(what: str, files: Files) -> Iterator[Callable[[int], None]]:
+    """Report a large copy. Yields the function to call, from any thread, with each number of bytes copied."""
+    total = sum(size_of(path, source) for path, source in files.items())
+    copied: list[int] = []
+
+    def detail() -> str:
+        return f"copied {sum(copied) / 1e6:,.0f} of {total / 1e6:,.0f} MB"
+
+    with progress.step(what, detail) if total >= _REPORT_FROM_BYTES else nullcontext():
+        yield copied.append

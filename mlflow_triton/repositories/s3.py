@@ -11,15 +11,14 @@ import io
 import re
 import tarfile
 from collections.abc import Iterable, Iterator
-
-from botocore.exceptions import ClientError
+from pathlib import Path
 
 from ..errors import Denied, NotFound
 from ..record import FAILURES, JOURNAL, OUR_FILES, RECORD, Files, Journal
 from ..settings import Settings
 from ..sources import scratch_folder
 from . import s3_lease
-from .protocol import MAX_READ_BYTES, LockLost, is_bookkeeping, size_of
+from .protocol import LockLost, is_bookkeeping, size_of
 from .s3_bucket import Bucket
 
 _DELETES_PER_CALL = 1000
@@ -29,38 +28,47 @@ class S3Repository:
     shares_disk = False
 
     def __init__(self, address: str, settings: Settings) -> None:
-        self._place = Bucket(address, settings)
-        self._s3, self._errors, self._list = self._place.client, self._place.errors, self._place.listing
-        self._address, self._bucket, self._root = self._place.address, self._place.name, self._place.root
+        self._bucket = Bucket(address, settings)
+        self._root = self._bucket.root
         self._leases: dict[str, s3_lease.Lease] = {}
 
     @classmethod
     def prepare(cls, address: str, settings: Settings) -> str:
-        cls(address, settings).keep_root()
+        with contextlib.closing(cls(address, settings)) as repository:
+            repository.keep_root()
         return address
 
+    def close(self) -> None:
+        self._bucket.client.close()
+
     def location(self, name: str = "") -> str:
-        return f"{self._address}/{name}".rstrip("/")
+        return f"{self._bucket.address}/{name}".rstrip("/")
 
     def _key(self, name: str, path: str = "") -> str:
         return f"{self._root}{name}/{path}"
 
-    def _aside(self, name: str, suffix: str = "") -> str:
+    def _root_key(self, name: str, suffix: str = "") -> str:
+        """The key of one of a model's files that lie outside its folder."""
         return f"{self._root}{OUR_FILES}{name}.{suffix}"
 
+    def _keys(self, prefix: str) -> list[str]:
+        return [item["Key"] for item in self._bucket.listing(prefix)]
+
     def names(self) -> list[str]:
-        folders = self._list(self._root, "CommonPrefixes", Delimiter="/")
-        return sorted(filter(None, (folder["Prefix"][len(self._root) : -1] for folder in folders)))
+        folders = self._bucket.listing(self._root, "CommonPrefixes", Delimiter="/")
+        names = [folder["Prefix"].removeprefix(self._root).removesuffix("/") for folder in folders]
+        return sorted(name for name in names if name)
 
     def keep_root(self) -> None:
         """Triton does not start on a prefix that holds nothing."""
         if self._root and not self.names():
-            with self._errors():
-                self._s3.put_object(Bucket=self._bucket, Key=self._root, Body=b"")
+            with self._bucket.errors():
+                self._bucket.client.put_object(Bucket=self._bucket.name, Key=self._root, Body=b"")
 
     @contextlib.contextmanager
     def lock(self, name: str, wait_s: float) -> Iterator[None]:
-        with self._errors(), s3_lease.hold(self._s3, self._bucket, self._aside(name, "lock"), wait_s) as lease:
+        key = self._root_key(name, "lock")
+        with self._bucket.errors(), s3_lease.hold(self._bucket.client, self._bucket.name, key, wait_s) as lease:
             self._leases[name] = lease
             try:
                 yield
@@ -68,53 +76,48 @@ class S3Repository:
                 del self._leases[name]
 
     def check_lock(self, name: str) -> None:
-        with self._errors():
-            if name in self._leases:
+        if name in self._leases:
+            with self._bucket.errors():
                 self._leases[name].confirm()
         self._check_lease(name)
 
     def _check_lease(self, name: str) -> None:
+        """Like `check_lock`, but by the last renewal, so that it costs no request."""
         if name in self._leases and not self._leases[name].held():
             raise LockLost(f"The lock on {name!r} ran out, so this change stops here. Run the command again.")
 
     def files(self, name: str) -> dict[str, int]:
-        sizes = {item["Key"][len(self._key(name)) :]: item["Size"] for item in self._list(self._key(name))}
+        prefix = self._key(name)
+        sizes = {item["Key"].removeprefix(prefix): item["Size"] for item in self._bucket.listing(prefix)}
         return {path: size for path, size in sizes.items() if path and not is_bookkeeping(path)}
 
     def read(self, name: str, path: str) -> bytes | None:
-        return self._get(self._key(name, path))
+        return self._bucket.read(self._key(name, path))
 
     def read_failures(self, name: str) -> bytes | None:
-        return self._get(self._aside(name, FAILURES))
+        return self._bucket.read(self._root_key(name, FAILURES))
 
     def put_failures(self, name: str, content: bytes | None) -> None:
         if content is None:
-            self._delete(name, [self._aside(name, FAILURES)])
+            self._delete(name, [self._root_key(name, FAILURES)])
         else:
-            self._upload(name, {self._aside(name, FAILURES): content})
-
-    def _get(self, key: str) -> bytes | None:
-        with self._errors():
-            try:
-                return self._s3.get_object(Bucket=self._bucket, Key=key)["Body"].read(MAX_READ_BYTES)
-            except self._s3.exceptions.NoSuchKey:
-                return None
+            self._upload(name, {self._root_key(name, FAILURES): content})
 
     def put(self, name: str, files: Files) -> None:
         self._upload(name, {self._key(name, path): b"" if path.endswith("/") else file for path, file in files.items()})
 
     def _upload(self, name: str, objects: Files) -> None:
         self._check_lease(name)
-        self._place.upload(name, objects)
+        self._bucket.upload(repr(name), objects)
 
     def _delete(self, name: str, keys: list[str]) -> None:
         for start in range(0, len(keys), _DELETES_PER_CALL):
             self._check_lease(name)
             batch = {"Objects": [{"Key": key} for key in keys[start : start + _DELETES_PER_CALL]], "Quiet": True}
-            with self._errors():
-                refused = self._s3.delete_objects(Bucket=self._bucket, Delete=batch).get("Errors")
+            with self._bucket.errors():
+                refused = self._bucket.client.delete_objects(Bucket=self._bucket.name, Delete=batch).get("Errors")
             if refused:
-                raise Denied(f"{self._address} did not delete {refused[0]['Key']}: {refused[0].get('Message')}")
+                raise Denied(f"{self.location()} did not delete {refused[0]['Key']}: {refused[0].get('Message')}")
 
     def remove(self, name: str, paths: Iterable[str]) -> None:
         self._delete(name, [self._key(name, path) for path in paths])
@@ -125,43 +128,24 @@ class S3Repository:
 
     def destroy(self, name: str) -> None:
         self.prune(name, [])
-        keys = [item["Key"] for item in self._list(self._key(name))]
-        self._delete(name, [key for key in keys if key != self._key(name, JOURNAL)])
+        self._delete(name, [key for key in self._keys(self._key(name)) if key != self._key(name, JOURNAL)])
         self.remove(name, [JOURNAL])
         self.keep_root()
 
     def archive(self, name: str, release: str, files: Files) -> Files:
         with scratch_folder() as folder:
-            with tarfile.open(folder / "release.tar", "w") as tar:
-                for path, source in files.items():
-                    entry = tarfile.TarInfo(path.rstrip("/"))
-                    entry.size, entry.type = (
-                        size_of(path, source),
-                        tarfile.DIRTYPE if path.endswith("/") else tarfile.REGTYPE,
-                    )
-                    if entry.isdir():
-                        tar.addfile(entry)
-                        continue
-                    with io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as reader:
-                        tar.addfile(entry, reader)
-            self._upload(name, {self._aside(name, f"{release}.tar"): folder / "release.tar"})
+            _pack(files, folder / "release.tar")
+            self._upload(name, {self._root_key(name, f"{release}.tar"): folder / "release.tar"})
         return files
 
     @contextlib.contextmanager
     def archived(self, name: str, release: str) -> Iterator[Files]:
-        key = self._aside(name, f"{release}.tar")
-        if not self._list(key):
-            raise NotFound(f"The files of release {release} are gone from {self._address}. Deploy its model again.")
+        key = self._root_key(name, f"{release}.tar")
+        if not self._keys(key):
+            raise NotFound(f"The files of release {release} are gone from {self.location()}. Deploy its model again.")
         with scratch_folder() as folder:
-            (packed,) = self._place.download([key], folder)
-            files: Files = {}
-            with tarfile.open(packed, "r:") as tar:
-                for number, entry in enumerate(tar):
-                    if entry.isdir():
-                        files[f"{entry.name}/"] = b""
-                    elif entry.isfile():
-                        files[entry.name], entry.name = folder / f"file{number}", f"file{number}"
-                        tar.makefile(entry, str(folder / entry.name))
+            (packed,) = self._bucket.download([key], folder)
+            files = _unpack(packed, folder)
             packed.unlink()
             yield files
 
@@ -169,19 +153,44 @@ class S3Repository:
     def present(self, name: str) -> Iterator[Files]:
         paths = list(self.files(name))
         with scratch_folder() as folder:
-            yield dict(zip(paths, self._place.download((self._key(name, path) for path in paths), folder)))
+            downloaded = self._bucket.download([self._key(name, path) for path in paths], folder)
+            yield dict(zip(paths, downloaded))
 
     def prune(self, name: str, keep: Iterable[str]) -> None:
-        aside, kept = self._aside(name), {f"{release}.tar" for release in keep}
+        prefix = self._root_key(name)
+        kept = set(keep)
 
         def is_stale(key: str) -> bool:  # the prefix alone would also match the name NAME.more
-            return bool(re.fullmatch(r"r[0-9]+-\w+\.tar", key[len(aside) :])) and key[len(aside) :] not in kept
+            found = re.fullmatch(r"(r[0-9]+-\w+)\.tar", key.removeprefix(prefix))
+            return found is not None and found[1] not in kept
 
-        self._delete(name, [item["Key"] for item in self._list(aside) if is_stale(item["Key"])])
-        with contextlib.suppress(ClientError):  # the right to list uploads is optional
-            for prefix in (aside, self._key(name)):
-                for upload in self._s3.list_multipart_uploads(Bucket=self._bucket, Prefix=prefix).get("Uploads", ()):
-                    if upload["Key"].startswith(prefix) and (prefix != aside or is_stale(upload["Key"])):
-                        self._s3.abort_multipart_upload(
-                            Bucket=self._bucket, Key=upload["Key"], UploadId=upload["UploadId"]
-                        )
+        self._delete(name, [key for key in self._keys(prefix) if is_stale(key)])
+        self._bucket.abort_uploads(prefix, is_stale)
+        self._bucket.abort_uploads(self._key(name))
+
+
+def _pack(files: Files, packed: Path) -> None:
+    with tarfile.open(packed, "w") as tar:
+        for path, source in files.items():
+            entry = tarfile.TarInfo(path.rstrip("/"))
+            if path.endswith("/"):
+                entry.type = tarfile.DIRTYPE
+                tar.addfile(entry)
+                continue
+            entry.size = size_of(path, source)
+            with io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as reader:
+                tar.addfile(entry, reader)
+
+
+def _unpack(packed: Path, folder: Path) -> Files:
+    """Into numbered files, so that no entry can name a path of ours."""
+    files: Files = {}
+    with tarfile.open(packed, "r:") as tar:
+        for number, entry in enumerate(tar):
+            if entry.isdir():
+                files[f"{entry.name}/"] = b""
+            elif entry.isfile():
+                target = folder / f"file{number}"
+                tar.makefile(entry, str(target))
+                files[entry.name] = target
+    return files

@@ -7,7 +7,7 @@ import contextlib
 import hashlib
 import io
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
 from ..errors import Denied, InvalidInput, InvalidState, Unavailable
 from ..record import Files
 from ..settings import Settings
-from .protocol import progress
+from .protocol import MAX_READ_BYTES, copy_progress
 
 _ADDRESS = re.compile(
     r"s3://(?:(?P<scheme>https?://)?(?P<host>[^/:@]+:[0-9]+)/)?(?P<bucket>[\w.-]+)(?:/(?P<prefix>.*))?"
@@ -42,14 +42,14 @@ class Bucket:
                 "An S3 address is s3://bucket/prefix or s3://[http(s)://]host:port/bucket/prefix. "
                 "Credentials go in the usual AWS places."
             )
-        self.address, self.name = address.rstrip("/"), found["bucket"]
+        self.address = address.rstrip("/")
+        self.name = found["bucket"]
         self.root = "".join(f"{part}/" for part in (found["prefix"] or "").split("/") if part)
         endpoint = found["host"] and f"{found['scheme'] or 'http://'}{found['host']}"
         config = Config(max_pool_connections=20, connect_timeout=10, retries={"mode": "standard"})
         with self.errors():
-            self.client = boto3.session.Session(**settings.aws_session()).client(
-                "s3", endpoint_url=endpoint, config=config
-            )
+            session = boto3.session.Session(**settings.aws_session())
+            self.client = session.client("s3", endpoint_url=endpoint, config=config)
         self.client.meta.events.register("before-sign.s3.DeleteObjects", _add_md5)
 
     @contextlib.contextmanager
@@ -57,33 +57,45 @@ class Bucket:
         try:
             yield
         except NoCredentialsError as error:
-            raise Denied(
-                f"There are no AWS credentials for {self.address}. Set them as for the aws command."
-            ) from error
+            message = f"There are no AWS credentials for {self.address}. Set them as for the aws command."
+            raise Denied(message) from error
         except BotoCoreError as error:
             raise Unavailable(f"Cannot reach {self.address}: {error}") from error
         except ClientError as error:
             status = error.response["ResponseMetadata"].get("HTTPStatusCode", 500)
-            kind = Denied if status in (401, 403) else Unavailable if status >= 500 else InvalidState
-            raise kind(f"{self.address}: {error}. Check that address and the AWS settings.") from error
+            message = f"{self.address}: {error}. Check that address and the AWS settings."
+            if status in (401, 403):
+                raise Denied(message) from error
+            if status >= 500:
+                raise Unavailable(message) from error
+            raise InvalidState(message) from error
+
+    def read(self, key: str) -> bytes | None:
+        with self.errors():
+            try:
+                return self.client.get_object(Bucket=self.name, Key=key)["Body"].read(MAX_READ_BYTES)
+            except self.client.exceptions.NoSuchKey:
+                return None
 
     def upload(self, what: str, objects: Files) -> None:
         with (
             self.errors(),
-            progress(f"Uploading {what}", objects) as bar,
+            copy_progress(f"Uploading {what}", objects) as advance,
             create_transfer_manager(self.client, _TRANSFERS) as manager,
         ):
-            uploads = [
-                manager.upload(
-                    io.BytesIO(source) if isinstance(source, bytes) else str(source),
-                    self.name,
-                    key,
-                    subscribers=[ProgressCallbackInvoker(bar.update)],
-                )
-                for key, source in objects.items()
-            ]
+            uploads = []
+            for key, source in objects.items():
+                body = io.BytesIO(source) if isinstance(source, bytes) else str(source)
+                uploads.append(manager.upload(body, self.name, key, subscribers=[ProgressCallbackInvoker(advance)]))
             for upload in uploads:
                 upload.result()
+
+    def abort_uploads(self, prefix: str, is_stale: Callable[[str], bool] = lambda key: True) -> None:
+        """Drop the parts of interrupted uploads."""
+        with self.errors(), contextlib.suppress(ClientError):  # the right to list uploads is optional
+            for upload in self.client.list_multipart_uploads(Bucket=self.name, Prefix=prefix).get("Uploads", ()):
+                if upload["Key"].startswith(prefix) and is_stale(upload["Key"]):
+                    self.client.abort_multipart_upload(Bucket=self.name, Key=upload["Key"], UploadId=upload["UploadId"])
 
     def download(self, keys: Iterable[str], folder: Path) -> list[Path]:
         """Into numbered files, so that no key can name a path of ours."""

@@ -10,7 +10,7 @@ import threading
 import time
 import uuid
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from botocore.exceptions import BotoCoreError, ClientError
 
@@ -23,10 +23,22 @@ RENEW_S = 1.5
 _LOST_RACE = ("PreconditionFailed", "ConditionalRequestConflict", "NoSuchKey")
 
 
+class _Holder(NamedTuple):
+    """The defaults stand for a lock that nobody holds."""
+
+    owner: str = ""
+    etag: str = ""
+    age_s: float = 0
+    """By the bucket's own clock."""
+
+
 class Lease:
     def __init__(self, s3: Any, bucket: str, key: str) -> None:
-        self._s3, self._where = s3, {"Bucket": bucket, "Key": key}
-        self._owner, self._etag, self._renewed = uuid.uuid4().hex, "", float("-inf")
+        self._s3 = s3
+        self._where = {"Bucket": bucket, "Key": key}
+        self._owner = uuid.uuid4().hex
+        self._etag = ""
+        self._renewed = float("-inf")
         self._lost = False
 
     def held(self) -> bool:
@@ -34,8 +46,8 @@ class Lease:
 
     def confirm(self) -> None:
         """Ask the bucket whose the lock is, without waiting for the next renewal to find out."""
-        owner, _, _ = self._read() or ("", "", 0)
-        self._lost = self._lost or owner != self._owner
+        if self._read().owner != self._owner:
+            self._lost = True
 
     def _write(self, **condition: str) -> bool:
         started = time.monotonic()
@@ -49,29 +61,33 @@ class Lease:
         self._renewed = started
         return True
 
-    def _read(self) -> tuple[str, str, float] | None:
-        """The holder, its ETag and its age by the bucket's own clock."""
+    def _read(self) -> _Holder:
         try:
             found = self._s3.get_object(**self._where)
         except self._s3.exceptions.NoSuchKey:
-            return None
+            return _Holder()
         date = found["ResponseMetadata"]["HTTPHeaders"].get("date", "").partition("GMT")[0]
         age = (email.utils.parsedate_to_datetime(f"{date}GMT") - found["LastModified"]).total_seconds() if date else 0
-        return found["Body"].read(32).decode(errors="replace"), found["ETag"], age
+        return _Holder(found["Body"].read(32).decode(errors="replace"), found["ETag"], age)
 
     def acquire(self, wait_s: float) -> None:
         """Gives up only on a holder that was seen to be alive, so even `wait_s=0` outlasts a dead one."""
-        deadline, alive = time.monotonic() + wait_s, False
-        seen, since = "", 0.0
+        deadline = time.monotonic() + wait_s
+        seen_alive = False
+        last_etag = ""
+        changed_at = 0.0
         while not self._write(IfNoneMatch="*"):
-            owner, etag, age = self._read() or ("", "", 0)
-            if etag != seen:
-                alive, seen, since = alive or bool(seen), etag, time.monotonic()
+            holder = self._read()
+            if holder.etag != last_etag:
+                seen_alive = seen_alive or bool(last_etag)
+                last_etag = holder.etag
+                changed_at = time.monotonic()
+            silent_s = max(holder.age_s - 1, time.monotonic() - changed_at)  # the bucket counts in whole seconds
             # Our own lock is there if a retried write had in fact arrived.
-            abandoned = owner == self._owner or max(age - 1, time.monotonic() - since) > LEASE_S
-            if etag and abandoned and self._write(IfMatch=etag):
+            abandoned = holder.owner == self._owner or silent_s > LEASE_S
+            if holder.etag and abandoned and self._write(IfMatch=holder.etag):
                 break
-            if alive and time.monotonic() > deadline:
+            if seen_alive and time.monotonic() > deadline:
                 raise Busy
             time.sleep(random.uniform(0.1, 0.4))
         if self._write(IfNoneMatch="*"):
@@ -81,8 +97,9 @@ class Lease:
         while not done.wait(RENEW_S):
             with contextlib.suppress(BotoCoreError, ClientError):  # `held` notices a long outage
                 if not self._write(IfMatch=self._etag):
-                    owner, self._etag, _ = self._read() or ("", "", 0)
-                    if owner != self._owner:
+                    holder = self._read()
+                    self._etag = holder.etag
+                    if holder.owner != self._owner:
                         self._lost = True
                         return
 
@@ -95,7 +112,8 @@ class Lease:
 
 @contextlib.contextmanager
 def hold(s3: Any, bucket: str, key: str, wait_s: float) -> Iterator[Lease]:
-    lease, done = Lease(s3, bucket, key), threading.Event()
+    lease = Lease(s3, bucket, key)
+    done = threading.Event()
     lease.acquire(wait_s)
     renewer = threading.Thread(target=lease.renew_until, args=[done], daemon=True)
     renewer.start()

@@ -22,7 +22,7 @@ class Scheme:
     implementation: Callable[[], type[Repository]]
     """Returns the class. It is a function so that a slow library is imported only when it is needed."""
     server_variables: tuple[str, ...] = ()
-    """The environment variables from which Triton takes its credentials for such a repository."""
+    """The environment variables from which Triton takes its credentials. A folder, which is mounted, has none."""
 
 
 def _s3() -> type[Repository]:

@@ -1,5 +1,6 @@
 """The ways of reaching Triton."""
 
-from .replicas import Server, connect
+from .replicas import Server
+from .schemes import connect
 
 __all__ = ["Server", "connect"]

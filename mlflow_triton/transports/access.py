@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import base64
-import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from ..errors import InvalidInput
 from ..settings import Settings
-from .addresses import Address
+from .protocol import Address
 
 KEY_HEADER = "mlflow-triton-key"
 _HEADER_NAME = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
@@ -20,12 +20,15 @@ _HEADER_VALUE = re.compile(r"[\t\x20-\x7e]*")
 @dataclass(frozen=True)
 class Access:
     headers: Mapping[str, str] = field(default_factory=dict, repr=False)
-    ca_cert: str | None = None
-    client_cert: str | None = None
-    client_key: str | None = None
+    ca_cert: Path | None = None
+    client_cert: Path | None = None
+    client_key: Path | None = None
 
     @classmethod
-    def to(cls, address: Address, settings: Settings) -> Access:
+    def to(cls, address: Address, settings: Settings | None, key_header: str = KEY_HEADER) -> Access:
+        """Without settings, no credentials are sent."""
+        if settings is None:
+            return cls()
         headers = dict(settings.headers)
         login = address.login or (settings.username and f"{settings.username}:{settings.password or ''}")
         if settings.token:
@@ -33,16 +36,14 @@ class Access:
         elif login:
             headers["Authorization"] = f"Basic {base64.b64encode(login.encode()).decode()}"
         if address.key:
-            headers[f"triton-grpc-protocol-{KEY_HEADER}" if address.scheme == "grpc" else KEY_HEADER] = address.key
-        files = [_pem_file(settings, name) for name in ("ca_cert", "client_cert", "client_key")]
-        return cls(check_headers(headers), *files)
-
-
-def _pem_file(settings: Settings, name: str) -> str | None:
-    path = getattr(settings, name)
-    if path and not os.path.isfile(path):
-        raise InvalidInput(f"{Settings.variable(name)} must be the path of a PEM file, and no such file exists.")
-    return path and str(path)
+            headers[key_header] = address.key
+        for name in ("ca_cert", "client_cert", "client_key"):
+            path = getattr(settings, name)
+            if path and not path.is_file():
+                raise InvalidInput(
+                    f"{Settings.variable(name)} must be the path of a PEM file, and no such file exists."
+                )
+        return cls(check_headers(headers), settings.ca_cert, settings.client_cert, settings.client_key)
 
 
 def check_headers(headers: Mapping[str, object]) -> dict[str, str]:

@@ -2,77 +2,57 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import re
-from dataclasses import dataclass, field, replace
 from urllib.parse import unquote, urlsplit
 
 from ..errors import InvalidInput
+from .protocol import Address
+from .schemes import SCHEMES, address_forms
 
 LOCAL_TARGET = "triton:/local"
-_PORTS = {"http": 80, "https": 443, "grpc": 8001, "grpcs": 443}
-
-
-@dataclass(frozen=True)
-class Address:
-    scheme: str
-    host: str
-    port: int = 0
-    prefix: str = ""
-    login: str | None = field(default=None, repr=False)
-    grpc: Address | None = None
-    """The same server's gRPC address, if it is known."""
-    key: str | None = field(default=None, repr=False)
-    """The embedded server's key to its restricted calls."""
-
-    @property
-    def authority(self) -> str:
-        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
-
-    def __str__(self) -> str:
-        return f"{self.scheme}://{self.authority if self.port else self.host}{self.prefix}"
 
 
 def _not_an_address(text: str) -> InvalidInput:
-    login = " In a user name or password, write , / ? # @ as %2C %2F %3F %23 %40." if "@" in text else ""
-    return InvalidInput(
-        f"{text.rpartition('@')[2].partition('?')[0]!r} is not a server address. Write "
-        "[http://|https://]host[:port][/prefix], grpc://host:port, grpcs://host:port, sagemaker://ENDPOINT or "
-        f"vertex://projects/P/locations/L/endpoints/E.{login}"
-    )
+    without_secrets = text.rpartition("@")[2].partition("?")[0]
+    hint = " In a user name or password, write , / ? # @ as %2C %2F %3F %23 %40." if "@" in text else ""
+    return InvalidInput(f"{without_secrets!r} is not a server address. Write {address_forms()}.{hint}")
 
 
 def parse_address(text: str) -> Address:
     text = text.strip()
-    problem = _not_an_address(text)
-    scheme, _, rest = text.partition("://") if "://" in text.partition("?")[0] else ("http", "", text)
-    scheme = scheme.lower()
-    if scheme == "sagemaker" and re.fullmatch(r"[A-Za-z0-9-]+/?", rest):
-        return Address(scheme, rest.rstrip("/"))
-    if scheme == "vertex" and re.fullmatch(r"projects/[\w.:-]+/locations/[a-z0-9-]+/endpoints/[\w-]+", rest):
-        return Address(scheme, rest)
+    written = text if "://" in text.partition("?")[0] else f"http://{text}"
+    name, _, rest = written.partition("://")
+    name = name.lower()
+    scheme = SCHEMES.get(name)
+    if scheme is None or not re.fullmatch(scheme.endpoint_pattern or r"[\x21-\x7e]+", rest):
+        raise _not_an_address(text)
+    if scheme.endpoint_pattern:
+        return Address(name, rest.rstrip("/"))
     try:
         url = urlsplit(f"//{rest}")
-        port = url.port
+        port = url.port or scheme.default_port
     except ValueError:
-        raise problem from None  # the cause could hold a password
-    if scheme not in _PORTS or not url.hostname or not re.fullmatch(r"[\x21-\x7e]+", rest):
-        raise problem
+        raise _not_an_address(text) from None  # the cause could hold a password
     # In "me:4711/x@host", the start of a password would be taken for the port. A prefix such as /@team is none.
-    if ":" in url.netloc and re.search(r"[^/]@", rest[len(url.netloc) :]):
-        raise problem
+    if not url.hostname or (":" in url.netloc and re.search(r"[^/]@", rest[len(url.netloc) :])):
+        raise _not_an_address(text)
     login = f"{unquote(url.username)}:{unquote(url.password or '')}" if url.username else None
-    address = Address(scheme, url.hostname, port or _PORTS[scheme], url.path.rstrip("/"), login)
-    if not url.query:
-        return address
-    named = re.fullmatch(r"grpc=(?:([0-9]{1,5})|(grpcs?://[^?]+))", url.query)
-    if not named or not scheme.startswith("http"):
+    address = Address(name, url.hostname, port, url.path.rstrip("/"), login)
+    return _with_grpc(address, url.query) if url.query else address
+
+
+def _with_grpc(address: Address, query: str) -> Address:
+    grpc_scheme = SCHEMES[address.scheme].grpc_scheme
+    named = re.fullmatch(r"grpc=(?:(?P<port>[0-9]{1,5})|(?P<address>grpcs?://[^?]+))", query)
+    if not named or not grpc_scheme:
         raise InvalidInput(
             f"Only ?grpc=PORT or ?grpc=grpc[s]://host:port may follow an HTTP address, such as {address}."
         )
     host = address.authority.rpartition(":")[0]
-    grpc = parse_address(named[2] or f"{scheme.replace('http', 'grpc')}://{host}:{named[1]}")
-    return replace(address, grpc=replace(grpc, login=login))
+    grpc = parse_address(named["address"] or f"{grpc_scheme}://{host}:{named['port']}")
+    return dataclasses.replace(address, grpc=dataclasses.replace(grpc, login=address.login))
 
 
 def address_text(target_uri: str, default: str) -> str:
@@ -85,7 +65,7 @@ def address_text(target_uri: str, default: str) -> str:
     return target_uri.removeprefix("triton:/").removeprefix("/")
 
 
-def _has_name_alone(address: str) -> bool:
+def _has_user_without_password(address: str) -> bool:
     login = address.rpartition("://")[2].rpartition("@")[0]
     return bool(login) and ":" not in login
 
@@ -96,9 +76,9 @@ def parse_target(target_uri: str, default: str) -> list[Address] | None:
         return None
     text = address_text(target_uri, default)
     parts = text.strip(", ").split(",")
-    # After a comma, "word@host" is the end of a password, unless the replica before it also has a name alone.
+    # After a comma, "word@host" is the end of a password, unless the replica before it has no password either.
     for before, part in itertools.pairwise(parts):
-        if _has_name_alone(part) and "://" not in part and not _has_name_alone(before):
+        if _has_user_without_password(part) and "://" not in part and not _has_user_without_password(before):
             raise _not_an_address(text)
     try:
         return [parse_address(part) for part in parts]

@@ -18,7 +18,8 @@ _dumps = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False, check_circu
 def write(request: Request) -> list[Any]:
     """The JSON part, then the buffers. The bytes are tritonclient's, without its copies."""
     body: Json = {"id": request.id} if request.id else {}
-    body["inputs"], buffers = [], []
+    body["inputs"] = []
+    buffers = []
     for tensor in request.inputs:
         entry: Json = {"name": tensor.name, "shape": tensor.shape, "datatype": tensor.datatype}
         if tensor.region:
@@ -31,21 +32,22 @@ def write(request: Request) -> list[Any]:
         body["inputs"].append(entry)
     parameters = request.parameters
     if request.outputs:
-        body["outputs"] = [
-            {
-                "name": name,
-                "parameters": {
-                    **extra,
-                    "binary_data": request.binary and "shared_memory_region" not in extra,
-                },
-            }
-            for name, extra in request.outputs.items()
-        ]
+        body["outputs"] = []
+        for name, extra in request.outputs.items():
+            binary = request.binary and "shared_memory_region" not in extra
+            body["outputs"].append({"name": name, "parameters": {**extra, "binary_data": binary}})
     elif request.binary:
         parameters = {**parameters, "binary_data_output": True}
     if parameters:
         body["parameters"] = parameters
     return [_dumps(body).encode(), *buffers]
+
+
+def cloud_content_type(cloud: str, body: list[Any]) -> str:
+    """The clouds drop Triton's header for the size of the JSON part, so that size goes in the content type."""
+    if len(body) == 1:
+        return "application/json"
+    return f"application/vnd.{cloud}-triton.binary+json;json-header-size={len(body[0])}"
 
 
 def _as_json(tensor: tensors.Tensor) -> list[Any]:
@@ -63,7 +65,8 @@ def read(body: memoryview, json_size: int | None) -> dict[str, Output]:
     position = len(body) if json_size is None else json_size
     outputs = {}
     for entry in json.loads(str(body[:position], "utf-8"))["outputs"]:
-        datatype, shape, array = entry["datatype"], entry["shape"], None
+        datatype, shape = entry["datatype"], entry["shape"]
+        array = None
         size = entry.get("parameters", {}).get("binary_data_size")
         if size is not None:
             array = tensors.to_array(datatype, shape, body[position : position + size])

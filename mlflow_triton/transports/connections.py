@@ -6,6 +6,7 @@ a small reply than Triton spends on the request.
 
 from __future__ import annotations
 
+import contextlib
 import os
 import select
 import socket
@@ -20,8 +21,7 @@ import numpy as np
 from ..errors import ConnectionLost, Denied, InvalidInput, TritonError
 from ..runtime import wire
 from .access import Access
-from .addresses import Address
-from .protocol import timed_out, unreachable
+from .protocol import Address, timed_out, unreachable
 
 CONNECT_TIMEOUT_S = 5.0
 MAX_IDLE = 64
@@ -44,15 +44,19 @@ class _NoReply(Exception):
 class Pool:
     def __init__(self, address: Address, access: Access) -> None:
         self.address = address
+        self._idle: list[socket.socket] = []
+        self._pid = os.getpid()
         headers = {"Host": address.authority, **access.headers}
         self._headers = {name.lower(): f"{name}: {value}\r\n" for name, value in headers.items()}
         self._tls = _tls_context(access) if address.scheme == "https" else None
-        self._idle: list[socket.socket] = []
-        self._pid = os.getpid()
 
-    def __del__(self) -> None:
-        for sock in getattr(self, "_idle", ()):
-            sock.close()
+    def close(self) -> None:
+        """Close the idle connections now, and each of the others when its call ends."""
+        idle = self._idle
+        self._idle = []
+        _close_all(idle)
+
+    __del__ = close
 
     def request(self, method: str, path: str, headers: Mapping[str, Any], body: list[Any], timeout_s: float) -> Reply:
         fields = {**self._headers, **{name.lower(): f"{name}: {value}\r\n" for name, value in headers.items()}}
@@ -60,20 +64,25 @@ class Pool:
         head = f"{method} {self.address.prefix}{path} HTTP/1.1\r\n{''.join(fields.values())}"
         head += f"Content-Length: {size}\r\n\r\n"
         deadline = time.monotonic() + timeout_s
-        sock = self._take_idle() or self._connect(min(timeout_s, CONNECT_TIMEOUT_S))
+        if self._pid != os.getpid():  # on connections shared with the parent, the replies would cross
+            self.close()
+            self._pid = os.getpid()
+        idle = self._idle
+        sock = _take_open(idle) or self._connect(min(timeout_s, CONNECT_TIMEOUT_S))
         try:
             reply, reusable = _exchange(sock, [head.encode(), *body], deadline)
         except BaseException as error:
             sock.close()
             if not isinstance(error, (_NoReply, OSError, EOFError, ValueError)):
                 raise
-            while idle := self._take_idle():  # what ended this one has probably ended them too
-                idle.close()
+            _close_all(idle)  # what ended this one has probably ended them too
             raise self._failure(error, timeout_s) from error
-        if reusable and len(self._idle) < MAX_IDLE:
-            self._idle.append(sock)
+        if reusable and len(idle) < MAX_IDLE:
+            idle.append(sock)
         else:
             sock.close()
+        if idle is not self._idle:  # the pool was closed meanwhile
+            _close_all(idle)
         return reply
 
     def _failure(self, error: BaseException, timeout_s: float) -> TritonError:
@@ -91,18 +100,6 @@ class Pool:
             f"TLS with {self.address} failed: {error}. Check TRITON_CA_CERT, TRITON_CLIENT_CERT and TRITON_CLIENT_KEY."
         )
 
-    def _take_idle(self) -> socket.socket | None:
-        if self._pid != os.getpid():  # shared with the parent, they would cross our replies
-            self._idle, self._pid = [], os.getpid()
-        while True:
-            try:
-                sock = self._idle.pop()
-            except IndexError:
-                return None
-            if not _has_closed(sock):
-                return sock
-            sock.close()
-
     def _connect(self, timeout_s: float) -> socket.socket:
         try:
             sock = socket.create_connection((self.address.host, self.address.port), timeout_s)
@@ -114,8 +111,25 @@ class Pool:
             raise unreachable(self.address, error.strerror or error) from error
 
 
+def _take_open(idle: list[socket.socket]) -> socket.socket | None:
+    while True:
+        try:
+            sock = idle.pop()  # atomic, so threads need no lock
+        except IndexError:
+            return None
+        if not _has_closed(sock):
+            return sock
+        sock.close()
+
+
+def _close_all(idle: list[socket.socket]) -> None:
+    with contextlib.suppress(IndexError):
+        while True:
+            idle.pop().close()
+
+
 def _has_closed(sock: socket.socket) -> bool:
-    if not hasattr(select, "poll"):
+    if not hasattr(select, "poll"):  # Windows
         return bool(select.select([sock], [], [], 0)[0])
     poller = select.poll()
     poller.register(sock, select.POLLIN)
@@ -134,26 +148,29 @@ def _tls_context(access: Access) -> ssl.SSLContext:
 
 class _Reader:
     def __init__(self, sock: socket.socket, deadline: float) -> None:
-        self._sock, self._deadline, self.held = sock, deadline, b""
+        self._sock = sock
+        self._deadline = deadline
+        self.held = b""  # received, and not yet read
 
     def set_timeout(self) -> None:
-        self._sock.settimeout(max(self._deadline - time.monotonic(), 1e-3))
+        remaining_s = self._deadline - time.monotonic()
+        if remaining_s <= 0:
+            raise TimeoutError
+        self._sock.settimeout(remaining_s)
 
     def more(self) -> bool:
-        if time.monotonic() > self._deadline:
-            raise TimeoutError
         self.set_timeout()
         data = self._sock.recv(1 << 16)
         self.held += data
         return bool(data)
 
     def until(self, mark: bytes) -> bytes:
-        while (end := self.held.find(mark)) < 0:
+        while mark not in self.held:
             if len(self.held) > MAX_HEAD_BYTES:
                 raise ValueError("its headers do not end")
             if not self.more():
                 raise EOFError
-        line, self.held = self.held[:end], self.held[end + len(mark) :]
+        line, _, self.held = self.held.partition(mark)
         return line
 
     def exactly(self, size: int, aligned_at: int = 0) -> memoryview:
@@ -162,18 +179,21 @@ class _Reader:
             raise ValueError(f"it announces {size:,} bytes")
         view = np.empty(size + 16, np.uint8).data[-aligned_at % 16 :][:size]
         taken = min(size, len(self.held))
-        view[:taken], self.held = self.held[:taken], self.held[taken:]
+        view[:taken] = self.held[:taken]
+        self.held = self.held[taken:]
         while taken < size:
             self.set_timeout()
             count = self._sock.recv_into(view[taken:])
-            if not count or time.monotonic() > self._deadline:
-                raise TimeoutError if count else EOFError
+            if not count:
+                raise EOFError
             taken += count
         return view
 
 
 def _exchange(sock: socket.socket, parts: list[Any], deadline: float) -> tuple[Reply, bool]:
-    reader, reusable = _Reader(sock, deadline), True
+    """Send a request. Returns the reply, and whether the connection can be used again."""
+    reader = _Reader(sock, deadline)
+    reusable = True
     reader.set_timeout()
     try:
         wire.send_buffers(sock, parts)
@@ -191,13 +211,14 @@ def _exchange(sock: socket.socket, parts: list[Any], deadline: float) -> tuple[R
         first, *lines = reader.until(b"\r\n\r\n").decode("latin-1").split("\r\n")
         status = int(first[9:12])
     headers = {name.lower(): value.strip() for name, _, value in (line.partition(":") for line in lines)}
-    reusable = reusable and first[7] == "1" and headers.get("connection", "").lower() != "close"
+    reusable = reusable and first.startswith("HTTP/1.1") and headers.get("connection", "").lower() != "close"
     if "chunked" in headers.get("transfer-encoding", ""):
         body = _chunks(reader)
     elif "content-length" in headers or status in (204, 304):
         body = reader.exactly(int(headers.get("content-length", 0)), int(headers.get(JSON_LENGTH, 0)))
     else:
-        body, reusable = _rest(reader), False
+        body = _until_closed(reader)
+        reusable = False
     return Reply(status, headers, body), reusable and not reader.held
 
 
@@ -212,7 +233,7 @@ def _chunks(reader: _Reader) -> memoryview:
     return memoryview(body)
 
 
-def _rest(reader: _Reader) -> memoryview:
+def _until_closed(reader: _Reader) -> memoryview:
     body = bytearray()
     while reader.held or reader.more():
         body += reader.held

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 import re
+import threading
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import grpc
@@ -16,9 +16,19 @@ from tritonclient.grpc import service_pb2_grpc
 from ..errors import ConnectionLost, InvalidInput, TritonError
 from ..settings import Settings
 from . import tensors
-from .access import Access
-from .addresses import Address
-from .protocol import ANYONE, CONTROL_TIMEOUT_S, Asker, Json, Output, Request, refusal, timed_out, unreachable
+from .access import KEY_HEADER, Access
+from .protocol import (
+    CONTROL_TIMEOUT_S,
+    NO_EXTRAS,
+    Address,
+    CallExtras,
+    Json,
+    Output,
+    Request,
+    refusal,
+    timed_out,
+    unreachable,
+)
 
 _OPTIONS = [
     ("grpc.max_send_message_length", 2**31 - 1),
@@ -44,50 +54,69 @@ _REFUSED = re.compile(
     r"(in ensemble '[^']*', )?(\[request id: .*\] )?(Exceeds maximum queue size|Request timeout expired|"
     r"Request for unknown model|Server (not ready|is stopping|exiting)|explicit model load)"
 )
+_FIELDS = {bool: "bool_param", int: "int64_param", float: "double_param", str: "string_param", bytes: "bytes_param"}
 _COMPRESSIONS = {None: None, "gzip": grpc.Compression.Gzip, "deflate": grpc.Compression.Deflate}
+
+
+class _Channel:
+    """Counts its users, since closing a gRPC channel would cancel the calls on it."""
+
+    def __init__(self, address: Address, access: Access) -> None:
+        if address.scheme == "grpcs":
+            files = (access.ca_cert, access.client_key or access.client_cert, access.client_cert)
+            credentials = grpc.ssl_channel_credentials(*(file and file.read_bytes() for file in files))
+            self._channel = grpc.secure_channel(address.authority, credentials, _OPTIONS)
+        else:
+            self._channel = grpc.insecure_channel(address.authority, _OPTIONS)
+        self.stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
+        self._users = 1  # the transport
+        self._lock = threading.Lock()
+
+    def acquire(self) -> bool:
+        """False if it has been closed."""
+        with self._lock:
+            if self._users:
+                self._users += 1
+            return self._users > 0
+
+    def release(self) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._channel.close()
 
 
 class GrpcTransport:
     max_body_bytes = 1 << 30
 
     def __init__(self, address: Address, settings: Settings | None) -> None:
-        """Without settings, it sends no credentials."""
-        self.address, self._access = address, Access.to(address, settings) if settings else Access()
-        self._channels: dict[int, Any] = {}
-        self._stubs: dict[int, Any] = {}  # by process; a child must not even close its parent's channel
-
-    def _stub(self) -> Any:
-        if os.getpid() not in self._stubs:
-            if self.address.scheme == "grpcs":
-                files = (
-                    self._access.ca_cert,
-                    self._access.client_key or self._access.client_cert,
-                    self._access.client_cert,
-                )
-                credentials = grpc.ssl_channel_credentials(
-                    *(Path(file).read_bytes() if file else None for file in files)
-                )
-                channel = grpc.secure_channel(self.address.authority, credentials, _OPTIONS)
-            else:
-                channel = grpc.insecure_channel(self.address.authority, _OPTIONS)
-            self._channels[os.getpid()] = channel
-            self._stubs[os.getpid()] = service_pb2_grpc.GRPCInferenceServiceStub(channel)
-        return self._stubs[os.getpid()]
+        self.address = address
+        self._access = Access.to(address, settings, f"triton-grpc-protocol-{KEY_HEADER}")
+        self._channels: dict[int, _Channel] = {}  # by process, since a child must not even close its parent's
 
     def close(self) -> None:
-        if self._stubs.pop(os.getpid(), None):
-            self._channels.pop(os.getpid()).close()
+        channel = self._channels.pop(os.getpid(), None)
+        if channel:
+            channel.release()
+
+    def _acquire_channel(self) -> _Channel:
+        pid = os.getpid()
+        while True:
+            channel = self._channels.get(pid) or self._channels.setdefault(pid, _Channel(self.address, self._access))
+            if channel.acquire():
+                return channel
 
     def _call(
-        self, method: str, message: Any, timeout_s: float, headers: Mapping[str, str] | None = None, **options: Any
+        self, method: str, message: Any, timeout_s: float, headers: Mapping[str, str] | None, **options: Any
     ) -> Any:
-        fields = {
-            name.lower(): value for given in (self._access.headers, headers or {}) for name, value in given.items()
-        }
+        fields = {name.lower(): value for name, value in (*self._access.headers.items(), *(headers or {}).items())}
+        channel = self._acquire_channel()
         try:
-            return getattr(self._stub(), method)(message, timeout=timeout_s, metadata=[*fields.items()], **options)
+            return getattr(channel.stub, method)(message, timeout=timeout_s, metadata=[*fields.items()], **options)
         except grpc.RpcError as error:
             raise self._failure(error.code().name, error.details() or "", timeout_s) from error
+        finally:
+            channel.release()
 
     def _failure(self, code: str, text: str, timeout_s: float) -> TritonError:
         if code == "DEADLINE_EXCEEDED":
@@ -100,8 +129,10 @@ class GrpcTransport:
             return ConnectionLost(f"{self.address} did not finish the call ({text}). Check the server's log.")
         return refusal(_STATUSES.get(code, 500), text, self.address)
 
-    def _ask(self, method: str, timeout_s: float = CONTROL_TIMEOUT_S, asker: Asker = ANYONE, **fields: Any) -> Json:
-        reply = self._call(method, getattr(messages, f"{method}Request")(**fields), timeout_s, asker.headers)
+    def _ask(
+        self, method: str, timeout_s: float = CONTROL_TIMEOUT_S, extras: CallExtras = NO_EXTRAS, **fields: Any
+    ) -> Json:
+        reply = self._call(method, getattr(messages, f"{method}Request")(**fields), timeout_s, extras.headers)
         return MessageToDict(reply, preserving_proto_field_name=True)
 
     def infer(self, request: Request) -> dict[str, Output]:
@@ -130,14 +161,14 @@ class GrpcTransport:
         return outputs
 
     def config(
-        self, model: str, version: str = "", timeout_s: float = CONTROL_TIMEOUT_S, asker: Asker = ANYONE
+        self, model: str, version: str = "", timeout_s: float = CONTROL_TIMEOUT_S, extras: CallExtras = NO_EXTRAS
     ) -> Json:
-        return self._ask("ModelConfig", timeout_s, asker, name=model, version=version)["config"]
+        return self._ask("ModelConfig", timeout_s, extras, name=model, version=version)["config"]
 
     def metadata(
-        self, model: str, version: str = "", timeout_s: float = CONTROL_TIMEOUT_S, asker: Asker = ANYONE
+        self, model: str, version: str = "", timeout_s: float = CONTROL_TIMEOUT_S, extras: CallExtras = NO_EXTRAS
     ) -> Json:
-        return self._ask("ModelMetadata", timeout_s, asker, name=model, version=version)
+        return self._ask("ModelMetadata", timeout_s, extras, name=model, version=version)
 
     def server_metadata(self) -> Json:
         return self._ask("ServerMetadata")
@@ -156,22 +187,22 @@ class GrpcTransport:
         return self._ask("RepositoryIndex").get("models", [])
 
     def load(self, model: str, config: str, files: Mapping[str, bytes], timeout_s: float) -> None:
-        sent = {
-            "config": {"string_param": config},
-            **{f"file:{path}": {"bytes_param": data} for path, data in files.items()},
-        }
-        self._ask("RepositoryModelLoad", timeout_s, model_name=model, parameters=sent)
+        sent = {f"file:{path}": data for path, data in files.items()}
+        self._ask(
+            "RepositoryModelLoad", timeout_s, model_name=model, parameters=_parameters({"config": config, **sent})
+        )
 
     def unload(self, model: str, timeout_s: float) -> None:
         self._ask("RepositoryModelUnload", timeout_s, model_name=model)
 
-    def register_region(self, name: str, size: int) -> None:
-        self._ask("SystemSharedMemoryRegister", 5, name=name, key=f"/{name}", byte_size=size)
+    def register_region(self, name: str, size: int, timeout_s: float) -> None:
+        self._ask("SystemSharedMemoryRegister", timeout_s, name=name, key=f"/{name}", byte_size=size)
 
-    def unregister_region(self, name: str) -> None:
-        self._ask("SystemSharedMemoryUnregister", 2, name=name)
+    def unregister_region(self, name: str, timeout_s: float) -> None:
+        self._ask("SystemSharedMemoryUnregister", timeout_s, name=name)
 
 
 def _parameters(values: Json) -> Json:
-    kinds = {bool: "bool_param", int: "int64_param", float: "double_param", str: "string_param"}
-    return {key: {"uint64_param" if key == "priority" else kinds[type(value)]: value} for key, value in values.items()}
+    return {
+        key: {"uint64_param" if key == "priority" else _FIELDS[type(value)]: value} for key, value in values.items()
+    }

@@ -9,9 +9,8 @@ import time
 from typing import TYPE_CHECKING
 
 from ..errors import TritonError
-from .addresses import Address
 from .http import HttpTransport
-from .protocol import Json
+from .protocol import Address, Json
 
 if TYPE_CHECKING:
     from .grpc import GrpcTransport
@@ -34,13 +33,14 @@ def find(replica: HttpTransport) -> Address | None:
     with contextlib.closing(GrpcTransport(usual, None)) as other:
         for proof in (_same_statistics, _same_mark):
             with contextlib.suppress(TritonError):
-                if (same := proof(replica, other)) is not None:
+                same = proof(replica, other)
+                if same is not None:
                     return usual if same else None
     return None
 
 
 def _same_statistics(replica: HttpTransport, other: GrpcTransport) -> bool | None:
-    """Each server counts its own nanoseconds, and they only grow. None if it has answered no request yet."""
+    """Compare the time counters, which only grow and which no two servers share. None if they cannot tell."""
     before = _counters(replica.statistics(PROBE_TIMEOUT_S))
     if not before:
         return None

@@ -1,4 +1,4 @@
-"""What every way of reaching Triton offers, and how its refusals become our errors."""
+"""What a transport is given and what it offers, and how Triton's refusals become our errors."""
 
 from __future__ import annotations
 
@@ -6,12 +6,11 @@ import re
 import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
 from .. import errors
-from .addresses import Address
 from .tensors import Tensor
 
 CONTROL_TIMEOUT_S = 60.0
@@ -22,15 +21,36 @@ _TOO_LARGE = re.compile(
 )
 
 
+@dataclass(frozen=True)
+class Address:
+    scheme: str
+    host: str
+    """A host, or the name of a cloud's endpoint."""
+    port: int = 0
+    prefix: str = ""
+    login: str | None = field(default=None, repr=False)
+    grpc: Address | None = None
+    """The same server's gRPC address, if it is known."""
+    key: str | None = field(default=None, repr=False)
+    """The embedded server's key to its restricted calls."""
+
+    @property
+    def authority(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    def __str__(self) -> str:
+        return f"{self.scheme}://{self.authority if self.port else self.host}{self.prefix}"
+
+
 @dataclass(frozen=True, slots=True)
-class Asker:
-    """What a caller adds to its calls, which a gateway may need in order to admit or route them."""
+class CallExtras:
+    """The headers and query of one call. A gateway may need them on every request that the call leads to."""
 
     headers: Mapping[str, str] | None = None
     query: Mapping[str, Any] | None = None
 
 
-ANYONE = Asker()
+NO_EXTRAS = CallExtras()
 
 
 @dataclass(slots=True)
@@ -60,22 +80,41 @@ class Output:
 
 
 class Transport(Protocol):
+    """Inference on one replica. It is safe in threads and after a fork, and it never repeats a call by itself."""
+
     address: Address
     max_body_bytes: int
 
     def infer(self, request: Request) -> dict[str, Output]: ...
-    def config(self, model: str, version: str = "", timeout_s: float = ..., asker: Asker = ...) -> Json: ...
-    def metadata(self, model: str, version: str = "", timeout_s: float = ..., asker: Asker = ...) -> Json: ...
-    def server_metadata(self) -> Json: ...
+
+    def config(self, model: str, version: str = "", timeout_s: float = ..., extras: CallExtras = ...) -> Json:
+        """The model's config. Raises NoMetadata if there is no route for it."""
+
+    def metadata(self, model: str, version: str = "", timeout_s: float = ..., extras: CallExtras = ...) -> Json:
+        """The model's versions and tensors. Raises NoMetadata if there is no route for them."""
+
     def ready(self, timeout_s: float = ...) -> bool: ...
+
+    def close(self) -> None:
+        """Release the connections. A call in progress ends first, and a later call connects again."""
+
+
+@runtime_checkable
+class ControlTransport(Transport, Protocol):
+    """A transport that can also list, load and unload models."""
+
+    def server_metadata(self) -> Json: ...
     def index(self) -> list[Json]: ...
     def load(self, model: str, config: str, files: Mapping[str, bytes], timeout_s: float) -> None: ...
     def unload(self, model: str, timeout_s: float) -> None: ...
-    def register_region(self, name: str, size: int) -> None: ...
-    def unregister_region(self, name: str) -> None: ...
 
 
-ControlTransport = Transport
+@runtime_checkable
+class SharedMemoryTransport(Transport, Protocol):
+    """A transport that can also pass tensors in shared memory, if the server is on this host."""
+
+    def register_region(self, name: str, size: int, timeout_s: float) -> None: ...
+    def unregister_region(self, name: str, timeout_s: float) -> None: ...
 
 
 def probe_control(transport: ControlTransport, timeout_s: float) -> None:
@@ -84,9 +123,9 @@ def probe_control(transport: ControlTransport, timeout_s: float) -> None:
 
 
 def refusal(status: int, text: str, address: Address) -> errors.TritonError:
-    """The error for an HTTP status and Triton's words.
+    """The error for an HTTP status and Triton's text.
 
-    The words can be a model's, so they count only as a whole sentence of Triton's, under that sentence's status.
+    The text may come from a model. So it decides the class only if it is a sentence of Triton's with its usual status.
     """
     if status in (400, 503) and text.startswith("explicit model load / unload is not allowed"):
         return errors.NoModelControl(f"Triton at {address} does not take load calls: {text}")

@@ -7,8 +7,8 @@ once more at most. One that timed out is not sent again. No transport repeats a 
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
-import importlib
 import itertools
 import random
 import sys
@@ -19,8 +19,8 @@ from typing import TypeVar
 
 from ..errors import ConnectionLost, NotFound, TimedOut, TritonError, Unavailable
 from ..settings import Settings
-from .addresses import Address
-from .protocol import ControlTransport, Output, Request, Transport
+from .protocol import Address, ControlTransport, Output, Request, SharedMemoryTransport, Transport
+from .schemes import connect, require_control
 from .shared_memory import SharedMemory
 
 T = TypeVar("T")
@@ -28,20 +28,6 @@ T = TypeVar("T")
 BACKOFF_S = (0.05, 0.2, 0.6)
 LEAVE_OUT_S = 5.0
 LONGEST_LEAVE_OUT_S = 300.0
-_TRANSPORTS = {
-    "http": ("http", "HttpTransport"),
-    "https": ("http", "HttpTransport"),
-    "grpc": ("grpc", "GrpcTransport"),
-    "grpcs": ("grpc", "GrpcTransport"),
-    "sagemaker": ("sagemaker", "SageMakerTransport"),
-    "vertex": ("vertex", "VertexTransport"),
-}
-
-
-def connect(address: Address, settings: Settings) -> Transport:
-    module, kind = _TRANSPORTS[address.scheme]
-    transport = getattr(importlib.import_module(f".{module}", __package__), kind)
-    return transport(address, settings)
 
 
 def once_more_if_lost(call: Callable[[], T]) -> T:
@@ -55,9 +41,9 @@ def once_more_if_lost(call: Callable[[], T]) -> T:
 @dataclasses.dataclass
 class _Health:
     probe_at: float | None = None
-    """Set while the replica is left out."""
+    """When to ask the replica again. It is set only while the replica is left out."""
     timeouts: int = 0
-    """Since its last answer to a request."""
+    """The number since its last answer to a request."""
 
 
 class Server:
@@ -67,23 +53,32 @@ class Server:
         # A random start spreads many short-lived clients, such as Spark's, over the replicas.
         self._turn = itertools.count(random.SystemRandom().randrange(len(addresses)))
         self._health = {replica: _Health() for replica in self.replicas}
-        allowed = sys.platform == "linux" and settings.shared_memory
-        self._shared = {each: SharedMemory(each) for each in self.replicas if allowed and each.address.port}
+        self._shared: dict[Transport, SharedMemory] = {}
+        for replica in self.replicas:
+            if sys.platform == "linux" and settings.shared_memory and isinstance(replica, SharedMemoryTransport):
+                self._shared[replica] = SharedMemory(replica)
 
     @property
     def has_replicas(self) -> bool:
         return len(self.replicas) > 1
 
     def controlled(self) -> list[ControlTransport]:
-        """The replicas, for loading and unloading."""
-        return self.replicas
+        """The replicas, for loading and unloading. Raises NoMetadata if one of them can only predict."""
+        return [require_control(replica) for replica in self.replicas]
 
     def only(self, replica: Transport) -> Server:
-        """A server of this one replica, for calls that must not go to another."""
-        return Server([replica.address], self.settings)
+        """One of the replicas, for calls that must not go to another. It shares our connections and regions."""
+        single = copy.copy(self)
+        single.replicas = [replica]
+        single._health = {replica: _Health()}
+        return single
 
     def close(self) -> None:
-        """Release the connections and the shared memory. A later call opens new ones."""
+        """Release the connections and the shared memory. Calls in progress end first, and a later call reconnects."""
+        for replica in self.replicas:
+            if replica in self._shared:
+                self._shared[replica].close()
+            replica.close()
 
     def infer(self, request: Request, deadline: float) -> dict[str, Output]:
         if "sequence_id" in request.parameters:  # a step that ran twice would corrupt the model's state
@@ -94,12 +89,13 @@ class Server:
             shared = self._shared.get(replica) if request.binary and not request.compression else None
             outputs = (shared or replica).infer(request)
             health = self._health[replica]
-            health.probe_at, health.timeouts = None, 0
+            health.probe_at = None
+            health.timeouts = 0
             return outputs
 
         return self.call(attempt, deadline)
 
-    def in_turn(self) -> list[Transport]:
+    def _in_turn(self) -> list[Transport]:
         """The replicas in the order to try them now. Those that are left out come last."""
         if not self.has_replicas:
             return self.replicas
@@ -121,7 +117,7 @@ class Server:
         lost: ConnectionLost | None = None
         for pause in (*BACKOFF_S, None):
             failures: list[Unavailable | NotFound] = []
-            for replica in self.in_turn():
+            for replica in self._in_turn():
                 try:
                     return action(replica)
                 except NotFound as error:
@@ -145,7 +141,8 @@ class Server:
 
     def _leave_out(self, replica: Transport, timed_out: bool) -> None:
         """A replica whose model hangs still passes a probe, so each further timeout doubles its time out of use."""
-        health, pause_s = self._health[replica], LEAVE_OUT_S
+        health = self._health[replica]
+        pause_s = LEAVE_OUT_S
         if timed_out and health.probe_at is None:
             pause_s = min(LEAVE_OUT_S * 2 ** min(health.timeouts, 10), LONGEST_LEAVE_OUT_S)
             health.timeouts += 1

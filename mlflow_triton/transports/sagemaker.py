@@ -6,24 +6,15 @@ import os
 from typing import Any
 
 import boto3
+from botocore import exceptions as aws
 from botocore.config import Config
-from botocore.exceptions import (
-    BotoCoreError,
-    ClientError,
-    HTTPClientError,
-    IncompleteReadError,
-    NoCredentialsError,
-    ReadTimeoutError,
-)
 
 from ..errors import ConnectionLost, Denied, InvalidInput, NoMetadata, TimedOut, TritonError
 from ..settings import Settings
-from .addresses import Address
+from . import bodies, rest
 from .connections import JSON_LENGTH, Reply
-from .http import HttpTransport
-from .protocol import Json, refusal, timed_out, unreachable
+from .protocol import NO_EXTRAS, Address, CallExtras, Json, Output, Request, refusal, timed_out, unreachable
 
-_BINARY = "application/vnd.sagemaker-triton.binary+json;json-header-size="
 _ARGUMENTS = {
     "content-type": "ContentType",
     "x-amzn-sagemaker-target-model": "TargetModel",
@@ -33,57 +24,70 @@ _ARGUMENTS = {
 }
 
 
-class SageMakerTransport(HttpTransport):
+class SageMakerTransport:
     max_body_bytes = 6_000_000
 
     def __init__(self, address: Address, settings: Settings) -> None:
-        self.address, self._settings = address, settings
-        self._clients: dict[tuple[int, int], Any] = {}
+        self.address = address
+        self._settings = settings
+        self._clients: dict[tuple[int, int], Any] = {}  # by process and timeout, which boto3 fixes for each client
 
-    def _client(self, timeout_s: float) -> Any:
-        key = os.getpid(), min(max(round(timeout_s), 1), 75)  # boto3 fixes it per client; SageMaker stops at 70
-        if key not in self._clients:
-            # Retries are ours, since only we know which requests may be repeated.
-            config = Config(read_timeout=key[1], connect_timeout=5, retries={"total_max_attempts": 1})
-            self._clients[key] = boto3.session.Session(**self._settings.aws_session()).client(
-                "sagemaker-runtime", config=config
-            )
-        return self._clients[key]
+    def close(self) -> None:
+        for client in list(self._clients.values()):
+            client.close()  # it connects again when it is next used
 
-    def _content_headers(self, json_size: int | None) -> Json:
-        return {"Content-Type": "application/json" if json_size is None else f"{_BINARY}{json_size}"}
-
-    def _send(self, method: str, path: str, headers: Json, body: list[Any], timeout_s: float) -> Reply:
-        if method != "POST" or not path.partition("?")[0].endswith("/infer"):
-            raise NoMetadata(f"{self.address} can only predict. Deploy to it with SageMaker's own tools.")
-        if "?" in path or "/versions/" in path or not {name.lower() for name in headers} <= set(_ARGUMENTS):
+    def infer(self, request: Request) -> dict[str, Output]:
+        headers = {name.lower(): value for name, value in (request.headers or {}).items()}
+        if request.version or request.query or request.compression or headers.keys() - _ARGUMENTS.keys():
             raise InvalidInput(
                 "SageMaker passes on no model_version, query_params or compression, "
                 f"and only the headers {list(_ARGUMENTS)[1:]}."
             )
-        arguments = {_ARGUMENTS[name.lower()]: value for name, value in headers.items()}
+        body = bodies.write(request)
+        headers.setdefault("content-type", bodies.cloud_content_type("sagemaker", body))
+        arguments = {_ARGUMENTS[name]: value for name, value in headers.items()}
+        return rest.read_outputs(self._invoke(b"".join(body), arguments, request.timeout_s), self.address)
+
+    def config(self, model: str, version: str = "", timeout_s: float = 0, extras: CallExtras = NO_EXTRAS) -> Json:
+        raise NoMetadata(f"{self.address} can only predict, and does not describe its model.")
+
+    metadata = config
+
+    def ready(self, timeout_s: float = 0) -> bool:
+        """There is no route to ask, so only a request can tell."""
+        return True
+
+    def _client(self, timeout_s: float) -> Any:
+        seconds = min(max(round(timeout_s), 1), 75)  # SageMaker itself stops at 70
+        key = os.getpid(), seconds
+        if key not in self._clients:
+            # Retries are ours, since only we know which requests may be repeated.
+            config = Config(read_timeout=seconds, connect_timeout=5, retries={"total_max_attempts": 1})
+            session = boto3.session.Session(**self._settings.aws_session())
+            self._clients.setdefault(key, session.client("sagemaker-runtime", config=config))
+        return self._clients[key]
+
+    def _invoke(self, body: bytes, arguments: Json, timeout_s: float) -> Reply:
         try:
-            reply = self._client(timeout_s).invoke_endpoint(
-                EndpointName=self.address.host, Body=b"".join(body), **arguments
-            )
+            reply = self._client(timeout_s).invoke_endpoint(EndpointName=self.address.host, Body=body, **arguments)
             content = reply["Body"].read()
-        except ClientError as error:
+        except aws.ClientError as error:
             if int(error.response.get("OriginalStatusCode") or 0):  # Triton's own refusal, wrapped
                 said = error.response.get("OriginalMessage", "").encode()
                 return Reply(int(error.response["OriginalStatusCode"]), {}, memoryview(said))
             raise self._refusal(error) from error
-        except ReadTimeoutError as error:
+        except aws.ReadTimeoutError as error:
             raise timed_out(self.address, timeout_s) from error
-        except NoCredentialsError as error:
+        except aws.NoCredentialsError as error:
             raise Denied(f"There are no AWS credentials for {self.address}.") from error
-        except (HTTPClientError, IncompleteReadError) as error:
+        except (aws.HTTPClientError, aws.IncompleteReadError) as error:
             raise ConnectionLost(f"{self.address} closed the connection: {error}") from error
-        except BotoCoreError as error:
+        except aws.BotoCoreError as error:
             raise unreachable(self.address, error) from error
         json_size = reply.get("ContentType", "").partition("json-header-size=")[2]
-        return Reply(200, {JSON_LENGTH: json_size} if json_size else {}, memoryview(content))
+        return Reply(200, {JSON_LENGTH: json_size}, memoryview(content))
 
-    def _refusal(self, error: ClientError) -> TritonError:
+    def _refusal(self, error: aws.ClientError) -> TritonError:
         status = error.response["ResponseMetadata"]["HTTPStatusCode"]
         if status in (401, 403):
             return Denied(f"{error}. Check the AWS credentials.")

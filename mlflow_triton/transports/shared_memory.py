@@ -1,234 +1,117 @@
 """Large tensors through system shared memory, when the server proves to be on this host.
 
-The proof is that it can open a private file of a random name. Whatever goes wrong, the socket serves.
+The proof is that it can open a private file of a random name. If anything goes wrong, the socket is used instead.
 """
 
 from __future__ import annotations
 
 import atexit
-import contextlib
 import dataclasses
-import glob
 import math
-import mmap
 import os
-import secrets
-import threading
-import time
 import weakref
-from collections.abc import Iterable
 
 import numpy as np
 
-from ..errors import ConnectionLost, InvalidInput, ModelFailed, NotFound, TimedOut, TritonError, Unavailable
+from ..errors import ConnectionLost, InvalidInput, ModelFailed, NotFound, Unavailable
 from ..schema import DTYPES
-from .protocol import Json, Output, Request, Transport
+from .protocol import Json, Output, Request, SharedMemoryTransport
+from .regions import Region, RegionPool, padded
+from .tensors import Tensor
 
-FOLDER = "/dev/shm"
-PREFIX = "mlflow_triton_client_"
 FROM_BYTES = 1 << 20
-MAX_BYTES = 512 << 20
-MAX_REGIONS = 16
-RETRY_AFTER_S = 300
-_ALIGNMENT = 4096
 _NO_ROOM = "shared memory size specified with the request for output '"
 
 
-class Region:
-    def __init__(self, size: int) -> None:
-        import fcntl
-
-        self.name, self.size = f"{PREFIX}{secrets.token_hex(12)}", size
-        self._file = open(os.open(f"{FOLDER}/{self.name}", os.O_CREAT | os.O_EXCL | os.O_RDWR, 0o600), "r+b")  # noqa: SIM115
-        try:
-            fcntl.flock(self._file, fcntl.LOCK_EX)  # tells others that its owner lives
-            os.posix_fallocate(self._file.fileno(), 0, size)  # else a full /dev/shm is a SIGBUS
-            self.bytes = np.frombuffer(mmap.mmap(self._file.fileno(), size), np.uint8)
-        except OSError:
-            self.remove()
-            raise
-
-    def remove(self) -> None:
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(f"{FOLDER}/{self.name}")
-        self._file.close()
-
-    def abandon(self) -> None:
-        """Leave it for the next client to release."""
-        import fcntl
-
-        with contextlib.suppress(ValueError):  # it was freed meanwhile
-            fcntl.flock(self._file, fcntl.LOCK_UN)
-        self._file.close()
-
-    def slot(self, offset: int, size: int) -> Json:
-        return {"shared_memory_region": self.name, "shared_memory_byte_size": size, "shared_memory_offset": offset}
-
-
 class SharedMemory:
-    """The regions that one process has registered with one server."""
+    """Sends the requests for one server, the large ones through shared memory."""
 
-    def __init__(self, transport: Transport) -> None:
+    def __init__(self, transport: SharedMemoryTransport) -> None:
         self._transport = transport
-        self._output_sizes: dict[str, dict[str, float]] = {}  # by model, for each byte of input
-        self._off_until = 0.0
-        self._start()
-
-    def _start(self) -> None:
-        self._pid, self._lock = os.getpid(), threading.Lock()
-        self._all: list[Region] = []
-        self._idle: list[Region] = []
-        release = weakref.finalize(self, _release, self._transport, self._all, self._pid)
+        self._ratios: dict[str, dict[str, float]] = {}  # by model: each output's bytes for one byte of input
+        self._pools: dict[int, RegionPool] = {}  # by process, since a forked child must leave its parent's alone
+        release = weakref.finalize(self, _release_all, self._pools)
         atexit.register(release)  # before the interpreter takes the transport apart
 
+    def close(self) -> None:
+        pool = self._pools.pop(os.getpid(), None)
+        if pool:
+            pool.close()
+
     def infer(self, request: Request) -> dict[str, Output]:
-        total = sum(tensor.size for tensor in request.inputs)
-        expected = self._output_sizes.get(request.model)
-        if total < FROM_BYTES and not (expected and total * sum(expected.values()) >= FROM_BYTES):
-            outputs = self._transport.infer(request)
-        else:
-            outputs = self._try_shared(request, total, expected or {}) or self._transport.infer(request)
+        input_bytes = sum(tensor.size for tensor in request.inputs)
+        ratios = self._ratios.get(request.model)
+        outputs = None
+        if input_bytes >= FROM_BYTES or (ratios and input_bytes * sum(ratios.values()) >= FROM_BYTES):
+            expected = {name: padded(input_bytes * ratio) for name, ratio in (ratios or {}).items()}
+            outputs = self._try_shared(request, expected)
+        outputs = outputs or self._transport.infer(request)
         sizes = {
             name: out.array.nbytes for name, out in outputs.items() if out.array is not None and out.datatype != "BYTES"
         }
-        if total and (expected or sum(sizes.values()) >= FROM_BYTES):
-            self._output_sizes[request.model] = {name: size / total for name, size in sizes.items()}
+        if input_bytes and (ratios or sum(sizes.values()) >= FROM_BYTES):
+            self._ratios[request.model] = {name: size / input_bytes for name, size in sizes.items()}
         return outputs
 
-    def _try_shared(self, request: Request, total: int, expected: dict[str, float]) -> dict[str, Output] | None:
+    def _try_shared(self, request: Request, expected: dict[str, int]) -> dict[str, Output] | None:
+        """`expected` has the likely size of each output. None means that the request must take the socket."""
         wanted = request.outputs or {name: {} for name in request.all_outputs}
-        rooms = {
-            name: _padded(total * expected[name]) for name, extra in wanted.items() if name in expected and not extra
-        }
-        rooms = {name: size for name, size in rooms.items() if size >= FROM_BYTES}
-        region = self._take(sum(_padded(tensor.size) for tensor in request.inputs) + sum(rooms.values()))
+        # An output with parameters, such as a classification, has another size.
+        rooms = {name: size for name, size in expected.items() if size >= FROM_BYTES and wanted.get(name) == {}}
+        pool = self._pools.get(os.getpid()) or self._pools.setdefault(os.getpid(), RegionPool(self._transport))
+        region = pool.take(sum(padded(tensor.size) for tensor in request.inputs) + sum(rooms.values()))
         if region is None:
             return None
-        sent, offset, slots = [], 0, {}
-        for tensor in request.inputs:
-            _fill(region.bytes[offset:], tensor.parts)
-            sent.append(dataclasses.replace(tensor, region=region.slot(offset, tensor.size)) if tensor.size else tensor)
-            offset += _padded(tensor.size)
-        for name, size in rooms.items():
-            slots[name] = region.slot(offset, size)
-            offset += size
+        inputs, slots = _lay_out(region, request, rooms)
         try:
             asked = {**wanted, **slots} if slots else request.outputs
-            outputs = self._transport.infer(dataclasses.replace(request, inputs=sent, outputs=asked))
+            outputs = self._transport.infer(dataclasses.replace(request, inputs=inputs, outputs=asked))
+        except ConnectionLost:
+            pool.retire(region)
+            raise
         except (InvalidInput, NotFound, ModelFailed, Unavailable) as error:
-            if isinstance(error, ConnectionLost):
-                self._retire(region)
-                raise
             # Only Triton knows the region's name. It has restarted, or an output has outgrown its room.
             if region.name in error.message or (slots and error.message.startswith(_NO_ROOM)):
-                self._retire(region)
+                pool.retire(region)
                 return None
-            self._idle.append(region)
+            pool.give_back(region)
             raise
         except BaseException:
-            self._retire(region)
+            pool.retire(region)
             raise
-        for name, slot in slots.items():
-            output = outputs[name]
-            dtype, start = DTYPES[output.datatype], slot["shared_memory_offset"]
-            if output.datatype == "BYTES":  # the model has been replaced
-                self._idle.append(region)
-                return None
-            raw = region.bytes[start : start + math.prod(output.shape) * dtype.itemsize]
-            output.array = raw.view(dtype).reshape(output.shape).copy()
-        self._idle.append(region)
-        return outputs
-
-    def _take(self, size: int) -> Region | None:
-        if self._pid != os.getpid():
-            self._start()
-        if size > MAX_BYTES or time.monotonic() < self._off_until:
-            return None
-        with self._lock:
-            fitting = [region for region in self._idle if region.size >= size]
-            if fitting:
-                best = min(fitting, key=lambda region: region.size)
-                self._idle.remove(best)
-                return best
-            size = min(_padded(size * 1.25), MAX_BYTES)
-            while len(self._all) >= MAX_REGIONS or sum(region.size for region in self._all) + size > MAX_BYTES:
-                if not self._idle:
-                    return None
-                self._drop(self._idle.pop(0))
-            return self._create(size)
-
-    def _create(self, size: int) -> Region | None:
-        region = None
         try:
-            _clear_abandoned(self._transport)
-            free = os.statvfs(FOLDER)
-            if free.f_bavail * free.f_frsize < 4 * size:  # Triton's Python backend needs room there too
-                return None
-            region = Region(size)
-            self._transport.register_region(region.name, size)
-        except (TritonError, OSError) as error:
-            if region:
-                region.remove()
-            if not isinstance(error, Unavailable):
-                self._off_until = time.monotonic() + RETRY_AFTER_S
-            return None
-        self._all.append(region)
-        return region
-
-    def _drop(self, region: Region) -> None:
-        self._all.remove(region)
-        _release(self._transport, [region], self._pid)
-
-    def _retire(self, region: Region) -> None:
-        """The server may still write to it, so it is never used again, and is freed once the server lets go."""
-        arguments = (self._transport, region, self._all, self._lock)
-        threading.Thread(target=_free_when_unused, args=arguments, daemon=True).start()
+            for name, slot in slots.items():
+                if outputs[name].datatype == "BYTES":  # the model has been replaced
+                    return None
+                outputs[name].array = _copy_out(region, slot["shared_memory_offset"], outputs[name])
+            return outputs
+        finally:
+            pool.give_back(region)
 
 
-def _padded(size: float) -> int:
-    return math.ceil(size / _ALIGNMENT) * _ALIGNMENT
+def _lay_out(region: Region, request: Request, rooms: dict[str, int]) -> tuple[list[Tensor], dict[str, Json]]:
+    """Copy the inputs into the region. Returns them as they lie there, and a slot behind them for each output."""
+    inputs = []
+    offset = 0
+    for tensor in request.inputs:
+        position = offset
+        for part in tensor.parts:
+            region.bytes[position : position + len(part)] = np.frombuffer(part, np.uint8)
+            position += len(part)
+        inputs.append(dataclasses.replace(tensor, region=region.slot(offset, tensor.size)) if tensor.size else tensor)
+        offset += padded(tensor.size)
+    slots = {}
+    for name, size in rooms.items():
+        slots[name] = region.slot(offset, size)
+        offset += size
+    return inputs, slots
 
 
-def _fill(target: np.ndarray, parts: Iterable[bytes]) -> None:
-    for part in parts:
-        target[: len(part)] = np.frombuffer(part, np.uint8)
-        target = target[len(part) :]
+def _copy_out(region: Region, offset: int, output: Output) -> np.ndarray:
+    array = np.frombuffer(region.bytes, DTYPES[output.datatype], math.prod(output.shape), offset)
+    return array.reshape(output.shape).copy()
 
 
-def _unregistered(transport: Transport, name: str) -> bool:
-    """Whether the server holds the region no longer. Triton refuses to give up one that a request is using."""
-    try:
-        transport.unregister_region(name)
-    except (ConnectionLost, TimedOut, ModelFailed):
-        return False
-    except TritonError:
-        pass  # it is gone, or will never listen to us
-    return True
-
-
-def _free_when_unused(transport: Transport, region: Region, regions: list[Region], lock: threading.Lock) -> None:
-    while not _unregistered(transport, region.name):
-        time.sleep(1)
-    with lock:
-        regions.remove(region)
-    region.remove()
-
-
-def _release(transport: Transport, regions: list[Region], owner: int) -> None:
-    for region in list(regions) if owner == os.getpid() else ():
-        if _unregistered(transport, region.name):
-            region.remove()
-        else:
-            region.abandon()
-
-
-def _clear_abandoned(transport: Transport) -> None:
-    """Release the regions of killed clients."""
-    import fcntl
-
-    for path in glob.glob(f"{FOLDER}/{PREFIX}*"):
-        with contextlib.suppress(OSError), open(path, "rb") as file:
-            if os.fstat(file.fileno()).st_size:  # an empty one is just being made
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                if _unregistered(transport, os.path.basename(path)):
-                    os.unlink(path)
+def _release_all(pools: dict[int, RegionPool]) -> None:
+    if os.getpid() in pools:
+        pools[os.getpid()].release_all()

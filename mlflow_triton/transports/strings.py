@@ -29,7 +29,7 @@ def pack(array: np.ndarray, name: str) -> Any:
 
 
 def _pack_with_arrow(values: np.ndarray) -> Any:
-    """None if something is not text: the loop then says what."""
+    """None if an element is not text. The plain loop then names it."""
     import pyarrow as pa
     import pyarrow.compute as pc
 
@@ -50,7 +50,8 @@ def unpack(view: memoryview, count: int) -> np.ndarray:
     guessed = _unpack_text(view, count) if count >= _VECTORISE_FROM else None
     if guessed is not None:
         return guessed
-    values, position = [], 0
+    values = []
+    position = 0
     while position < len(view):
         start = position + 4
         position = start + LENGTH.unpack_from(view, position)[0]
@@ -61,10 +62,10 @@ def unpack(view: memoryview, count: int) -> np.ndarray:
 
 
 def _unpack_text(view: memoryview, count: int) -> np.ndarray | None:
-    """Each length is found only by the one before, which would take a Python loop.
+    """Unpack without a Python loop, or return None.
 
-    But text has no NULs, and a short text's length ends in two. So guess the lengths' places from
-    the NULs, and keep the guess only if each length leads exactly to the next.
+    Text has no NULs, and the length of a short text ends in two. So the NULs suggest where the lengths are, and
+    that guess is right if each length leads exactly to the next.
     """
     import pyarrow as pa
 

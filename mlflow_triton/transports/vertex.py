@@ -1,4 +1,4 @@
-"""Triton behind a Vertex AI endpoint: every call is a rawPredict, redirected by a header."""
+"""Triton behind a Vertex AI endpoint: every call is a rawPredict, which a header redirects to Triton's own route."""
 
 from __future__ import annotations
 
@@ -7,47 +7,67 @@ from typing import Any
 
 from ..errors import Denied, InvalidInput, InvalidState
 from ..settings import Settings
+from . import bodies, rest
 from .access import Access
-from .addresses import Address, parse_address
+from .addresses import parse_address
 from .connections import Pool, Reply
-from .http import HttpTransport
-from .protocol import Json
-
-_BINARY = "application/vnd.vertex-ai-triton.binary+json;json-header-size="
+from .protocol import CONTROL_TIMEOUT_S, NO_EXTRAS, Address, CallExtras, Json, Output, Request
 
 
-class VertexTransport(HttpTransport):
+class VertexTransport:
     max_body_bytes = 1_500_000
 
     def __init__(self, address: Address, settings: Settings) -> None:
         self.address = address
-        host = settings.vertex_url or f"https://{address.host.split('/')[3]}-aiplatform.googleapis.com"
-        self._pool = Pool(parse_address(host), dataclasses.replace(Access.to(address, settings), headers={}))
+        location = address.host.split("/")[3]
+        gateway = parse_address(settings.vertex_url or f"https://{location}-aiplatform.googleapis.com")
+        self._pool = Pool(gateway, dataclasses.replace(Access.to(address, settings), headers={}))
         self._credentials: Any = None
+
+    def close(self) -> None:
+        self._pool.close()
+
+    def infer(self, request: Request) -> dict[str, Output]:
+        if request.compression:
+            raise InvalidInput("Triton's front end for Vertex AI does not decompress requests. Leave compression out.")
+        body = bodies.write(request)
+        headers = {"Content-Type": bodies.cloud_content_type("vertex-ai", body), **(request.headers or {})}
+        route = f"{rest.model_path(request.model, request.version)}/infer"
+        reply = self._send(route, body, request.timeout_s, CallExtras(headers, request.query))
+        return rest.read_outputs(reply, self.address)
+
+    def config(
+        self, model: str, version: str = "", timeout_s: float = CONTROL_TIMEOUT_S, extras: CallExtras = NO_EXTRAS
+    ) -> Json:
+        reply = self._send(f"{rest.model_path(model, version)}/config", [], timeout_s, extras)
+        return rest.read_json(reply, self.address, "name")
+
+    def metadata(
+        self, model: str, version: str = "", timeout_s: float = CONTROL_TIMEOUT_S, extras: CallExtras = NO_EXTRAS
+    ) -> Json:
+        return rest.read_json(
+            self._send(rest.model_path(model, version), [], timeout_s, extras), self.address, "inputs"
+        )
+
+    def ready(self, timeout_s: float = CONTROL_TIMEOUT_S) -> bool:
+        return self._send("/health/ready", [], timeout_s, NO_EXTRAS).status == 200
+
+    def _send(self, route: str, body: list[Any], timeout_s: float, extras: CallExtras) -> Reply:
+        ours = {"Authorization": f"Bearer {self._token()}", "X-Vertex-Ai-Triton-Redirect": f"v2{route}"}
+        path = rest.with_query(f"/v1/{self.address.host}:rawPredict", extras.query)
+        return self._pool.request("POST", path, {**(extras.headers or {}), **ours}, body, timeout_s)
 
     def _token(self) -> str:
         try:
             import google.auth
-            from google.auth.transport.requests import Request
+            import google.auth.transport.requests
         except ImportError as error:
             raise InvalidState("Vertex AI needs google-auth: install mlflow-triton[vertex].") from error
         try:
             if self._credentials is None:
                 self._credentials, _ = google.auth.default(["https://www.googleapis.com/auth/cloud-platform"])
             if not self._credentials.valid:
-                self._credentials.refresh(Request())
+                self._credentials.refresh(google.auth.transport.requests.Request())
         except google.auth.exceptions.GoogleAuthError as error:
             raise Denied(f"There are no valid Google credentials for {self.address}: {error}") from error
         return self._credentials.token
-
-    def _content_headers(self, json_size: int | None) -> Json:
-        return {"Content-Type": "application/json" if json_size is None else f"{_BINARY}{json_size}"}
-
-    def _send(self, method: str, path: str, headers: Json, body: list[Any], timeout_s: float) -> Reply:
-        if "Content-Encoding" in headers:
-            raise InvalidInput("Triton's front end for Vertex AI does not decompress requests. Leave compression out.")
-        if path.startswith("/v2/repository/"):
-            raise InvalidState(f"{self.address} can only predict. Deploy to it with Vertex AI's own tools.")
-        route, mark, query = path[1:].partition("?")
-        headers = {**headers, "Authorization": f"Bearer {self._token()}", "X-Vertex-Ai-Triton-Redirect": route}
-        return super()._send("POST", f"/v1/{self.address.host}:rawPredict{mark}{query}", headers, body, timeout_s)

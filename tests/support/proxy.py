@@ -4,6 +4,14 @@ import contextlib
 import http.client
 import http.server
 import threading
+from typing import NamedTuple
+
+
+class Seen(NamedTuple):
+    path: str
+    headers: http.client.HTTPMessage
+    body: bytes
+    peer: tuple
 
 
 class _Handler(http.server.BaseHTTPRequestHandler):
@@ -12,22 +20,24 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
     def do_POST(self):
         self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        self.server.seen.append((self.path, self.headers, self.body, self.client_address))
+        self.server.seen.append(Seen(self.path, self.headers, self.body, self.client_address))
         self.server.handle(self)
 
     do_GET = do_POST
 
     def forward(self, path=None):
+        """Returns the status, the body and the headers of the upstream's reply."""
         with contextlib.closing(http.client.HTTPConnection(self.server.upstream)) as upstream:
             upstream.request(self.command, path or self.path, self.body, dict(self.headers))
             reply = upstream.getresponse()
-            return (
-                reply.status,
-                reply.read(),
-                {key: value for key, value in reply.getheaders() if key != "Content-Length"},
-            )
+            headers = {key: value for key, value in reply.getheaders() if key != "Content-Length"}
+            return reply.status, reply.read(), headers
+
+    def relay(self, path=None):
+        self.reply(*self.forward(path))
 
     def reply(self, status, body, headers=None, announce=None):
+        """`announce` is a Content-Length to claim in place of the true one."""
         self.send_response(status)
         for header in {**(headers or {}), "Content-Length": announce or len(body)}.items():
             self.send_header(*header)
@@ -40,10 +50,11 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
 @contextlib.contextmanager
 def proxy(upstream, handle=None, tls=None, port=0):
-    """Yields the server: `address`, and `seen` with each request's path, headers, body and peer."""
+    """Yields the server, which has an `address` and lists the requests in `seen`. `handle` answers each of them."""
     with http.server.ThreadingHTTPServer(("127.0.0.1", port), _Handler) as server:
-        server.upstream, server.seen = upstream, []
-        server.handle = handle or (lambda request: request.reply(*request.forward()))
+        server.upstream = upstream
+        server.seen = []
+        server.handle = handle or _Handler.relay
         server.address = f"127.0.0.1:{server.server_port}"
         if tls:
             server.socket = tls.wrap_socket(server.socket, server_side=True)
