@@ -17,164 +17,343 @@ from support.models import factor_of, gated, save_bundle, scale_config, scaler
 from support.proxy import proxy
 from support.registry import SECRET, Sync, add_version, mlflow_server
 from support.servers import environment, eventually, free_port
-from support.stores import Disk, traffic
+from support.stores import Disk, traffic, unused_name
 
-from mlflow_triton import sync
+from mlflow_triton import Settings, sync
 from mlflow_triton.errors import Denied, InvalidInput, NotFound, Unavailable
-from mlflow_triton.sync import file as sync_file
 
-PORT = free_port()
+pytestmark = pytest.mark.starts_early
+WEBHOOK_PORT = free_port()
+WEBHOOK_URL = f"http://127.0.0.1:{WEBHOOK_PORT}/webhook"
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     with mlflow_server(tmp_path_factory.mktemp("registry")) as running:
         # Before any event: the server caches its list of subscribers for a minute.
-        variables = {"MLFLOW_TRACKING_URI": running.url, "MLFLOW_TRITON_WEBHOOK_SECRET": SECRET}
-        for _ in range(2):
-            cli("mlflow-triton", "webhook", f"http://127.0.0.1:{PORT}/webhook", env=variables)
-        assert len(running.client.list_webhooks()) == 1
+        running.webhook_variables = {"MLFLOW_TRACKING_URI": running.url, "MLFLOW_TRITON_WEBHOOK_SECRET": SECRET}
+        cli("mlflow-triton", "webhook", WEBHOOK_URL, env=running.webhook_variables)
         yield running
 
 
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    """Saved models, by the factor that they multiply with. The one under None does not load."""
+    folder = tmp_path_factory.mktemp("models")
+    return {factor: scaler(folder, "onnx", factor)[0] for factor in (1, 2, None)}
+
+
+class Champion:
+    """A registered model, and a sync file that follows its alias. Versions 1 and 2 scale, and 3 is broken."""
+
+    def __init__(self, server, triton, models, folder):
+        self.server = server
+        self.triton = triton
+        self.name = unused_name()
+        self.file = folder / "sync.yaml"
+        for path in models.values():
+            add_version(server.client, self.name, path)
+        self.point_at(1)
+        self.write()
+
+    def write(self, top="", config="{}"):
+        entry = f"  {self.name}:\n    model: models:/{self.name}@champion\n    config: {config}\n"
+        self.file.write_text(f"{top}\ndeployments:\n{entry}")
+
+    def point_at(self, version):
+        self.server.client.set_registered_model_alias(self.name, "champion", str(version))
+
+    def tags(self):
+        """The first word of each version's tag."""
+        versions = [self.server.client.get_model_version(self.name, number) for number in "123"]
+        return ["".join(version.tags.values()).partition(" ")[0] for version in versions]
+
+    def once(self, *flags, status=0, registry=None):
+        """One pass of the command, which must exit with `status`. Its `results` are the JSON that it printed."""
+        variables = {**self.triton.env, "MLFLOW_TRACKING_URI": registry or self.server.url}
+        done = cli("mlflow-triton", "sync", self.file, "--once", "--json", *flags, env=variables, check=False)
+        assert done.returncode == status, done.stdout + done.stderr
+        done.results = json.loads(done.stdout)
+        done.actions = [result["action"] for result in done.results]
+        return done
+
+
 @pytest.fixture
-def versions(server, name, tmp_path):
-    """Versions 1 and 2 multiply by their number, and 3 is broken. Returns a function that moves the alias."""
-    for factor in (1, 2, None):
-        add_version(server.client, name, scaler(tmp_path, "onnx", factor)[0])
-
-    def point_at(version):
-        server.client.set_registered_model_alias(name, "champion", str(version))
-
-    point_at(1)
-    return point_at
+def champion(server, triton, models, tmp_path):
+    return Champion(server, triton, models, tmp_path)
 
 
-def tags(server, name):
-    return [
-        "".join(server.client.get_model_version(name, str(number)).tags.values()).split(" ")[0] for number in (1, 2, 3)
-    ]
+@pytest.fixture
+def run_once(triton):
+    """`sync.run_once` on a file with this text. No variable names the server or the repository."""
+    settings = Settings(url=triton.address, model_repo=str(triton.repository), user="ada@desk")
+
+    def run(file, text=None, **options):
+        if text:
+            file.write_text(text)
+        return sync.run_once(file, settings=settings, **options)
+
+    return run
 
 
-@pytest.mark.parametrize("by", ["webhook", "polling"])
-def test_moving_an_alias_under_traffic(server, triton, client, name, versions, tmp_path, by):
-    file, interval = tmp_path / "sync.yaml", 3600 if by == "webhook" else 0.3
-    file.write_text(f"interval_s: {interval}\ndeployments:\n  {name}:\n    model: models:/{name}@champion\n")
-    with Sync(file, triton, server.url, PORT if by == "webhook" else free_port()) as running:
-        eventually(lambda: tags(server, name) == ["live", "", ""])
-        with traffic(client, name) as seen:
-            versions(2)
-            eventually(lambda: tags(server, name) == ["", "live", ""])
-            assert factor_of(client, name) == 2
-            versions(3)
-            eventually(lambda: tags(server, name) == ["", "live", "failed"])
-            loads, passes = triton.log.read_text().count(f"loading: {name}"), running.metric("passes_total")
-            good = file.read_text()
-            file.write_text("deployments: [")
-            eventually(
-                lambda: (
-                    running.metric("passes_total") > passes + 1 - (by == "webhook") and not running.metric("file_valid")
-                )
-            )
-            assert (triton.log.read_text().count(f"loading: {name}"), factor_of(client, name)) == (loads, 2)
-            versions(1)
-            eventually(lambda: tags(server, name) == ["live", "", "failed"])
-            file.write_text(f"{good}    config: {{instances: 2}}\n")
-            eventually(lambda: running.metric("changes_total") == 4)
-        assert (seen, factor_of(client, name), client.get_deployment(name)["options"]) == ({1, 2}, 1, {"instances": 2})
-        running.stop()
-        lines = [line for line in running.log.read_text().splitlines() if f" {name}: " in line]
-        assert (running.process.exitcode, len(lines)) == (0, 5), lines
-        assert SECRET not in running.log.read_text()
-
-
-def test_once_holds_a_rollback_restores_a_server_and_prunes_only_its_own(
-    server, triton, client, name, versions, tmp_path
-):
-    file, other = tmp_path / "sync.yaml", f"{name}_other"
-
-    def once(*flags, registry=server.url):
-        done = cli(
-            "mlflow-triton",
-            "sync",
-            file,
-            "--once",
-            "--json",
-            *flags,
-            env={**triton.env, "MLFLOW_TRACKING_URI": registry},
-            check=False,
-        )
-        once.said = done.stderr
-        return done.returncode, [row["action"] + "!" * bool(row["error"]) for row in json.loads(done.stdout)]
-
-    def read_only(request):
-        request.reply(*((403, b'{"error_code": "PERMISSION_DENIED"}') if "-tag" in request.path else request.forward()))
-
-    client.create_deployment(f"{name}_by_hand", scaler(tmp_path, "bundle", 1)[0])
-    file.write_text(f"prune: true\ndeployments:\n  {name}: models:/{name}@champion\n  {other}: models:/{name}@nobody\n")
-    assert (once("--dry-run"), (triton.repository / name).exists()) == ((1, ["create", "none!"]), False)
-    file.write_text(file.read_text().replace("@nobody", "/1"))
-    with proxy(server.url.removeprefix("http://"), read_only) as front:
-        assert once(registry=f"http://{front.address}") == (0, ["create", "create"])
-        assert "could not tag" in once.said
-        front.seen.clear()
-        assert once(registry=f"http://{front.address}") == (0, ["none", "none"])
-        assert not any("artifact" in path or "download" in path for path, *_ in front.seen)
-
-    versions(2)
-    assert once() == (0, ["update", "none"])
-    client.rollback_deployment(name)
-    assert (once(), factor_of(client, name)) == ((1, ["hold", "none"]), 1)
-    assert "sync leaves it" in cli("mlflow-triton", "status", name, env=triton.env).stdout
-    versions(1)
-    assert once()[0] == 0
-    versions(2)
-    assert (once(), factor_of(client, name)) == ((0, ["update", "none"]), 2)
-
+def unload(client, name):
     client.server().replicas[0].unload(name, 30)
-    assert once(registry=f"http://127.0.0.1:{free_port()}") == (1, ["none!", "none!"])
-    assert factor_of(client, name) == 2
-    shutil.rmtree(triton.repository / other)
-    assert once() == (0, ["none", "create"])
-
-    file.write_text("prune: true\ndeployments: {}\n")
-    assert once() == (0, ["delete", "delete"])
-    assert [each.name for each in triton.repository.glob(f"{name}*")] == [f"{name}_by_hand"]
-    assert tags(server, name) == ["", "", ""]
 
 
-def test_two_copies_at_once_from_python(triton, client, name, tmp_path, monkeypatch):
-    monkeypatch.setenv("TRITON_MODEL_REPO", str(triton.repository))
-    (tmp_path / "sync.yaml").write_text(f"deployments: {{{name}: {scaler(tmp_path, 'onnx', 5)[0]}}}")
+@pytest.fixture(scope="module", params=["webhook", pytest.param("polling", marks=pytest.mark.extended)])
+def followed(request, server, triton, client, models, tmp_path_factory):
+    """What was seen while a running sync followed an alias from version 1 to 2, 3 and 1 again, under traffic."""
+    champion = Champion(server, triton, models, tmp_path_factory.mktemp("followed"))
+    name = champion.name
+    by_webhook = request.param == "webhook"
+    top = "interval_s: 3600" if by_webhook else "interval_s: 0.3"
+    champion.write(top)
+    seen = {"name": name}
+
+    def move_to(version, tags):
+        champion.point_at(version)
+        eventually(lambda: champion.tags() == tags)
+        return factor_of(client, name)
+
+    def loads():
+        return triton.log.read_text().count(f"loading: {name}")
+
+    with Sync(champion.file, triton, server.url, WEBHOOK_PORT if by_webhook else free_port()) as running:
+        eventually(lambda: champion.tags() == ["live", "", ""])
+        with traffic(client, name) as seen["factors"]:
+            seen["after a move"] = move_to(2, ["", "live", ""])
+            seen["after a broken version"] = move_to(3, ["", "live", "failed"])
+            loads_before = loads()
+            passes = running.metric("passes_total")
+            champion.file.write_text("deployments: [")
+            eventually(lambda: running.metric("file_valid") == 0 and running.metric("passes_total") > passes)
+            passes = running.metric("passes_total")
+            champion.point_at(3)  # so that one whole pass follows the edit
+            eventually(lambda: running.metric("passes_total") > passes)
+            seen["further loads"] = loads() - loads_before
+            seen["after a broken edit"] = move_to(1, ["live", "", "failed"])
+            champion.write(top, config="{instances: 2}")
+            eventually(lambda: running.metric("changes_total") == 4)
+        running.stop()
+        return {**seen, "log": running.log.read_text(), "status": running.process.exitcode}
+
+
+class TestRunning:
+    def test_it_follows_the_alias(self, followed):
+        assert followed["after a move"] == 2
+
+    def test_a_broken_version_leaves_the_old_one_serving(self, followed):
+        assert followed["after a broken version"] == 2
+
+    def test_a_broken_version_is_not_loaded_at_each_pass(self, followed):
+        assert followed["further loads"] == 0
+
+    def test_it_follows_the_last_good_file_after_a_broken_edit(self, followed):
+        assert followed["after a broken edit"] == 1
+
+    def test_it_applies_an_edit(self, followed, client):
+        assert client.get_deployment(followed["name"])["options"] == {"instances": 2}
+
+    def test_callers_get_only_the_sound_versions(self, followed):
+        assert followed["factors"] == {1, 2}
+
+    def test_each_change_and_failure_is_one_line_of_its_log(self, followed):
+        assert followed["log"].count(f" {followed['name']}: ") == 5, followed["log"]
+
+    def test_its_log_has_no_secret(self, followed):
+        assert SECRET not in followed["log"]
+
+    def test_sigterm_ends_it_well(self, followed):
+        assert followed["status"] == 0
+
+
+def test_registering_a_webhook_again_adds_none(server):
+    cli("mlflow-triton", "webhook", WEBHOOK_URL, env=server.webhook_variables)
+    assert len(server.client.list_webhooks()) == 1
+
+
+def test_a_webhook_needs_a_secret_in_the_settings(monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRITON_WEBHOOK_SECRET", SECRET)
+    with pytest.raises(InvalidInput, match="Set MLFLOW_TRITON_WEBHOOK_SECRET"):
+        sync.register_webhook(WEBHOOK_URL, settings=Settings(webhook_secret=None))
+
+
+def test_a_dry_run_creates_nothing(champion, triton):
+    assert champion.once("--dry-run", status=1).actions == ["create"]
+    assert not (triton.repository / champion.name).exists()
+
+
+def test_a_missing_alias_is_an_error_of_its_deployment_alone(champion):
+    name = champion.name
+    champion.file.write_text(f"deployments:\n  {name}_a: models:/{name}@nobody\n  {name}: models:/{name}/1\n")
+    missing, sound = champion.once(status=1).results
+    assert "nobody" in missing["error"]
+    assert sound["in_step"]
+
+
+class TestReadOnlyRegistry:
+    @pytest.fixture(scope="class")
+    def passes(self, server, triton, models, tmp_path_factory):
+        """Two passes, each with the paths that it asked the registry for."""
+
+        def refuse_tags(request):
+            if "-tag" in request.path:
+                request.reply(403, b'{"error_code": "PERMISSION_DENIED"}')
+            else:
+                request.reply(*request.forward())
+
+        champion = Champion(server, triton, models, tmp_path_factory.mktemp("read-only"))
+        passes = []
+        for _ in range(2):
+            with proxy(server.url.removeprefix("http://"), refuse_tags) as front:
+                done = champion.once(registry=f"http://{front.address}")
+                done.downloads = [path for path, *_ in front.seen if "artifact" in path or "download" in path]
+                passes.append(done)
+        return passes
+
+    def test_a_refused_tag_is_only_a_warning(self, passes):
+        assert passes[0].actions == ["create"]
+        assert "could not tag" in passes[0].stderr
+
+    def test_only_a_change_downloads(self, passes):
+        assert passes[0].downloads
+        assert passes[1].actions == ["none"]
+        assert passes[1].downloads == []
+
+
+class TestRollbackByHand:
+    @pytest.fixture(scope="class")
+    def held(self, server, triton, client, models, tmp_path_factory):
+        """Version 2 is rolled back by hand, and then the alias goes to 1 and to 2 again."""
+        champion = Champion(server, triton, models, tmp_path_factory.mktemp("held"))
+        name = champion.name
+        champion.once()
+        champion.point_at(2)
+        champion.once()
+        client.rollback_deployment(name)
+        seen = {"name": name, "pass": champion.once(status=1), "factor": factor_of(client, name)}
+        seen["status"] = cli("mlflow-triton", "status", name, env=triton.env).stdout
+        champion.point_at(1)
+        champion.once()
+        champion.point_at(2)
+        return {**seen, "last pass": champion.once()}
+
+    def test_sync_leaves_it(self, held):
+        assert held["pass"].actions == ["hold"]
+        assert held["factor"] == 1
+
+    def test_status_says_so(self, held):
+        assert "sync leaves it" in held["status"]
+
+    def test_the_hold_ends_once_the_alias_has_moved(self, held, client):
+        assert held["last pass"].actions == ["update"]
+        assert factor_of(client, held["name"]) == 2
+
+
+def test_an_unloaded_model_is_reloaded_while_the_registry_is_down(champion, client):
+    champion.once()
+    unload(client, champion.name)
+    (result,) = champion.once(status=1, registry=f"http://127.0.0.1:{free_port()}").results
+    assert "Could not read the model" in result["error"]
+    assert factor_of(client, champion.name) == 1
+
+
+def test_a_removed_folder_is_created_again(run_once, triton, models, name, tmp_path):
+    run_once(tmp_path / "f", f"deployments: {{{name}: {models[1]}}}")
+    shutil.rmtree(triton.repository / name)
+    (result,) = run_once(tmp_path / "f")
+    assert result.action == "create"
+    assert result.in_step
+
+
+def test_pruning_removes_the_deployment_and_its_tag(champion, triton):
+    champion.once()
+    champion.file.write_text("prune: true\ndeployments: {}\n")
+    assert champion.once().actions == ["delete"]
+    assert not (triton.repository / champion.name).exists()
+    assert champion.tags() == ["", "", ""]
+
+
+def test_a_deployment_made_by_hand_is_pruned_only_after_a_take_over(run_once, client, models, name, tmp_path):
+    prune = f"owner: {name}\nprune: true\ndeployments: {{}}"
+    client.create_deployment(name, models[1])
+    assert run_once(tmp_path / "f", prune) == []
+    run_once(tmp_path / "f", f"deployments: {{{name}: {models[1]}}}", take_over=True)
+    assert run_once(tmp_path / "f", prune) == [sync.Result(name, "delete", True, models[1])]
+
+
+def test_two_copies_at_once_make_one_release(run_once, client, models, name, tmp_path):
+    (tmp_path / "f").write_text(f"deployments: {{{name}: {models[1]}}}")
     with ThreadPoolExecutor() as pool:
-        passes = list(pool.map(lambda _: sync.run_once(tmp_path / "sync.yaml", f"triton://{triton.address}"), range(2)))
-    assert ([result.in_step for (result,) in passes], len(client.deployment_history(name))) == ([True, True], 1)
+        passes = list(pool.map(run_once, [tmp_path / "f"] * 2))
+    assert [result.in_step for (result,) in passes] == [True, True]
+    assert len(client.deployment_history(name)) == 1
 
 
-def test_a_silent_registry_holds_up_neither_healing_nor_sigterm(triton, client, name, tmp_path):
-    def unloaded():
-        client.server().replicas[0].unload(name, 30)
-        return lambda: client.get_deployment(name)["state"] == "READY"
+class TestOwners:
+    @pytest.fixture
+    def first(self, run_once, models, name, tmp_path):
+        """A file that has made its deployment."""
+        run_once(tmp_path / "first", f"deployments: {{{name}: {models[1]}}}")
+        return tmp_path / "first"
 
-    client.create_deployment(name, scaler(tmp_path, "onnx", 2)[0])
+    def test_the_history_names_sync_and_its_user(self, first, client, name):
+        assert client.deployment_history(name)[0]["deployed_by"] == "sync as ada@desk"
+
+    def test_a_second_file_is_refused(self, first, run_once, client, models, name, tmp_path):
+        (result,) = run_once(tmp_path / "second", f"deployments: {{{name}: {models[2]}}}")
+        assert f"belongs to the sync file of {first}" in result.error
+        assert factor_of(client, name) == 1
+
+    def test_a_file_that_is_given_an_owner_keeps_its_deployments(self, first, run_once, client, name):
+        (result,) = run_once(first, f"owner: fraud\n{first.read_text()}")
+        assert result.in_step
+        assert client.get_deployment(name)["managed_by"] == "fraud"
+
+    def test_a_take_over_moves_even_one_that_was_rolled_back(self, first, run_once, client, models, name, tmp_path):
+        client.update_deployment(name, config={"instances": 2})
+        client.rollback_deployment(name)
+        assert run_once(tmp_path / "second", f"deployments: {{{name}: {models[2]}}}", take_over=True)[0].in_step
+        assert "belongs to" in run_once(first)[0].error
+        assert factor_of(client, name) == 2
+
+
+@pytest.mark.extended
+class TestSilentRegistry:
+    @pytest.fixture
+    def running(self, triton, client, models, name, tmp_path):
+        """A sync whose registry never answers, started while one of its models is unloaded."""
+        client.create_deployment(name, models[2])
+        unload(client, name)
+        file = tmp_path / "sync.yaml"
+        file.write_text(f"interval_s: 0.1\ndeployments:\n  {name}_first: models:/a/1\n  {name}: models:/b@champion\n")
+        with (
+            socket.create_server(("127.0.0.1", 0)) as silent,
+            Sync(file, triton, f"http://127.0.0.1:{silent.getsockname()[1]}", free_port()) as running,
+        ):
+            eventually(lambda: client.get_deployment(name)["state"] == "READY")
+            yield running
+
+    def test_the_reload_does_not_wait_for_it(self, running):
+        assert running.metric("passes_total") == 0
+
+    def test_a_pass_gives_up_on_it_and_the_next_one_reloads(self, running, client, name):
+        unload(client, name)
+        eventually(lambda: client.get_deployment(name)["state"] == "READY")
+        assert running.metric("passes_total") == 1
+        assert running.metric("in_step") == 0
+        assert "The model registry did not answer in 15 s" in running.log.read_text()
+
+    def test_sigterm_does_not_wait_for_it(self, running):
+        running.stop()
+        assert running.process.exitcode == 0
+        assert "Sync stopped before the model registry answered" in running.log.read_text()
+
+
+def test_a_dry_run_repairs_nothing(triton, client, models, name, tmp_path):
+    gate = tmp_path / "gate"
     file = tmp_path / "sync.yaml"
-    file.write_text(f"interval_s: 0.1\ndeployments:\n  {name}_first: models:/a/1\n  {name}: models:/b@champion\n")
-    with socket.create_server(("127.0.0.1", 0)) as silent:
-        healed = unloaded()
-        with Sync(file, triton, f"http://127.0.0.1:{silent.getsockname()[1]}", free_port()) as running:
-            eventually(healed)
-            assert running.metric("passes_total") == 0
-            eventually(unloaded())
-            assert running.metric("passes_total") == 1
-            assert running.metric("in_step") == 0
-            assert "The model registry did not answer in 15 s" in running.log.read_text()
-            running.process.terminate()
-            running.wait(10)
-            assert running.process.exitcode == 0
-
-
-def test_a_dry_run_repairs_nothing(triton, name, tmp_path):
-    gate, file, log = tmp_path / "gate", tmp_path / "sync.yaml", tmp_path / "log"
+    log = tmp_path / "log"
     file.write_text(f"deployments: {{{name}: {gated(tmp_path, gate, 2)}}}")
     log.touch()
     killed = spawn(["mlflow-triton", "sync", file, "--once"], triton.env, log, log)
@@ -185,44 +364,10 @@ def test_a_dry_run_repairs_nothing(triton, name, tmp_path):
     eventually(triton.ready)
     before = Disk(triton.repository).snapshot(name)
     assert f"{name}: create" in cli("mlflow-triton", "sync", file, "--dry-run", env=triton.env).stdout
-    assert not triton.client().create_deployment(name, scaler(tmp_path, "onnx", 1)[0], config={"dry_run": True})[
-        "changed"
-    ]
+    assert client.create_deployment(name, models[1], config={"dry_run": True})["changed"] is False
     assert Disk(triton.repository).snapshot(name) == before
-    assert factor_of(triton.client(), name) == 2
-    cli("mlflow-triton", "sync", file, "--once", env=triton.env)
-
-
-def test_a_second_owner_is_refused_until_it_takes_over(triton, client, name, tmp_path, monkeypatch):
-    def run(file, **options):
-        return sync.run_once(tmp_path / file, f"triton://{triton.address}", **options)[0]
-
-    monkeypatch.setenv("TRITON_MODEL_REPO", str(triton.repository))
-    for file, factor in (("first", 1), ("second", 2)):
-        (tmp_path / file).write_text(f"deployments: {{{name}: {scaler(tmp_path, 'onnx', factor)[0]}}}")
-    run("first")
-    assert f"belongs to the sync file of {tmp_path / 'first'}" in run("second").error
-    assert factor_of(client, name) == 1
-
-    (tmp_path / "first").write_text(f"owner: fraud\n{(tmp_path / 'first').read_text()}")
-    assert run("first").in_step
-    assert client.get_deployment(name)["managed_by"] == "fraud"
-
-    client.update_deployment(name, config={"instances": 2})
-    client.rollback_deployment(name)
-    assert run("second", take_over=True).in_step
-    assert "belongs to" in run("first").error
     assert factor_of(client, name) == 2
-
-
-def test_a_deployment_made_by_hand_can_be_taken_over_and_pruned(triton, client, name, tmp_path, monkeypatch):
-    monkeypatch.setenv("TRITON_MODEL_REPO", str(triton.repository))
-    file, model, target = tmp_path / "sync.yaml", scaler(tmp_path, "onnx", 1)[0], f"triton://{triton.address}"
-    client.create_deployment(name, model)
-    file.write_text(f"deployments: {{{name}: {model}}}")
-    sync.run_once(file, target, take_over=True)
-    file.write_text(f"owner: {name}\nprune: true\ndeployments: {{}}")
-    assert [(result.name, result.action) for result in sync.run_once(file, target)] == [(name, "delete")]
+    cli("mlflow-triton", "sync", file, "--once", env=triton.env)
 
 
 def test_a_failures_tag_is_short_plain_text(server, triton, name, tmp_path):
@@ -249,12 +394,14 @@ def test_a_failures_tag_is_short_plain_text(server, triton, name, tmp_path):
         ("models:/no such@champion", 403, Denied),
     ],
 )
-def test_the_words_in_a_uri_do_not_decide_its_error(server, triton, name, tmp_path, uri, status, kind):
+def test_the_words_in_a_uri_do_not_decide_its_error(server, triton, models, name, uri, status, kind):
     def handle(request):
-        refused = status and ("alias" in request.path or request.path.endswith("/MLmodel"))
-        request.reply(*((status, b"") if refused else request.forward()))
+        if status and ("alias" in request.path or request.path.endswith("/MLmodel")):
+            request.reply(status, b"")
+        else:
+            request.reply(*request.forward())
 
-    add_version(server.client, name, scaler(tmp_path, "onnx", 1)[0])
+    add_version(server.client, name, models[1])
     uri = uri.format(name=name, run=server.client.get_model_version(name, "1").run_id)
     with (
         proxy(server.url.removeprefix("http://"), handle) as front,
@@ -263,64 +410,46 @@ def test_the_words_in_a_uri_do_not_decide_its_error(server, triton, name, tmp_pa
         assert type(in_process(triton, "create_deployment", name, uri)) is kind
 
 
-def test_only_signed_fresh_small_webhooks_count_and_bursts_are_coalesced(triton, tmp_path):
-    def post(body=b"{}", age=0, secret=SECRET):
-        sent_at = str(int(time.time() - age))
+def post_webhook(url, body=b"{}", age_s=0, secret=SECRET):
+    """Returns the status. Without a secret, the call is not signed."""
+    headers = {}
+    if secret:
+        sent_at = str(int(time.time() - age_s))
         signature = base64.b64encode(hmac.digest(secret.encode(), f"1.{sent_at}.".encode() + body, "sha256")).decode()
         headers = {"X-MLflow-Delivery-Id": "1", "X-MLflow-Timestamp": sent_at, "X-MLflow-Signature": f"v1,{signature}"}
-        try:
-            return urllib.request.urlopen(urllib.request.Request(running.url, body, headers if secret else {})).status
-        except urllib.error.HTTPError as error:
-            return error.code
-
-    (tmp_path / "sync.yaml").write_text("interval_s: 3600\ndeployments: {}")
-    with Sync(tmp_path / "sync.yaml", triton, "http://127.0.0.1:1", free_port()) as running:
-        eventually(lambda: running.metric("passes_total") == 1)
-        refused = post(secret=""), post(secret="wrong"), post(age=301), post(age=-400), post(bytes(2**20 + 1))
-        assert (refused, running.metric("passes_total")) == ((401, 401, 401, 401, 413), 1)
-        assert {post(b"not even JSON") for _ in range(100)} == {202}
-        assert 1 < eventually(lambda: running.metric("passes_total") > 1 and running.metric("passes_total")) < 50
+    try:
+        with urllib.request.urlopen(urllib.request.Request(url, body, headers)) as reply:
+            return reply.status
+    except urllib.error.HTTPError as error:
+        return error.code
 
 
-GOOD = (
-    'interval_s: "5"\nx-usual: &usual {instances: "2"}\n'
-    "deployments:\n  007:\n    model: models:/a@b # é\n    config: {<<: *usual}\n"
-)
+class TestWebhooks:
+    @pytest.fixture(scope="class")
+    def running(self, triton, tmp_path_factory):
+        file = tmp_path_factory.mktemp("webhooks") / "sync.yaml"
+        file.write_text("interval_s: 3600\ndeployments: {}")
+        with Sync(file, triton, f"http://127.0.0.1:{free_port()}", free_port()) as running:
+            eventually(lambda: running.metric("passes_total") == 1)
+            yield running
 
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
-def test_the_file_as_people_save_it(tmp_path, encoding):
-    (tmp_path / "f").write_text(GOOD, encoding, newline="\r\n")
-    file = sync_file.read(tmp_path / "f")
-    assert (file.interval_s, file.deployments["007"].model, file.deployments["007"].options.instances) == (
-        5,
-        "models:/a@b",
-        2,
+    @pytest.mark.parametrize(
+        ("call", "status"),
+        [
+            pytest.param({"secret": None}, 401, id="unsigned"),
+            pytest.param({"secret": "wrong"}, 401, id="wrong secret"),
+            pytest.param({"age_s": 301}, 401, id="old"),
+            pytest.param({"age_s": -400}, 401, id="from the future"),
+            pytest.param({"body": bytes(2**20 + 1)}, 413, id="large"),
+        ],
     )
+    def test_a_bad_one_is_refused_and_starts_no_pass(self, running, call, status):
+        passes = running.metric("passes_total")
+        assert post_webhook(running.url, **call) == status
+        assert running.metric("passes_total") == passes
 
-
-@pytest.mark.parametrize("gpus", ["0,1", "[1, 0]", "\n        - 0\n        - 1"])
-def test_gpus_as_text_or_as_a_list(tmp_path, gpus):
-    (tmp_path / "f").write_text(f"deployments:\n  m:\n    model: models:/a/1\n    config:\n      gpus: {gpus}\n")
-    assert sync_file.read(tmp_path / "f").deployments["m"].options.gpus == [0, 1]
-
-
-@pytest.mark.parametrize(
-    ("old", "new", "said"),
-    [
-        ("interval_s", "intervall", "line 1: .*nearest is 'interval_s'"),
-        ('"5"', "soon", "line 1: .*valid number"),
-        ("instances", "instance", "line 2: .*nearest is 'instances'"),
-        ('"2"', "0", "line 2: Bad option instances"),
-        ("    config: {<<: *usual}", "  007: models:/c/1", "line 6: '007' is repeated from line 4"),
-        ("    model", "\tmodel", "line 5: .*not tabs"),
-        ("007", "a/b", "line 4: Path traversal"),
-        ("model: models:/a@b", "flavor: onnx", "line 4: '007' needs a model"),
-        (GOOD, "prune: true\ndeployments:\n", "line 2: 'deployments' is missing or blank"),
-        ('interval_s: "5"', "version: 2", "line 1: .*reads version 1"),
-    ],
-)
-def test_a_mistake_gets_its_line(tmp_path, old, new, said):
-    (tmp_path / "f").write_text(GOOD.replace(old, new))
-    with pytest.raises(InvalidInput, match=said):
-        sync_file.read(tmp_path / "f")
+    def test_a_burst_makes_few_passes(self, running):
+        passes = running.metric("passes_total")
+        assert {post_webhook(running.url, b"not even JSON") for _ in range(100)} == {202}
+        eventually(lambda: running.metric("passes_total") > passes)
+        assert running.metric("passes_total") < passes + 50

@@ -11,7 +11,7 @@ import pydantic
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 from pydantic_core import ErrorDetails
 
-from ..errors import InvalidInput
+from ..errors import InvalidInput, translated
 from ..options import PATHS, Options
 from ..options import parse as parse_options
 from ..record import check_name
@@ -113,7 +113,12 @@ class SyncFile(BaseModel):
             raise ValueError(f"This mlflow-triton reads version {FORMAT_VERSION} of the file.")
         return version
 
+    def owns(self, managed_by: str | None) -> bool:
+        """A file that has just been given an `owner` still owns what it made under its path."""
+        return managed_by in (self.owner, self.path)
 
+
+@translated
 def read(path: str | os.PathLike[str]) -> SyncFile:
     with open(path, "rb") as file:
         content = file.read(MAX_BYTES + 1)

@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-import base64
 import contextlib
-import hmac
-import re
 import socket
 import threading
-import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 
 import prometheus_client
 import uvicorn
@@ -17,23 +13,12 @@ from fastapi import FastAPI, Request, Response
 
 from ..errors import InvalidInput
 from .metrics import Metrics
+from .webhooks import is_authentic
 
 MAX_BODY_BYTES = 1 << 20
-MAX_AGE_S = 300
 
 
-def is_authentic(secret: str, headers: Mapping[str, str], body: bytes) -> bool:
-    delivery, sent_at, signature = (
-        headers.get(f"x-mlflow-{part}", "") for part in ("delivery-id", "timestamp", "signature")
-    )
-    expected = b"v1," + base64.b64encode(
-        hmac.digest(secret.encode(), f"{delivery}.{sent_at}.".encode() + body, "sha256")
-    )
-    fresh = re.fullmatch(r"[0-9]{1,12}", sent_at) is not None and abs(time.time() - int(sent_at)) <= MAX_AGE_S
-    return hmac.compare_digest(expected, signature.encode()) and fresh and bool(secret)
-
-
-def _application(secret: str, wake: Callable[[], None], metrics: Metrics) -> FastAPI:
+def _application(secret: str | None, wake: Callable[[], None], metrics: Metrics) -> FastAPI:
     application = FastAPI(openapi_url=None)
 
     @application.get("/healthz")
@@ -41,7 +26,7 @@ def _application(secret: str, wake: Callable[[], None], metrics: Metrics) -> Fas
         return Response("ok\n")
 
     @application.get("/metrics")
-    def measures() -> Response:
+    def export_metrics() -> Response:
         return Response(prometheus_client.generate_latest(metrics.registry), media_type="text/plain; version=0.0.4")
 
     def answer(status: int, outcome: str) -> Response:
@@ -64,15 +49,19 @@ def _application(secret: str, wake: Callable[[], None], metrics: Metrics) -> Fas
 
 
 @contextlib.contextmanager
-def serving(address: str, secret: str, wake: Callable[[], None], metrics: Metrics) -> Iterator[None]:
+def serving(address: str, secret: str | None, wake: Callable[[], None], metrics: Metrics) -> Iterator[None]:
     host, _, port = address.rpartition(":")
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         sock = socket.create_server((host.strip("[]") or "127.0.0.1", int(port)), family=family)
     except (OSError, ValueError, OverflowError) as error:
         raise InvalidInput(f"Cannot listen on {address!r}: {error}. Give a free HOST:PORT.") from error
-    options = {"log_config": None, "access_log": False, "limit_concurrency": 256, "timeout_graceful_shutdown": 2}
-    server = uvicorn.Server(uvicorn.Config(_application(secret, wake, metrics), **options))  # type: ignore[arg-type]
+    application = _application(secret, wake, metrics)
+    server = uvicorn.Server(
+        uvicorn.Config(
+            application, log_config=None, access_log=False, limit_concurrency=256, timeout_graceful_shutdown=2
+        )
+    )
     thread = threading.Thread(target=server.run, args=[[sock]], daemon=True)
     thread.start()
     try:

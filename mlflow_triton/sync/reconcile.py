@@ -2,175 +2,185 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import logging
 import threading
-import time
-from collections.abc import Callable
-from typing import Any
+from dataclasses import replace
 
 from mlflow.exceptions import MlflowException
 
 from .. import lifecycle, sources
-from ..deployments import TritonPlugin
 from ..errors import AlreadyExists, Denied, InvalidState, Unavailable, translated
 from ..lifecycle import status
-from ..lifecycle.results import DeploymentStatus
+from ..lifecycle.results import DeploymentStatus, ReplicaStatus
 from ..lifecycle.target import Target
 from ..options import Options
 from ..record import Record
+from ..session import Session
+from ..settings import Settings
 from ..transports.addresses import LOCAL_TARGET, parse_target
+from .backoff import Backoff
 from .file import SyncFile, Wanted
 from .registry import Registry
+from .result import Result
 from .tags import Tagger
 
 log = logging.getLogger(__name__)
 
-FIRST_RETRY_S = 300.0
-LAST_RETRY_S = 3600.0
-
-
-@dataclasses.dataclass
-class Result:
-    name: str
-    action: str
-    """What was done, or in a dry run would be: none, create, update, reload, delete or hold."""
-    in_step: bool
-    model: str | None = None
-    error: str | None = None
-
-    def __str__(self) -> str:
-        if self.error:
-            return f"{self.name}: {'not in step' if self.action == 'none' else f'{self.action} failed'}: {self.error}"
-        if self.action == "hold":
-            return f"{self.name}: rolled back by hand, and held there until its model is no longer {self.model}"
-        return f"{self.name}: {'in step at' if self.action == 'none' else self.action} {self.model}"
-
-
-@dataclasses.dataclass
-class _Failure:
-    attempt: tuple[Any, ...]
-    error: str
-    pause_s: float
-    retry_at: float
+MAX_LOG_CHARS = 1000
 
 
 class Reconciler:
     """What it remembers only spares work, so it may be killed at any time, and two may run at once."""
 
     def __init__(
-        self, target: str, dry_run: bool = False, stop: threading.Event | None = None, take_over: bool = False
+        self,
+        target_uri: str,
+        settings: Settings,
+        *,
+        dry_run: bool = False,
+        take_over: bool = False,
+        stop: threading.Event | None = None,
     ) -> None:
-        self.target_uri, self._client = target, TritonPlugin(target)
-        self._dry_run, self._stop, self._take_over = dry_run, stop or threading.Event(), take_over
+        self.target_uri = target_uri
+        self._session = Session(target_uri, settings.model_copy(update={"user": f"sync as {settings.user}"}))
+        self._dry_run = dry_run
+        self._take_over = take_over
+        self._stop = stop or threading.Event()
         self._registry = Registry(self._stop)
-        where = ",".join(map(str, parse_target(target, self._client.settings.url) or ())) or LOCAL_TARGET
-        self._tagger = Tagger(where, self._registry)
-        self._failures: dict[str, _Failure] = {}
-        self._said: dict[str, str] = {}
+        addresses = parse_target(target_uri, settings.url)
+        self._tagger = Tagger(",".join(map(str, addresses)) if addresses else LOCAL_TARGET, self._registry)
+        self._backoffs: dict[tuple[str, bool], Backoff] = {}
+        self._last_lines: dict[str, str] = {}
+
+    def close(self) -> None:
+        self._session.close()
 
     @translated
     def run(self, file: SyncFile) -> list[Result]:
-        target, self._registry.outage = self._client.target(), None
-        rows = {row["name"]: row for row in status.list_all(target, repair=not self._dry_run)}
+        target = self._session.target()
+        self._registry.outage = None
+        deployed = {each["name"]: each for each in status.list_all(target, repair=not self._dry_run)}
         # First, and without the registry: whatever else is wrong, the last good releases should serve.
-        reloads = {
-            name: self._attempt(target, Result(name, "reload", False, rows[name]["resolved_uri"]), file)
-            for name in file.deployments
-            if _needs_reload(rows.get(name)) and not self._stop.is_set()
-        }
+        reloads = {}
+        for name in file.deployments:
+            if _needs_reload(deployed.get(name)) and not self._stop.is_set():
+                reloads[name] = self._attempt(
+                    target, Result(name, "reload", False, deployed[name]["resolved_uri"]), file
+                )
         results = []
-        for name in [*file.deployments, *(sorted(rows.keys() - file.deployments.keys()) if file.prune else ())]:
+        for name in [*file.deployments, *_to_prune(file, deployed)]:
             if self._stop.is_set():
                 break
             try:
                 if name in file.deployments:
-                    result = self._deployment(target, name, file, rows.get(name), reloads.get(name))
-                elif rows[name].get("managed_by") in (file.owner, file.path):
-                    result = self._prune(target, name)
+                    result = self._reconcile(target, name, file, deployed.get(name), reloads.get(name))
                 else:
-                    continue
+                    result = self._prune(target, name)
             except MlflowException as error:
                 result = Result(name, "none", False, error=error.message)
-            self._report(result)
+            if not self._dry_run:
+                self._log(result)
             results.append(result)
         return results
 
-    def _report(self, result: Result) -> None:
-        """One line for each change. What goes on being so is said once."""
-        line = " ".join(str(result).split())[:1000]
-        changed = result.in_step and result.action != "none"
-        if not self._dry_run and (changed or (not result.in_step and self._said.get(result.name) != line)):
-            log.log(logging.INFO if changed else logging.WARNING, "%s", line)
-        self._said[result.name] = line
+    def _log(self, result: Result) -> None:
+        """One line for each change. A problem that lasts is logged once."""
+        line = " ".join(str(result).split())[:MAX_LOG_CHARS]
+        if result.changed:
+            log.info("%s", line)
+        elif not result.in_step and line != self._last_lines.get(result.name):
+            log.warning("%s", line)
+        self._last_lines[result.name] = line
 
-    def _pin(self, uri: str) -> sources.Pinned:
-        return self._registry.ask(lambda: sources.pin(uri)) if uri.startswith("models:") else sources.pin(uri)
+    def _resolve(self, uri: str) -> str:
+        pinned = self._registry.ask(lambda: sources.pin(uri)) if uri.startswith("models:") else sources.pin(uri)
+        return sources.public(pinned.uri)
 
     def _check_owner(self, file: SyncFile, record: Record) -> None:
-        """A file that has just been given an `owner` still owns what it made under its path."""
-        if record.managed_by not in (None, file.owner, file.path) and not self._take_over:
+        if record.managed_by and not file.owns(record.managed_by) and not self._take_over:
             raise InvalidState(
                 f"It belongs to the sync file of {record.managed_by}, and this file's owner is {file.owner}. Remove "
                 "it from one of them. To move it to this file, run `mlflow-triton sync --once --take-over`."
             )
 
     @translated
-    def _deployment(
-        self, target: Target, name: str, file: SyncFile, row: DeploymentStatus | None, reloaded: Result | None
+    def _reconcile(
+        self, target: Target, name: str, file: SyncFile, deployed: DeploymentStatus | None, reload: Result | None
     ) -> Result:
-        record, wanted = target.record(name) if row else None, file.deployments[name]
-        if record:
-            self._check_owner(file, record)
-            is_claimed = self._take_over or record.managed_by == file.path
-            if is_claimed and record.managed_by != file.owner and not self._dry_run:
-                record = lifecycle.set_owner(target, name, file.owner)
-        uri = sources.public(self._pin(wanted.model).uri)
+        wanted = file.deployments[name]
+        record = target.record(name) if deployed else None
         if record is None:
-            return self._attempt(target, Result(name, "create", False, uri), file)
-        if reloaded and reloaded.error and not lifecycle.is_intact(target, record):
-            return self._attempt(target, Result(name, "update", False, uri), file)
+            return self._attempt(target, Result(name, "create", False, self._resolve(wanted.model)), file)
+        self._check_owner(file, record)
+        is_claimed = self._take_over or file.owns(record.managed_by)
+        if is_claimed and record.managed_by != file.owner and not self._dry_run:
+            record = lifecycle.set_owner(target, name, file.owner)
+
+        uri = self._resolve(wanted.model)
         matches = _matches(record, wanted, uri)
-        if record.rolled_back_from == uri and not matches:
-            result = Result(name, "hold", False, uri)
-        elif not matches or record.rolled_back_from not in (None, uri):
+        is_damaged = reload is not None and bool(reload.error) and not lifecycle.is_intact(target, record)
+        is_held = record.rolled_back_from == uri
+        hold_has_ended = record.rolled_back_from is not None and not is_held
+        if is_damaged or hold_has_ended or not (matches or is_held):
             return self._attempt(target, Result(name, "update", False, uri), file)
-        else:
-            replicas = row.get("replicas", ()) if row else ()
-            down = next((each["reason"] for each in replicas if each["state"] == "UNREACHABLE"), None)
-            result = reloaded or Result(name, "none", not down, uri, down)
         if not self._dry_run:
             self._tagger.live(record)
-        return result
+        if not matches:
+            return Result(name, "hold", False, uri)
+        outage = next((each["reason"] for each in _replicas(deployed) if each["state"] == "UNREACHABLE"), None)
+        return reload or Result(name, "none", not outage, uri, outage)
 
     def _attempt(self, target: Target, plan: Result, file: SyncFile) -> Result:
         if self._dry_run:
             return plan
-        wanted, reloading = file.deployments[plan.name], plan.action == "reload"
-        key, attempt = f"{plan.name}/{reloading}", (plan.model, wanted, lifecycle.config_digest(wanted.options))
-        last = self._failures.get(key)
-        last = last if last and last.attempt == attempt else None
-        if last and time.monotonic() < last.retry_at:
-            return dataclasses.replace(plan, error=last.error)
+        wanted = file.deployments[plan.name]
+        is_reload = plan.action == "reload"
+        key = (plan.name, is_reload)
+        change = (plan.model, wanted, lifecycle.config_digest(wanted.options))
+        backoff = self._backoffs.get(key)
+        if backoff is None or backoff.change != change:
+            backoff = self._backoffs[key] = Backoff(change)
+        if backoff.is_waiting():
+            return replace(plan, error=backoff.error)
         try:
-            if not reloading and wanted.model.startswith(("models:", "runs:")):
-                # A fixed version was pinned without a call, and a download from a silent registry would hold the lock.
-                self._registry.ask(lambda: sources.stored_locally(sources.pin(wanted.model)))
-            record = _change(target, plan, wanted, file.owner, functools.partial(self._check_owner, file))
+            record = _reload(target, plan.name) if is_reload else self._deploy(target, plan, file)
         except (Unavailable, Denied) as error:  # not the version's fault, and cheap to try again
-            return dataclasses.replace(plan, error=error.message)
+            return replace(plan, error=error.message)
         except MlflowException as error:
-            pause_s = min(last.pause_s * 2, LAST_RETRY_S) if last else FIRST_RETRY_S
-            self._failures[key] = _Failure(attempt, error.message, pause_s, time.monotonic() + pause_s)
-            current = None if reloading else target.record(plan.name)
-            if not reloading and plan.model and (current is None or current.live.resolved_uri != plan.model):
-                self._tagger.failed(plan.name, plan.model, error.message)
-            return dataclasses.replace(plan, error=error.message)
-        self._failures.pop(key, None)
-        if not reloading:
+            backoff.note_failure(error.message)
+            if not is_reload and plan.model:
+                self._tag_failure(target, plan.name, plan.model, error.message)
+            return replace(plan, error=error.message)
+        del self._backoffs[key]
+        if not is_reload:
             self._tagger.live(record)
-        return dataclasses.replace(plan, in_step=True, model=record.live.resolved_uri)
+        return replace(plan, in_step=True, model=record.live.resolved_uri)
+
+    def _tag_failure(self, target: Target, name: str, uri: str, reason: str) -> None:
+        record = target.record(name)
+        if record is None or record.live.resolved_uri != uri:  # else only its new options failed
+            self._tagger.failed(name, uri, reason)
+
+    @translated
+    def _deploy(self, target: Target, plan: Result, file: SyncFile) -> Record:
+        """The URI is pinned again under the deployment's lock, so a slower copy cannot put an older version back."""
+        name = plan.name
+        wanted = file.deployments[name]
+        if wanted.model.startswith(("models:", "runs:")):
+            # A fixed version was pinned without a call, and a download from a silent registry would hold the lock.
+            self._registry.ask(lambda: sources.stored_locally(sources.pin(wanted.model)))
+        # The file is the whole truth: an option that it does not name goes back to its default.
+        config = {**dict.fromkeys(Options.model_fields.keys() - {"version"}), **wanted.options.stored()}
+        if plan.action == "create":
+            try:
+                config["overwrite"] = wanted.options.overwrite
+                return lifecycle.create(target, name, wanted.model, wanted.flavor, config, file.owner).record
+            except AlreadyExists:
+                if target.record(name) is None:  # else another copy was quicker
+                    raise
+        check_owner = functools.partial(self._check_owner, file)
+        return lifecycle.update(target, name, wanted.model, wanted.flavor, config, file.owner, check_owner).record
 
     @translated
     def _prune(self, target: Target, name: str) -> Result:
@@ -181,35 +191,35 @@ class Reconciler:
         return Result(name, "delete", not self._dry_run, record.live.resolved_uri)
 
 
-def _needs_reload(row: DeploymentStatus | None) -> bool:
-    return any(each["state"] != "UNREACHABLE" and each["reason"] for each in (row.get("replicas", ()) if row else ()))
+@translated
+def _reload(target: Target, name: str) -> Record:
+    record = target.existing(name)
+    if record.live.fingerprint and not lifecycle.is_intact(target, record):
+        raise InvalidState("Its files in the repository have changed.")
+    return lifecycle.reload(target, name)
+
+
+def _to_prune(file: SyncFile, deployed: dict[str, DeploymentStatus]) -> list[str]:
+    if not file.prune:
+        return []
+    unnamed = sorted(deployed.keys() - file.deployments.keys())
+    return [name for name in unnamed if file.owns(deployed[name].get("managed_by"))]
+
+
+def _replicas(deployed: DeploymentStatus | None) -> list[ReplicaStatus]:
+    return deployed.get("replicas", []) if deployed else []
+
+
+def _needs_reload(deployed: DeploymentStatus | None) -> bool:
+    return any(each["state"] != "UNREACHABLE" and each["reason"] for each in _replicas(deployed))
 
 
 def _matches(record: Record, wanted: Wanted, uri: str) -> bool:
     live = record.live
+    flavor = "python_function" if wanted.flavor == "pyfunc" else wanted.flavor
     return (
         live.resolved_uri == uri
         and Options(**live.options).effective() == wanted.options.effective()
         and live.details.get("config_digest") == lifecycle.config_digest(wanted.options)
-        and {"pyfunc": "python_function"}.get(wanted.flavor or "", wanted.flavor) in (None, live.flavor)
+        and flavor in (None, live.flavor)
     )
-
-
-@translated
-def _change(target: Target, plan: Result, wanted: Wanted, owner: str, admit: Callable[[Record], None]) -> Record:
-    """The URI is pinned again under the deployment's lock, so a slower copy cannot put an older version back."""
-    if plan.action == "reload":
-        record = target.existing(plan.name)
-        if record.live.fingerprint and not lifecycle.is_intact(target, record):
-            raise InvalidState("Its files in the repository have changed.")
-        return lifecycle.reload(target, plan.name)
-    # The file is the whole truth: an option that it does not name goes back to its default.
-    config = {**dict.fromkeys(Options.model_fields.keys() - {"version"}), **wanted.options.stored()}
-    if plan.action == "create":
-        try:
-            config["overwrite"] = wanted.options.overwrite
-            return lifecycle.create(target, plan.name, wanted.model, wanted.flavor, config, owner).record
-        except AlreadyExists:
-            if target.record(plan.name) is None:  # else another copy was quicker
-                raise
-    return lifecycle.update(target, plan.name, wanted.model, wanted.flavor, config, owner, admit).record

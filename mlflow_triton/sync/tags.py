@@ -18,7 +18,8 @@ MAX_BYTES = 1000  # Unity Catalog takes no longer value
 
 class Tagger:
     def __init__(self, where: str, registry: Registry) -> None:
-        self._where, self._registry = where, registry
+        self._where = where
+        self._registry = registry
         self._written: dict[str, str] = {}  # only saves calls: a new process checks each tag once
 
     def live(self, record: Record) -> None:
@@ -42,17 +43,19 @@ class Tagger:
         found = re.fullmatch(r"models:(?://[^/]*)?/([^/]+)/([0-9]+)", uri or "")
         if not found or self._registry.outage:
             return
+        model, version = found.groups()
         # Unity Catalog takes no dots or colons in a key.
         key = re.sub(r"[^A-Za-z0-9_]+", "_", f"triton_{name}_{self._where}")[:250]
-        value = value and value.encode(errors="replace")[:MAX_BYTES].decode(errors="ignore")
+        if value:
+            value = value.encode(errors="replace")[:MAX_BYTES].decode(errors="ignore")
 
         def write() -> None:
             client = sources.registry_of(found[0])
-            now = client.get_model_version(*found.groups()).tags.get(key)
-            if value is not None and value != now:
-                client.set_model_version_tag(*found.groups(), key, value)
-            elif value is None and (now or "").startswith("live"):
-                client.delete_model_version_tag(*found.groups(), key)
+            current = client.get_model_version(model, version).tags.get(key)
+            if value is not None and value != current:
+                client.set_model_version_tag(model, version, key, value)
+            elif value is None and (current or "").startswith("live"):
+                client.delete_model_version_tag(model, version, key)
 
         try:
             self._registry.ask(write)
