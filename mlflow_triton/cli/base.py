@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import logging
 import os
 import sys
@@ -15,7 +16,8 @@ from ..runtime import DataError
 from ..runtime.redaction import printable, redact
 from .common import without_middle
 
-MAX_LINES = 10
+FIRST_LINES = 3
+LAST_LINES = 6
 MAX_LINE_CHARS = 600
 MAX_CHARS = 1500
 INTERRUPTED = 130  # the shell's status for SIGINT
@@ -88,11 +90,10 @@ def _print_traceback_if_asked(context: click.Context) -> None:
 
 
 def explain(error: Exception) -> str:
-    """An error in a few lines that are safe to print."""
-    whole = printable(redact(_message(error)))
+    """An error in a few lines that are safe to print, with its remedy."""
     if "mlflow" not in sys.modules:  # its import is what failed, as it does on a bad variable
-        return _shortened(whole)
-    return abridged(whole, "--debug")
+        return _shortened(printable(redact(_unexpected(error))))
+    return abridged(printable(redact(_with_remedy(error))), "--debug")
 
 
 def abridged(message: str, flag: str) -> str:
@@ -103,11 +104,23 @@ def abridged(message: str, flag: str) -> str:
     return short if short.split() == message.split() else f"{short}\nRun it again with {flag} to see the whole error."
 
 
-def _message(error: Exception) -> str:
-    if hasattr(error, "error_code") or isinstance(error, DataError):  # MLflow's errors, and so ours, have a code
+def _with_remedy(error: Exception) -> str:
+    from mlflow.exceptions import MlflowException
+
+    from ..errors import TritonError
+
+    if isinstance(error, (TritonError, DataError)):  # ours have one
         return str(error)
-    if isinstance(error, OSError):
-        return f"{error}. Check the path, who owns it, and the free space." if error.errno else str(error)
+    if isinstance(error, MlflowException):
+        return f"{error}\nMLflow reported this. Check MLFLOW_TRACKING_URI, and your access to it."
+    if type(error).__module__.startswith(("botocore", "boto3")):
+        return f"{error}\nCheck your AWS credentials, profile and region, and the bucket's address."
+    if isinstance(error, OSError) and (error.filename or error.errno == errno.ENOSPC):
+        return f"{error}\nCheck the path, who owns it, and the free space."
+    return _unexpected(error)
+
+
+def _unexpected(error: Exception) -> str:
     return (
         f"{type(error).__name__}: {error}\nThis was not expected. Check your MLFLOW_* and TRITON_* variables. "
         "For a bug report, run it again with --debug."
@@ -116,7 +129,8 @@ def _message(error: Exception) -> str:
 
 def _shortened(message: str) -> str:
     """Leave out the middle, since a message starts with what failed and ends with the cause or the remedy."""
-    lines = [without_middle(line, MAX_LINE_CHARS) for line in dict.fromkeys(message.splitlines())]
-    if len(lines) > MAX_LINES:
-        lines = [*lines[:3], "...", *lines[4 - MAX_LINES :]]
+    distinct_lines = dict.fromkeys(message.splitlines())
+    lines = [without_middle(line, MAX_LINE_CHARS) for line in distinct_lines]
+    if len(lines) > FIRST_LINES + 1 + LAST_LINES:
+        lines = [*lines[:FIRST_LINES], "...", *lines[-LAST_LINES:]]
     return without_middle("\n".join(lines), MAX_CHARS)

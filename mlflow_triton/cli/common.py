@@ -82,5 +82,6 @@ def without_middle(text: str, limit: int) -> str:
     if len(text) <= limit:
         return text
     kept = limit - len("...")
-    start = kept // 2
-    return f"{text[:start]}...{text[start - kept :]}"
+    head = kept // 2
+    tail = kept - head
+    return f"{text[:head]}...{text[-tail:]}"
