@@ -1,4 +1,4 @@
-"""`transform` when the model, its release or its output is disturbed, and what it writes and prints."""
+"""`transform` when the model, its release, its server or its output is disturbed."""
 
 import contextlib
 import gc
@@ -7,33 +7,47 @@ import json
 import os
 import signal
 import threading
+import types
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import pandas as pd
 import pytest
-import scipy.sparse
-from support.forks import cli, spawn
+from support.forks import spawn
 from support.models import THIS_PYTHON, python_backend, save_bundle, save_pyfunc, scale_config, write_files
 from support.proxy import proxy
-from support.servers import eventually
+from support.servers import Triton, eventually
 from support.stores import Bucket
 
-from mlflow_triton import embedded
-from mlflow_triton.batch import tables, transform
-from mlflow_triton.batch.options import TransformOptions
-from mlflow_triton.cli.common import print_table
-from mlflow_triton.deployments import TritonPlugin
-from mlflow_triton.errors import InvalidInput, InvalidState, ModelFailed, NotFound
-from mlflow_triton.inference import results
+from mlflow_triton import Settings, TritonPlugin, embedded, transform
+from mlflow_triton.errors import InvalidState, ModelFailed
 
 ONE_ROW_A_REQUEST = {"max_payload_mb": 9 / 2**20, "concurrency": 1}
 ROWS = "".join(f"{n},0,0,0\n" for n in range(1, 5))
+THREE_FILES = {f"{n}.csv": f"{n},0,0,0\n" for n in (1, 2, 3)}
 
 
 def scaling(folder, factor, check="pass"):
     code = python_backend(f"import os\n{check}\noutputs = {{'OUTPUT0': inputs['INPUT0'] * {factor}}}")
     return save_bundle(folder, {"config.pbtxt": scale_config(backend="python"), "1/model.py": code})
+
+
+def first_column(path):
+    return [int(line.partition(",")[0]) for line in path.read_text().splitlines()]
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+@pytest.fixture
+def run(zoo, tmp_path, out):
+    """Adds files to the input folder, and scores that folder into `out`."""
+
+    def run(name, files, target=f"triton://{zoo.address}", **options):
+        return transform(name, write_files(tmp_path / "in", files), out, target=target, **options)
+
+    return run
 
 
 @contextlib.contextmanager
@@ -42,9 +56,11 @@ def around_requests(server, before=None, after=None):
 
     def handle(request):
         number = sum("infer" in path for path, *_ in front.seen) if "infer" in request.path else 0
-        (before or {}).get(number, int)()
+        if before and number in before:
+            before[number]()
         reply = request.forward()
-        (after or {}).get(number, int)()
+        if after and number in after:
+            after[number]()
         request.reply(*reply)
 
     with proxy(server.address, handle) as front:
@@ -52,78 +68,102 @@ def around_requests(server, before=None, after=None):
 
 
 @pytest.fixture(scope="module")
-def down(zoo, tmp_path_factory):
-    """The models `fragile` and `exemplary` fail while this file exists, and on negative and missing numbers."""
-    folder = tmp_path_factory.mktemp("fragile")
-    check = f"assert not os.path.exists('{folder}/down') and (inputs['INPUT0'] >= 0).all()"
-    zoo.client().create_deployment("fragile", scaling(folder, 1, check))
-    body = f"assert not os.path.exists('{folder}/down') and (model_input.x >= 0).all()\nreturn model_input"
-    model = save_pyfunc(folder, body, input_example=pd.DataFrame({"x": [1.0]}))
-    zoo.client().create_deployment("exemplary", model, config=THIS_PYTHON)
-    return folder / "down"
+def outage_file(tmp_path_factory):
+    return tmp_path_factory.mktemp("outage") / "down"
 
 
 @pytest.fixture
-def run(zoo, tmp_path):
-    def run(name, files, **options):
-        """`files` None leaves the input as it is."""
-        source = write_files(tmp_path / "in", files or {})
-        return transform(name, source, tmp_path / "out", **{"target": f"triton://{zoo.address}", **options})
-
-    run.output = lambda name: (tmp_path / "out" / f"{name}.out").read_text()
-    return run
+def outage(outage_file):
+    """The models `fragile` and `with_example` fail while this file exists."""
+    yield outage_file
+    outage_file.unlink(missing_ok=True)
 
 
-@pytest.fixture
-def outage(down):
-    yield down
-    down.unlink(missing_ok=True)
+@pytest.fixture(scope="module")
+def fragile(zoo, outage_file):
+    """A model without an input example, which fails on negative and missing numbers."""
+    check = f"assert not os.path.exists('{outage_file}') and (inputs['INPUT0'] >= 0).all()"
+    return zoo.client().create_deployment("fragile", scaling(outage_file.parent, 1, check))["name"]
 
 
-@pytest.mark.parametrize(("name", "content"), [("fragile", ROWS), ("exemplary", "x\n1\n2\n3\n4\n")])
-def test_an_outage_stops_the_job_and_a_rerun_scores_the_rows(run, outage, name, content):
+@pytest.fixture(scope="module")
+def with_example(zoo, outage_file):
+    body = f"assert not os.path.exists('{outage_file}') and (model_input.x >= 0).all()\nreturn model_input"
+    model = save_pyfunc(outage_file.parent, body, input_example=pd.DataFrame({"x": [1.0]}))
+    return zoo.client().create_deployment("with_example", model, config=THIS_PYTHON)["name"]
+
+
+@pytest.mark.parametrize(
+    ("model", "content"),
+    [("fragile", ROWS), pytest.param("with_example", "x\n1\n2\n3\n4\n", marks=pytest.mark.extended)],
+    ids=["fragile", "with_example"],
+)
+def test_an_outage_stops_the_job_and_a_rerun_scores_the_rows(request, run, out, outage, model, content):
+    name = request.getfixturevalue(model)
     outage.touch()
     with pytest.raises(ModelFailed, match="has not answered any record"):
         run(name, {"a.csv": content}, on_error="skip")
     outage.unlink()
-    run(name, None, on_error="skip")
-    assert run.output("a.csv") == content
+    run(name, {}, on_error="skip")
+    assert (out / "a.csv.out").read_text() == content
 
 
-def test_an_outage_that_starts_midway_stops_the_job(run, zoo, outage):
+def test_an_outage_that_starts_midway_stops_the_job(run, zoo, fragile, outage):
     with around_requests(zoo, before={3: outage.touch}) as target, pytest.raises(ModelFailed, match="now fails on"):
-        run("fragile", {"a.csv": ROWS}, on_error="skip", target=target, **ONE_ROW_A_REQUEST)
+        run(fragile, {"a.csv": ROWS}, on_error="skip", target=target, **ONE_ROW_A_REQUEST)
 
 
-def test_an_outage_that_ends_rejects_nothing(run, zoo, outage):
+def test_an_outage_that_ends_rejects_nothing(run, out, zoo, fragile, outage):
     outage.touch()
     with around_requests(zoo, before={5: outage.unlink}) as target:
-        run("fragile", {"a.csv": ROWS}, on_error="skip", target=target, **ONE_ROW_A_REQUEST)
-    assert run.output("a.csv") == ROWS
+        run(fragile, {"a.csv": ROWS}, on_error="skip", target=target, **ONE_ROW_A_REQUEST)
+    assert (out / "a.csv.out").read_text() == ROWS
 
 
-@pytest.mark.parametrize(
-    ("name", "files"), [("fragile", {"a.csv": "-1,0,0,0\n", "b.csv": ROWS}), ("exemplary", {"a.csv": "x\n-1\n"})]
-)
-def test_a_file_of_bad_records_is_no_outage_if_the_model_answers_something_else(run, down, name, files):
-    assert run(name, files, on_error="skip", concurrency=1).rejected == 1
-
-
-def test_a_new_file_of_bad_records_beside_finished_ones_is_no_outage(run, down):
-    run("fragile", {"a.csv": ROWS}, on_error="skip")
-    assert run("fragile", {"b.csv": "-1,0,0,0\n"}, on_error="skip").rejected == 1
-
-
-def test_parquet_output_is_whole_when_a_file_is_scored_again(run, zoo, outage, tmp_path):
+def test_parquet_output_is_whole_when_a_file_is_scored_again(run, out, zoo, fragile, outage):
     outage.touch()
     with around_requests(zoo, before={5: outage.unlink}) as target:
-        run("fragile", {"a.csv": ROWS}, on_error="skip", accept="parquet", target=target, **ONE_ROW_A_REQUEST)
+        run(fragile, {"a.csv": ROWS}, on_error="skip", accept="parquet", target=target, **ONE_ROW_A_REQUEST)
     gc.collect()
-    assert (tmp_path / "out/a.csv.out").read_bytes().count(b"PAR1") == 2
-    assert [row[0] for row in pd.read_parquet(tmp_path / "out/a.csv.out")["OUTPUT0"]] == [1, 2, 3, 4]
+    assert (out / "a.csv.out").read_bytes().count(b"PAR1") == 2
+    assert [row[0] for row in pd.read_parquet(out / "a.csv.out")["OUTPUT0"]] == [1, 2, 3, 4]
 
 
-def test_servers_behind_a_load_balancer_may_have_been_loaded_apart(run, zoo, changing):
+def test_a_file_of_bad_records_is_no_outage_if_the_model_answers_another_file(run, fragile):
+    assert run(fragile, {"a.csv": "-1,0,0,0\n", "b.csv": ROWS}, on_error="skip", concurrency=1).rejected == 1
+
+
+@pytest.mark.extended
+def test_a_file_of_bad_records_is_no_outage_if_the_model_answers_its_example(run, with_example):
+    assert run(with_example, {"a.csv": "x\n-1\n"}, on_error="skip").rejected == 1
+
+
+def test_a_new_file_of_bad_records_beside_finished_ones_is_no_outage(run, fragile):
+    run(fragile, {"a.csv": ROWS}, on_error="skip")
+    assert run(fragile, {"b.csv": "-1,0,0,0\n"}, on_error="skip").rejected == 1
+
+
+def test_a_row_without_values_that_the_model_refuses_is_skipped_with_a_warning(run, fragile, caplog):
+    assert run(fragile, {"a.csv": "1,0,0,0\n,,,\n2,0,0,0\n"}).rows == 2
+    assert "a.csv: Skipped 1 line without values" in caplog.text
+
+
+@pytest.fixture(scope="module")
+def releases(zoo, tmp_path_factory):
+    """The model `changing` has a live release that multiplies by 10, and a kept one that multiplies by 20."""
+    client = zoo.client()
+    folder = tmp_path_factory.mktemp("changing")
+    kept = client.create_deployment("changing", scaling(folder, 20))["release"]
+    live = client.update_deployment("changing", scaling(folder, 10))["release"]
+    return types.SimpleNamespace(
+        live=live,
+        kept=kept,
+        switch=lambda: client.rollback_deployment("changing", kept),
+        switch_back=lambda: client.rollback_deployment("changing", live),
+    )
+
+
+def test_servers_behind_a_load_balancer_may_have_been_loaded_apart(run, zoo, releases):
     def handle(request):
         status, body, headers = request.forward()
         if request.path.endswith("/config"):
@@ -134,223 +174,158 @@ def test_servers_behind_a_load_balancer_may_have_been_loaded_apart(run, zoo, cha
 
     turns = itertools.count()
     with proxy(zoo.address, handle) as front:
-        assert run("changing", {"a.csv": ROWS}, target=f"triton://{front.address}").files[0].releases == [changing[0]]
+        summary = run("changing", {"a.csv": ROWS}, target=f"triton://{front.address}")
+    assert summary.files[0].releases == [releases.live]
 
 
-def test_results_in_another_order_are_refused():
-    ranked = pd.DataFrame({"x": [1.0, 3, 2]}).sort_values("x")
-    with pytest.raises(InvalidState, match="records in another order"):
-        tables.from_answer(ranked, 3)
-    assert tables.from_answer(ranked.rename_axis("id"), 3)["x"].to_pylist() == [1, 2, 3]
-
-
-def test_a_job_follows_the_embedded_server_to_its_new_port(tmp_path, monkeypatch):
-    monkeypatch.setenv("MLFLOW_TRITON_HOME", str(tmp_path / "home"))
-    gate = tmp_path / "gate"
-    wait = f"open('{gate}.reached', 'w').close()\nwhile not os.path.exists('{gate}'): time.sleep(0.05)"
-    source = write_files(tmp_path / "in", {"a.csv": ROWS})
-    try:
-        TritonPlugin("triton:/local").create_deployment("m", scaling(tmp_path, 1, wait))
-        with ThreadPoolExecutor(1) as pool:
-            job = pool.submit(transform, "m", source, tmp_path / "out", target="triton:/local")
-            eventually(gate.with_suffix(".reached").exists)
-            os.kill(embedded.running(tmp_path / "home").pid, signal.SIGKILL)
-            gate.touch()
-        assert job.result().rows == 4
-    finally:
-        embedded.stop(tmp_path / "home")
-
-
-def test_a_row_without_values_is_scored(run):
-    assert run("rows", {"a.csv": "1,2,3\n,,\n4,5,6\n"}).rows == 3
-
-
-def test_a_row_without_values_that_the_model_refuses_is_skipped_with_a_warning(run, down, caplog):
-    assert run("fragile", {"a.csv": "1,0,0,0\n,,,\n2,0,0,0\n"}).rows == 2
-    assert "a.csv: Skipped 1 line without values" in caplog.text
+@pytest.mark.extended
+def test_rows_of_a_release_that_came_and_went_during_a_request_are_scored_again(run, out, zoo, releases):
+    with around_requests(zoo, before={2: releases.switch}, after={2: releases.switch_back}) as target:
+        summary = run("changing", {"a.csv": ROWS}, target=target, **ONE_ROW_A_REQUEST)
+    assert first_column(out / "a.csv.out") == [10, 20, 30, 40]
+    assert summary.files[0].releases == [releases.live]
 
 
 @pytest.fixture(scope="module")
-def changing(zoo, tmp_path_factory):
-    """The ids of the live release of `changing`, which multiplies by 10, and of a kept one, by 20."""
-    client, folder = zoo.client(), tmp_path_factory.mktemp("changing")
-    other = client.create_deployment("changing", scaling(folder, 20))["release"]
-    live = client.update_deployment("changing", scaling(folder, 10))["release"]
-    return live, other, lambda release: lambda: client.rollback_deployment("changing", release)
+def mixed(zoo, releases, tmp_path_factory):
+    """A job during which the kept release was live for a while, and then its rerun."""
+    folder = tmp_path_factory.mktemp("mixed")
+    source = write_files(folder / "in", {"a.csv": ROWS})
+    with around_requests(zoo, before={2: releases.switch, 4: releases.switch_back}) as target:
+        summary = transform("changing", source, folder, target=target, **ONE_ROW_A_REQUEST)
+        values = first_column(folder / "a.csv.out")
+        transform("changing", source, folder, target=target, **ONE_ROW_A_REQUEST)
+    return types.SimpleNamespace(summary=summary, values=values, after_rerun=first_column(folder / "a.csv.out"))
 
 
-def firsts(output):
-    return [int(line.partition(",")[0]) for line in output.splitlines()]
+def test_a_request_during_which_the_release_changes_is_sent_again(mixed):
+    assert mixed.values == [10, 40, 30, 40]
 
 
-def test_rows_of_a_release_that_came_and_went_during_a_request_are_scored_again(run, zoo, changing):
-    live, other, switch_to = changing
-    with around_requests(zoo, before={2: switch_to(other)}, after={2: switch_to(live)}) as target:
-        summary = run("changing", {"a.csv": ROWS}, target=target, **ONE_ROW_A_REQUEST)
-    assert firsts(run.output("a.csv")) == [10, 20, 30, 40]
-    assert summary.files[0].releases == [live]
+def test_the_summary_names_every_release_that_scored_a_file(mixed, releases):
+    assert f"Release {releases.live} and {releases.kept} scored every file." in str(mixed.summary)
 
 
-def test_a_file_with_rows_of_a_withdrawn_release_says_so_and_is_scored_again(run, zoo, changing):
-    live, other, switch_to = changing
-    with around_requests(zoo, before={2: switch_to(other), 4: switch_to(live)}) as target:
-        summary = run("changing", {"a.csv": ROWS}, target=target, **ONE_ROW_A_REQUEST)
-    assert firsts(run.output("a.csv")) == [10, 40, 30, 40]
-    assert f"Release {live} and {other} scored every file." in str(summary)
-    assert "Run the job again" in summary.files[0].warnings[0]
-    run("changing", None, **ONE_ROW_A_REQUEST)
-    assert firsts(run.output("a.csv")) == [10, 20, 30, 40]
+def test_a_file_with_rows_of_two_releases_gets_a_warning(mixed):
+    assert "Run the job again" in mixed.summary.files[0].warnings[0]
 
 
-def test_replicas_with_different_releases_are_both_named(run, zoo, triton, changing, tmp_path):
+def test_a_rerun_scores_such_a_file_with_one_release(mixed):
+    assert mixed.after_rerun == [10, 20, 30, 40]
+
+
+@pytest.mark.extended
+def test_a_finished_file_is_scored_again_once_another_release_is_live(run, out, releases, request):
+    run("changing", {"a.csv": ROWS})
+    releases.switch()
+    request.addfinalizer(releases.switch_back)
+    run("changing", {})
+    assert first_column(out / "a.csv.out") == [20, 40, 60, 80]
+
+
+@pytest.mark.extended
+def test_the_summary_says_which_files_each_release_scored(run, zoo, releases, request):
+    request.addfinalizer(releases.switch_back)
+    with around_requests(zoo, after={2: releases.switch}) as target:
+        summary = run("changing", THREE_FILES, target=target, concurrency=1)
+    assert f"Release {releases.live} scored 1.csv.\nRelease {releases.kept} scored 2.csv, 3.csv." in str(summary)
+
+
+@pytest.mark.extended
+def test_replicas_with_different_releases_are_both_named(run, out, zoo, triton, releases, tmp_path):
     elsewhere = triton.client().create_deployment("changing", scaling(tmp_path, 30))["release"]
     summary = run("changing", {"a.csv": ROWS}, target=f"triton://{zoo.address},{triton.address}", **ONE_ROW_A_REQUEST)
-    factors = [value // row for row, value in enumerate(firsts(run.output("a.csv")), 1)]
-    assert dict(zip(summary.files[0].releases, dict.fromkeys(factors))) == {changing[0]: 10, elsewhere: 30}
+    factors = [value // row for row, value in enumerate(first_column(out / "a.csv.out"), 1)]
+    assert dict(zip(summary.files[0].releases, dict.fromkeys(factors))) == {releases.live: 10, elsewhere: 30}
 
 
-def test_the_options_digest_is_the_one_in_state_of_format_1():
-    assert (
-        TransformOptions(name="m", input="a", output="b").digest()
-        == "6b7fbd0e566cf9601a0b735a3c6fd61c6125a4d68bd229550300bcd93b607dd4"
-    )
+def waiting_for(gate):
+    """Code for a model that says when it has a request, and answers once the file `gate` exists."""
+    return f"open('{gate}.reached', 'w').close()\nwhile not os.path.exists('{gate}'): time.sleep(0.05)"
 
 
-def test_another_encoding_scores_the_file_again(run):
-    files = {"a.csv": "in_n,in_x,in_s\n1,1,Łódź\n".encode("cp1250")}
-    run("table", files)
-    run("table", None, encoding="cp1250")
-    assert "Łódź" in run.output("a.csv")
+@pytest.mark.extended
+def test_a_job_waits_for_a_server_that_restarts(tmp_path, out):
+    gate = tmp_path / "gate"
+    source = write_files(tmp_path / "in", {"a.csv": ROWS})
+    with ThreadPoolExecutor(1) as pool, Triton(tmp_path / "repository") as server:
+        server.client().create_deployment("m", scaling(tmp_path, 10, waiting_for(gate)))
+        job = pool.submit(transform, "m", source, out, target=f"triton://{server.address}")
+        eventually(gate.with_suffix(".reached").exists)
+        server.stop()
+        gate.touch()
+        server.start()
+        job.result()
+    assert first_column(out / "a.csv.out") == [10, 20, 30, 40]
 
 
-def test_an_unknown_encoding_is_refused(run):
-    with pytest.raises(InvalidInput, match="There is no encoding 'zlib'"):
-        run("rows", {"a.csv": "1,2,3\n"}, encoding="zlib")
+@pytest.mark.extended
+def test_a_job_follows_the_embedded_server_to_its_new_port(tmp_path, out, request):
+    gate = tmp_path / "gate"
+    source = write_files(tmp_path / "in", {"a.csv": ROWS})
+    settings = Settings(home=tmp_path / "home")
+    request.addfinalizer(lambda: embedded.stop(settings.home))
+    TritonPlugin("triton:/local", settings).create_deployment("m", scaling(tmp_path, 1, waiting_for(gate)))
+    with ThreadPoolExecutor(1) as pool:
+        job = pool.submit(transform, "m", source, out, target="triton:/local", settings=settings)
+        eventually(gate.with_suffix(".reached").exists)
+        os.kill(embedded.running(settings.home).pid, signal.SIGKILL)
+        gate.touch()
+    assert job.result().rows == 4
 
 
-@pytest.fixture(params=["folder", "s3"])
-def output(request, tmp_path):
-    return tmp_path / "out" if request.param == "folder" else Bucket(request.getfixturevalue("s3_endpoint")).address
+@pytest.fixture(params=["folder", pytest.param("s3", marks=pytest.mark.extended)])
+def output(request, out):
+    return out if request.param == "folder" else Bucket(request.getfixturevalue("s3_endpoint")).address
 
 
 @contextlib.contextmanager
-def held_request(zoo):
-    """A target whose first inference waits for the end of the block, and the event of its arrival."""
-    arrived, ended = threading.Event(), threading.Event()
+def held_request(zoo, number):
+    """A target whose nth inference waits for the end of the block, and the event of its arrival."""
+    arrived = threading.Event()
+    released = threading.Event()
 
     def wait():
         arrived.set()
-        ended.wait()
+        released.wait()
 
-    with around_requests(zoo, before={1: wait}) as target:
+    with around_requests(zoo, before={number: wait}) as target:
         try:
-            yield target, arrived, ended
+            yield types.SimpleNamespace(target=target, arrived=arrived, release=released.set)
         finally:
-            ended.set()
+            released.set()
 
 
 def test_a_second_transform_to_one_output_is_refused(zoo, tmp_path, output):
     source = write_files(tmp_path / "in", {"a.csv": "1,2,3\n"})
-    with ThreadPoolExecutor(1) as pool, held_request(zoo) as (target, arrived, ended):
-        first = pool.submit(transform, "rows", source, output, target=target)
-        assert arrived.wait(60)
+    with ThreadPoolExecutor(1) as pool, held_request(zoo, 1) as held:
+        first = pool.submit(transform, "rows", source, output, target=held.target)
+        assert held.arrived.wait(60)
         with pytest.raises(InvalidState, match="Another transform is writing to"):
-            transform("rows", source, output, target=target)
-        ended.set()
+            transform("rows", source, output, target=held.target)
+        held.release()
         assert first.result().rows == 1
 
 
-def test_a_killed_transform_does_not_block_the_next(zoo, tmp_path, output):
-    source = write_files(tmp_path, {"log": "", "a.csv": "1,2,3\n"}) / "a.csv"
-    with held_request(zoo) as (target, arrived, _):
-        words = ["mlflow-triton", "transform", "rows", "--input", source, "--output", output, "-t", target]
-        job = spawn(words, {}, tmp_path / "log", tmp_path / "log")
-        assert arrived.wait(60)
+def kill_in_second_file(zoo, tmp_path, output):
+    """Returns the input folder, which has three files."""
+    source = write_files(tmp_path / "in", {f"{n}.csv": "1,2,3\n" for n in (1, 2, 3)})
+    log = write_files(tmp_path, {"log": ""}) / "log"
+    with held_request(zoo, 2) as held:
+        flags = ["--input", source, "--output", output, "--concurrency", 1, "-t", held.target]
+        job = spawn(["mlflow-triton", "transform", "rows", *flags], {}, log, log)
+        assert held.arrived.wait(60)
         job.kill()
         job.join()
-        assert transform("rows", source, output, target=target).rows == 1
+    return source
 
 
-KEPT = pd.DataFrame({"=id": ["=1+1", "@x", "-1.5e-3"], "a": 1.0, "b": 2.0, "c": 3.0})
+def test_a_killed_transform_leaves_only_whole_outputs(zoo, tmp_path, out):
+    kill_in_second_file(zoo, tmp_path, out)
+    assert [path.name for path in out.glob("*.out")] == ["1.csv.out"]
 
 
-@pytest.mark.parametrize(
-    "files",
-    [
-        {"a.csv": KEPT.to_csv(index=False)},
-        {"a.jsonl": KEPT.to_json(orient="records", lines=True)},
-        {"a.parquet": KEPT.to_parquet()},
-        {"a.parquet": KEPT.astype({"=id": "category"}).to_parquet()},
-    ],
-    ids=["csv", "jsonl", "parquet", "categories"],
-)
-def test_a_kept_column_holds_no_formula(run, files):
-    run("rows", files, keep=["=id"], accept="csv")
-    cells = [line.partition(",")[0].strip('"') for line in run.output(*files).splitlines()]
-    assert cells == ["'=id", "'=1+1", "'@x", "-1.5e-3"]
-
-
-def test_a_flag_leaves_formulas_as_they_are(zoo, tmp_path):
-    source = write_files(tmp_path, {"a.csv": KEPT.to_csv(index=False)}) / "a.csv"
-    words = ["--input", source, "--output", tmp_path, "--keep", "=id", "--no-escape-formulas"]
-    cli("mlflow-triton", "transform", "rows", *words, env=zoo.env)
-    assert pd.read_csv(tmp_path / "a.csv.out")["=id"].tolist() == KEPT["=id"].tolist()
-
-
-def strict(content):
-    return json.loads(content, parse_constant=lambda word: pytest.fail(f"{word} is not JSON"))
-
-
-@pytest.mark.parametrize(
-    ("accept", "expected"), [("jsonl", {"out": [None, None, 1]}), ("json", [{"out": [None, None, 1]}])]
-)
-def test_json_outputs_are_json(run, accept, expected):
-    run("rows", {"a.csv": "a,b,c\nnan,inf,1\n"}, accept=accept)
-    assert strict(run.output("a.csv")) == expected
-
-
-def test_to_json_is_json():
-    result = results.Predictions(predictions={"a": np.array([np.nan, -np.inf, 0.1]), "b": [float("nan"), "NaN"]})
-    assert strict(result.to_json()) == {"predictions": {"a": [None, None, 0.1], "b": [None, "NaN"]}}
-
-
-@pytest.mark.parametrize("value", [pd.DataFrame([[1, 2]], columns=["a", "a"]), {1: "a", "1": "b"}])
-def test_to_json_drops_no_value_whose_name_is_taken(value):
-    with pytest.raises(InvalidState, match="has a name twice"):
-        results.Predictions(predictions=value).to_json()
-
-
-@pytest.mark.parametrize(
-    ("value", "written"), [(np.longdouble(0.5), 0.5), (scipy.sparse.dok_matrix(np.eye(2)), [[1, 0], [0, 1]])]
-)
-def test_to_json_of_rare_types(value, written):
-    assert strict(results.Predictions(predictions=value).to_json()) == {"predictions": written}
-
-
-def test_predict_takes_an_encoding_and_prints_json(zoo, tmp_path):
-    file = write_files(tmp_path, {"a.csv": "in_n,in_x,in_s\n1,,Łódź\n".encode("cp1250")}) / "a.csv"
-    printed = cli("mlflow-triton", "predict", "table", file, "--encoding", "cp1250", env=zoo.env).stdout
-    assert strict(printed) == {"outputs": {"out_n": [[1]], "out_x": [[None]], "out_s": [["Łódź"]]}}
-
-
-def test_file_names_cannot_drive_the_terminal(run, caplog):
-    summary = run("rows", {"\x1b]0;a\x07.csv": "1,2,3\nx,2,3\n,,\n", "\x1b[2J.doc": ""}, on_error="skip")
-    printed = f"{summary} {' '.join(caplog.messages)}"
-    assert "\x1b" not in printed
-    assert printed.count("\\x1b") == 3
-
-
-def test_table_cells_cannot_drive_the_terminal(capsys):
-    print_table(["NOTE"], [["\x1b]0;title\x07\x9b2J"]])
-    assert capsys.readouterr().out == "NOTE\n\\x1b]0;title\\x07\\x9b2J\n"
-
-
-def test_a_spreadsheet_is_called_one(run):
-    with pytest.raises(NotFound, match="a.xlsx: it is a spreadsheet. Save it as CSV"):
-        run("rows", {"a.xlsx": b"PK\x03\x04"})
-
-
-def test_a_models_own_words_about_rows_are_not_rewritten():
-    said = "The model raised ValueError: all is well, but row 0 holds a secret."
-    assert results.renumbered(said, 8) == said
-    assert results.unnumbered(said) == said
+def test_the_next_run_goes_on_where_a_killed_one_stopped(zoo, tmp_path, output):
+    source = kill_in_second_file(zoo, tmp_path, output)
+    summary = transform("rows", source, output, target=f"triton://{zoo.address}")
+    assert [file.skipped for file in summary.files] == [True, False, False]

@@ -1,7 +1,7 @@
 """The engines that spread a transform's files.
 
-A new engine is a module with a function `score_files`, a row in ENGINES, and a test in tests/engines/ that uses
-the fixture `compare_with_local`.
+A new engine is a module with a function `score_files`, a row in ENGINES, and a file in tests/engines/ that
+imports the suite in contract.py.
 """
 
 from __future__ import annotations

@@ -1,7 +1,10 @@
 import json
 import sys
+import types
 import urllib.request
 
+import pytest
+from contract import TestEngine as TestEngine
 from pyflink.common import Configuration, Row, Types, WatermarkStrategy
 from pyflink.common.time import Duration
 from pyflink.datastream import StreamExecutionEnvironment
@@ -26,55 +29,64 @@ def environment(port=0):
     return made
 
 
-def requests(replicas):
-    return sum(
-        "infer" in path and b'"example"' not in body for front in replicas[1:] for path, _, body, _ in front.seen
-    )
+@pytest.fixture(scope="module")
+def engine():
+    return "flink"
 
 
-def test_records_are_grouped_by_count_and_flushed_at_the_end(replicas, people):
-    stream, before = environment().from_collection([Row(*each) for each in people], ROW), requests(replicas)
-    with flink.predict(stream, replicas[0], "greeter", batch_size=16, max_wait_ms=10**6).execute_and_collect() as rows:
-        assert [(row["name"], *row["prediction"]) for row in rows] == [
-            (name, f"hi {name}", n + 1) for name, n in people
-        ]
-    assert requests(replicas) - before == 4
+def count_requests(replicas):
+    bodies = [body for front in replicas.fronts for path, _, body, _ in front.seen if "infer" in path]
+    return sum(b'"example"' not in body for body in bodies)
 
 
-def test_an_endless_stream_is_flushed_by_a_checkpoint_or_by_time_and_counted(replicas, tmp_path):
+@pytest.fixture(scope="module")
+def bounded(replicas, people):
+    """A stream of 50 records in batches of 16, whose time is never up."""
+    before = count_requests(replicas)
+    stream = environment().from_collection([Row(*each) for each in people], ROW)
+    scored = flink.predict(stream, replicas.target, "greeter", batch_size=16, max_wait_ms=10**6)
+    with scored.execute_and_collect() as results:
+        rows = [(row["name"], *row["prediction"]) for row in results]
+    return types.SimpleNamespace(rows=rows, requests=count_requests(replicas) - before)
+
+
+def test_each_record_gains_its_prediction(bounded, people):
+    assert bounded.rows == [(name, f"hi {name}", n + 1) for name, n in people]
+
+
+def test_records_are_grouped_by_count_and_flushed_at_the_end(bounded):
+    assert bounded.requests == 4
+
+
+@pytest.mark.parametrize(("checkpoints", "max_wait_ms"), [(True, 10**7), (False, 50)], ids=["a checkpoint", "time"])
+def test_an_endless_stream_is_flushed_and_counted(replicas, tmp_path, request, checkpoints, max_wait_ms):
     (tmp_path / "names").write_text("a\nb\nc\n")
-    for max_wait_ms in (10**7, 50):
-        port = free_port()
-        made, before = environment(port), requests(replicas)
-        if max_wait_ms > 1000:
-            made.enable_checkpointing(500)
-        files = FileSource.for_record_stream_format(StreamFormat.text_line_format(), str(tmp_path))
-        lines = made.from_source(
-            files.monitor_continuously(Duration.of_seconds(1)).build(), WatermarkStrategy.no_watermarks(), "names"
-        )
-        flink.predict(
-            lines.map(lambda line: Row(line, 1), ROW), replicas[0], "greeter", max_wait_ms=max_wait_ms
-        ).print()
-        job = made.execute_async()
-        try:
-            eventually(lambda: requests(replicas) > before, 120)  # noqa: B023
-            assert eventually(lambda: counted(port, job.get_job_id())) == {"records": 3, "records_per_second": True}  # noqa: B023
-        finally:
-            job.cancel().result()
+    port = free_port()
+    made = environment(port)
+    if checkpoints:
+        made.enable_checkpointing(500)
+    files = FileSource.for_record_stream_format(StreamFormat.text_line_format(), str(tmp_path))
+    source = files.monitor_continuously(Duration.of_seconds(1)).build()
+    stream = made.from_source(source, WatermarkStrategy.no_watermarks(), "names").map(lambda line: Row(line, 1), ROW)
+    before = count_requests(replicas)
+    flink.predict(stream, replicas.target, "greeter", max_wait_ms=max_wait_ms).print()
+    job = made.execute_async()
+    request.addfinalizer(lambda: job.cancel().result())
+    eventually(lambda: count_requests(replicas) > before, 120)
+    eventually(lambda: metric(port, job.get_job_id(), "records") == "3")
+    assert eventually(lambda: metric(port, job.get_job_id(), "records_per_second"))
 
 
-def counted(port, job):
+def metric(port, job, name):
+    """The value of one of our metrics as text, or None until Flink has it."""
+
     def get(path):
         with urllib.request.urlopen(f"http://127.0.0.1:{port}/jobs/{job}{path}") as reply:
             return json.load(reply)
 
     for vertex in get("")["vertices"]:
         path = f"/vertices/{vertex['id']}/metrics"
-        ours = {each["id"].rpartition(".")[2]: each["id"] for each in get(path) if ".triton." in each["id"]}
-        if "records" in ours and get(f"{path}?get={urllib.request.quote(ours['records'])}")[0]["value"] == "3":
-            return {"records": 3, "records_per_second": "records_per_second" in ours}
+        for each in get(path):
+            if each["id"].endswith(f".triton.{name}"):
+                return get(f"{path}?get={urllib.request.quote(each['id'])}")[0]["value"]
     return None
-
-
-def test_the_transform(compare_with_local):
-    compare_with_local("flink")

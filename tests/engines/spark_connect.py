@@ -4,6 +4,7 @@ import os
 import sys
 
 import pytest
+from contract import TestEngine as TestEngine
 from pyspark.sql import SparkSession
 from pyspark.sql.connect.session import SparkSession as ConnectSession
 from support.servers import free_port
@@ -30,13 +31,13 @@ def spark(tmp_path_factory):
             yield session
 
 
-def test_the_function(spark, replicas, people):
-    scored = spark.createDataFrame(people, "name string, n long").select(
-        predict_udf(replicas[0], "greeter")("name", "n")
-    )
-    assert [tuple(row[0]) for row in scored.collect()] == [(f"hi {name}", n + 1) for name, n in people]
-
-
-def test_the_transform(spark, compare_with_local):
+@pytest.fixture(scope="module")
+def engine(spark):
     assert SparkSession.getActiveSession() is spark
-    compare_with_local("spark")
+    return "spark"
+
+
+def test_the_function(spark, replicas, people):
+    greet = predict_udf(replicas.target, "greeter")
+    scored = spark.createDataFrame(people, "name string, n long").select(greet("name", "n"))
+    assert [tuple(row[0]) for row in scored.collect()] == [(f"hi {name}", n + 1) for name, n in people]

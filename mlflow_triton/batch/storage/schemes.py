@@ -1,6 +1,7 @@
 """The kinds of storage, by the scheme of their addresses.
 
-A new kind is a class that follows `Storage`, a row in SCHEMES, and a case of the fixture in tests/test_storage.py.
+A new kind is a class that follows `Storage`, a row in SCHEMES, and a case of the fixture in
+tests/contracts/test_storage_contract.py.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""A small file that unpacks to a huge one is read in small pieces, or refused."""
+"""A small file that unpacks to a huge one is read in small chunks, or refused."""
 
 import gzip
 import io
@@ -8,9 +8,9 @@ import pyarrow as pa
 import pyarrow.parquet
 import pytest
 from PIL import Image
-from test_transform import framed
+from support.recordio import framed, protobuf_record
 
-from mlflow_triton.files import readers, recordio
+from mlflow_triton.files import readers
 from mlflow_triton.files.chunks import ReadOptions
 from mlflow_triton.inference import images
 from mlflow_triton.inference.spec import ModelSpec, TensorSpec
@@ -46,19 +46,19 @@ def parquet(path, column, **options):
     ],
     ids=["dictionary", "categories", "lists", "prefixes", "uneven", "fixed size"],
 )
-def test_repeated_values_in_parquet_come_in_pieces_of_the_payload_size(tmp_path, column, options):
+def test_repeated_values_in_parquet_come_in_chunks_of_the_payload_size(tmp_path, column, options):
     with parquet(tmp_path / "f", column, **options).open("rb") as file:
         found = [
-            piece().data["a"].explode().map(len)
-            for piece in readers.read_chunks(file, "parquet", ReadOptions(model(), MB))
+            chunk().data["a"].explode().map(len)
+            for chunk in readers.read_chunks(file, "parquet", ReadOptions(model(), MB))
         ]
     assert max(lengths.sum() for lengths in found) <= MB
     assert sum(lengths.sum() for lengths in found) >= 5000 * len(LONG)
 
 
-def test_one_long_value_in_parquet_does_not_make_the_pieces_small(tmp_path):
+def test_one_long_value_in_parquet_does_not_make_the_chunks_small(tmp_path):
     with parquet(tmp_path / "f", ["x" * 10_000] + ["x"] * 20_000).open("rb") as file:
-        assert [piece().count for piece in readers.read_chunks(file, "parquet", ReadOptions(model(), MB))] == [20_001]
+        assert [chunk().count for chunk in readers.read_chunks(file, "parquet", ReadOptions(model(), MB))] == [20_001]
 
 
 def test_a_parquet_bomb_is_not_read_whole(tmp_path):
@@ -93,18 +93,18 @@ def test_a_gzipped_json_object_is_refused_by_the_transforms_reader_too():
     ],
     ids=lambda each: repr(each[:8]),
 )
-def test_a_piece_holds_a_bounded_number_of_tiny_records(kind, content):
+def test_a_chunk_holds_a_bounded_number_of_tiny_records(kind, content):
     found = readers.read_chunks(io.BytesIO(content), kind, ReadOptions(model("double"), max_records=40))
-    assert [piece().count for piece in found] == [40, 40, 20]
+    assert [chunk().count for chunk in found] == [40, 40, 20]
 
 
 def test_sparse_records_count_by_their_dense_size():
-    sparse = {"float32": {"values": [1], "keys": [0], "shape": [1000]}}
-    record = recordio.record_class()(features=[{"key": "values", "value": sparse}]).SerializeToString()
+    record = protobuf_record(float32={"values": [1], "keys": [0], "shape": [1000]})
     found = readers.read_chunks(io.BytesIO(framed(*[record] * 4)), "recordio", ReadOptions(model(), 4000))
-    assert [piece().count for piece in found] == [2, 2]
+    assert [chunk().count for chunk in found] == [2, 2]
 
 
+@pytest.mark.extended
 def test_an_npz_bomb_is_refused(tmp_path):
     np.savez_compressed(tmp_path / "f.npz", np.broadcast_to(np.zeros(1), (33 * MB,)))
     with pytest.raises(DataError, match="unpacks to over 100 times its size"):

@@ -1,8 +1,8 @@
 """No row of a CSV file vanishes, and none changes its meaning."""
 
-import contextlib
 import csv
 import json
+import re
 
 import numpy as np
 import pandas as pd
@@ -66,13 +66,13 @@ def tables(draw):
 def test_a_table_that_pandas_writes_gives_one_record_for_each_row(read, table, options, max_bytes):
     kinds, rows = table
     frame = pd.DataFrame(rows, columns=list(kinds), dtype=object)
-    got = read(frame.to_csv(**options), kinds, max_bytes=max_bytes)
+    content = frame.to_csv(**options)
+    # Empty rows at the very end look like a spreadsheet's padding. They are left out, and counted.
+    padding = content.count("\n", len(content.rstrip(f"{options['sep']} \t\r\n"))) - 1
+    got = read(content, kinds, max_bytes=max_bytes)
     records = [tuple(None if pd.isna(cell) else cell for cell in row) for row in got.itertuples(index=False)]
-    assert records == rows[: len(records)]
-    # Only empty rows at the very end, which look like a spreadsheet's padding, are left out. They are counted.
-    left_out = rows[len(records) :]
-    assert all(cell is None or not cell.strip() for row in left_out for cell in row)
-    assert [warning.split()[1] for warning in read.warnings] == ([str(len(left_out))] if left_out else [])
+    assert records == rows[: len(rows) - padding]
+    assert [int(warning.split()[1]) for warning in read.warnings] == ([padding] if padding else [])
 
 
 @pytest.mark.parametrize("max_bytes", [8, 1 << 20])
@@ -160,14 +160,25 @@ def test_a_header_below_possible_records_is_refused(read, content, kinds):
         read(content, kinds)
 
 
+def column_of_another_name(cells):
+    return pd.DataFrame({"comment": ["first", *cells, "last"]}, dtype=object).to_csv(index=False)
+
+
+def holds_no_name(cell):
+    return cell is None or "text" not in re.split(r"\W", cell)
+
+
 @settings(max_examples=300)
-@given(st.lists(CELLS["string"], min_size=2, max_size=6))
+@given(st.lists(CELLS["string"].filter(holds_no_name), min_size=2, max_size=6))
 @example(["great", "awful", "plain;text", "ok;fine"])
-@example(["great", "awful", None, "text", "ok"])
-def test_no_row_of_a_column_of_another_name_vanishes_silently(read, cells):
-    content = pd.DataFrame({"comment": ["first", *cells, "last"]}, dtype=object).to_csv(index=False)
-    with contextlib.suppress(DataError):  # the file may be ambiguous
-        assert len(read(content, TEXT, header=True)) == len(cells) + 2
+def test_no_row_of_a_column_of_another_name_vanishes(read, cells):
+    assert len(read(column_of_another_name(cells), TEXT, header=True)) == len(cells) + 2
+
+
+@pytest.mark.parametrize("before", [[], ["great"], ["great", None], ["great", " "], [None, "great", None]], ids=str)
+def test_the_models_name_inside_such_a_column_is_refused(read, before):
+    with pytest.raises(DataError, match="could be the header, but the lines above it could be records"):
+        read(column_of_another_name([*before, "text", "ok"]), TEXT, header=True)
 
 
 def test_a_record_that_resembles_several_names_stays_a_record(read):
