@@ -82,7 +82,7 @@ define environment
 	touch $@
 endef
 
-.venv/.ready: setup.py | $(UV)
+.venv/.ready: setup.py mlflow_triton/__init__.py | $(UV)
 	$(call environment,-e '.[test]')
 
 .venv/.lint-ready: .venv/.ready

@@ -40,33 +40,33 @@ FLINK = ["apache-flink>=2.3,<3"]
 IMAGES = ["Pillow>=10.1"]
 SPARK = ["pyspark>=4.1"]
 VERTEX = ["google-auth[requests]"]
+# compile=onnx runs in the model's environment. These are for one that you name with the option env.
+COMPILE = ["onnxmltools", "onnxruntime", "scikit-learn", "skl2onnx"]
+COMPILE_TORCH = ["onnxruntime", "onnxscript", "torch"]
 
 # For work on this project.
 LINT = ["import-linter", "mypy", "ruff", "types-PyYAML"]
 TEST = [
+    *COMPILE,
     *IMAGES,
     *VERTEX,
     "cryptography",
     "hypothesis",
     "lightgbm",
     "moto[server]",
-    "onnxmltools",
-    "onnxruntime",
     "pytest",
     "pytest-timeout",
     "pytest-xdist>=3.8",
     "python-dateutil",
-    "scikit-learn",
-    "skl2onnx",
     "threadpoolctl",
     "trustme",
     "xgboost-cpu",
 ]
 TEST_ALL = [
     *TEST,
+    *COMPILE_TORCH,
     *SPARK,
     "huggingface-hub",
-    "onnxscript",
     "pyspark[connect]",
     "safetensors",
     "tensorflow-cpu",
@@ -76,6 +76,8 @@ TEST_ALL = [
 ]
 
 EXTRAS = {
+    "compile": COMPILE,
+    "compile-torch": COMPILE_TORCH,
     "flink": FLINK,
     "images": IMAGES,
     "spark": SPARK,

@@ -7,6 +7,7 @@ import pytest
 from mlflow.exceptions import MlflowException
 from support.models import factor_of, save_bundle, scale_config, scale_graph
 from support.servers import Triton, tree
+from support.stores import Disk
 
 
 @pytest.fixture(scope="module")
@@ -21,6 +22,13 @@ def server(tmp_path_factory):
 def model(parent, factor):
     files = {"1/model.onnx": scale_graph(factor).SerializeToString(), "1/weights": bytes([factor]) * (4 << 20)}
     return save_bundle(parent, {"config.pbtxt": scale_config(), **files})
+
+
+@pytest.fixture
+def deployed(server, name, tmp_path):
+    server.client().create_deployment(name, model(tmp_path, 1))
+    yield name
+    server.client().delete_deployment(name)
 
 
 @contextlib.contextmanager
@@ -38,23 +46,26 @@ def filled(server, spare=0):
 
 
 # No room for the journal; for the kept copy; for the live copy, when the old files are being replaced.
-@pytest.mark.parametrize("spare", [0, 1 << 20, 6 << 20])
-def test_an_update_and_a_create_change_nothing(server, name, tmp_path, spare):
-    client = server.client()
-    client.create_deployment(name, model(tmp_path, 1))
-    with filled(server, spare):
-        before = tree(server.repository)
-        for verb, each in ((client.update_deployment, name), (client.create_deployment, f"{name}_new")):
-            with pytest.raises(MlflowException, match="No space left"):
-                verb(each, model(tmp_path, 2))
-        assert tree(server.repository) == before
-    assert factor_of(client, name) == 1
-    client.delete_deployment(name)
+SPARE_BYTES = [0, 1 << 20, 6 << 20]
 
 
-def test_a_delete_works(server, name, tmp_path):
-    client = server.client()
-    client.create_deployment(name, model(tmp_path, 1))
+@pytest.mark.parametrize("spare", SPARE_BYTES)
+def test_a_create_leaves_nothing(server, name, tmp_path, spare):
+    with filled(server, spare), pytest.raises(MlflowException, match="No space left"):
+        server.client().create_deployment(name, model(tmp_path, 2))
+    assert tree(server.repository) == {}
+
+
+@pytest.mark.parametrize("spare", SPARE_BYTES)
+def test_an_update_changes_nothing(server, deployed, tmp_path, spare):
+    before = Disk(server.repository).snapshot(deployed)
+    with filled(server, spare), pytest.raises(MlflowException, match="No space left"):
+        server.client().update_deployment(deployed, model(tmp_path, 2))
+    assert Disk(server.repository).snapshot(deployed) == before
+    assert factor_of(server.client(), deployed) == 1
+
+
+def test_a_delete_works(server, deployed):
     with filled(server):
-        client.delete_deployment(name)
+        server.client().delete_deployment(deployed)
     assert tree(server.repository) == {}

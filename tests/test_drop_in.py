@@ -1,7 +1,7 @@
 """What scripts written for NVIDIA's plugin rely on."""
 
 import json
-import re
+from types import SimpleNamespace
 
 import pandas as pd
 import pytest
@@ -9,76 +9,144 @@ from mlflow.exceptions import MlflowException
 from support.forks import cli
 from support.models import X, assert_same, register, save_onnx, scale_config, scale_graph, write_files
 from support.servers import command
+from support.stores import unused_name
 
 from mlflow_triton.options import Options
 
 pytestmark = [pytest.mark.core, pytest.mark.any_server]
 
 
-def test_the_python_calls(client, triton, name, tmp_path):
-    register(save_onnx(tmp_path, scale_graph(2)), name)
-    uri, folder = f"models:/{name}/latest", triton.repository / name
-    created = client.create_deployment(name, uri, flavor="onnx", config={"version": 1})
-    assert (created["name"], created["flavor"]) == (name, "onnx")
+class TestPythonCalls:
+    @pytest.fixture(scope="class")
+    def model(self, client, triton, tmp_path_factory):
+        """A deployment, and the four keys that NVIDIA's plugin would record for it."""
+        name = unused_name()
+        register(save_onnx(tmp_path_factory.mktemp("model"), scale_graph(2)), name)
+        uri = f"models:/{name}/latest"
+        folder = triton.repository / name
+        created = client.create_deployment(name, uri, flavor="onnx", config={"version": 1})
+        record = {"name": name, "triton_model_path": str(folder), "mlflow_model_uri": uri, "flavor": "onnx"}
+        row = {"name": name, "version": "1", "state": "READY", **record}
+        return SimpleNamespace(name=name, folder=folder, created=created, record=record, row=row)
 
-    record = {"name": name, "triton_model_path": str(folder), "mlflow_model_uri": uri, "flavor": "onnx"}
-    row = [("name", name), ("version", "1"), ("state", "READY"), *list(record.items())[1:]]
-    write_files(triton.repository / f"{name}_foreign", {"config.pbtxt": scale_config(), "1/model.onnx": b""})
-    listed = [each for each in client.list_deployments() if each["name"].startswith(name)]
-    assert [list(each.items())[:6] for each in (client.get_deployment(name), *listed)] == [row, row]
-    assert list(json.loads((folder / "mlflow-meta.json").read_text()).items())[:4] == list(record.items())
-    assert (folder / "config.pbtxt").is_file()
-    assert (folder / "1/model.onnx").is_file()
+    def test_create_returns_the_name_and_the_flavor(self, model):
+        assert model.created["name"] == model.name
+        assert model.created["flavor"] == "onnx"
 
-    for result in (
-        client.predict(name, {"INPUT0": X}),
-        client.predict(deployment_name=name, df=pd.DataFrame.from_dict({"inputs": {"INPUT0": X}})),
-    ):
+    def test_get_starts_with_the_same_keys(self, client, model):
+        assert_starts_with(client.get_deployment(model.name), model.row)
+
+    def test_list_has_the_same_row_and_no_folder_without_a_record(self, client, triton, model):
+        write_files(triton.repository / f"{model.name}_foreign", {"config.pbtxt": scale_config(), "1/model.onnx": b""})
+        (row,) = (each for each in client.list_deployments() if each["name"].startswith(model.name))
+        assert_starts_with(row, model.row)
+
+    def test_the_record_starts_with_the_same_keys(self, model):
+        assert_starts_with(json.loads((model.folder / "mlflow-meta.json").read_text()), model.record)
+
+    @pytest.mark.parametrize("file", ["config.pbtxt", "1/model.onnx"])
+    def test_the_files_are_in_the_same_places(self, model, file):
+        assert (model.folder / file).is_file()
+
+    def test_predict_takes_a_dict_and_returns_a_frame(self, client, model):
+        result = client.predict(model.name, {"INPUT0": X})
         assert isinstance(result, pd.DataFrame)
         assert_same(result["outputs"]["OUTPUT0"], X * 2)
 
-    assert (
-        client.update_deployment(name, model_uri=save_onnx(tmp_path, scale_graph(3)), flavor="onnx")["flavor"] == "onnx"
-    )
-    client.delete_deployment(name)
-    client.delete_deployment(name)
-    assert not folder.exists()
+    def test_predict_takes_a_frame_as_df_and_returns_a_frame(self, client, model):
+        result = client.predict(deployment_name=model.name, df=pd.DataFrame.from_dict({"inputs": {"INPUT0": X}}))
+        assert isinstance(result, pd.DataFrame)
+        assert_same(result["outputs"]["OUTPUT0"], X * 2)
+
+    def test_update_returns_the_flavor(self, client, model):
+        updated = client.update_deployment(model.name, model_uri=model.record["mlflow_model_uri"], flavor="onnx")
+        assert updated["flavor"] == "onnx"
+
+
+def assert_starts_with(got, expected):
+    assert list(got.items())[: len(expected)] == list(expected.items())
+
+
+def test_a_delete_of_nothing_succeeds(client, name):
+    assert client.delete_deployment(name) is None
+
+
+def test_get_of_nothing_raises_value_error(client, name):
     with pytest.raises(ValueError, match="no deployment"):
         client.get_deployment(name)
 
 
-def test_the_commands(triton, name, tmp_path):
-    def mlflow(verb, *rest):
-        return cli("mlflow", "deployments", verb, "-t", "triton", *rest, env=triton.env).stdout
+class TestMlflowCommands:
+    @pytest.fixture(scope="class")
+    def printed(self, triton, tmp_path_factory):
+        """What each of MLflow's commands prints, from a create to a delete."""
+        folder = tmp_path_factory.mktemp("commands")
+        name = unused_name()
+        (folder / "in.json").write_text('{"any key": {"INPUT0": [[1, 2, 3, 4]]}}')
 
-    assert f"onnx deployment {name} is created" in mlflow(
-        "create", "--name", name, "-m", save_onnx(tmp_path, scale_graph(2))
-    )
-    mlflow("update", "--name", name, "-m", save_onnx(tmp_path, scale_graph(3)), "--flavor", "onnx", "-C", "instances=2")
-    assert f"name: {name}\nversion: 1\nstate: READY\n" in mlflow("get", "--name", name)
-    assert f"'name': '{name}'" in mlflow("list")
-    (tmp_path / "in.json").write_text('{"any key": {"INPUT0": [[1, 2, 3, 4]]}}')
-    assert (
-        mlflow("predict", "--name", name, "-I", tmp_path / "in.json")
-        == '{"outputs":{"OUTPUT0":[[3.0,6.0,9.0,12.0]]}}\n'
-    )
-    mlflow("delete", "--name", name)
-    assert not (triton.repository / name).exists()
-    shown = mlflow("help")
-    assert all(f"\n  {option} " in shown for option in Options.model_fields)
+        def mlflow(verb, *rest):
+            return cli("mlflow", "deployments", verb, "-t", "triton", *rest, env=triton.env).stdout
+
+        printed = SimpleNamespace(name=name)
+        printed.create = mlflow("create", "--name", name, "-m", save_onnx(folder, scale_graph(2)))
+        tripling = save_onnx(folder, scale_graph(3))
+        mlflow("update", "--name", name, "-m", tripling, "--flavor", "onnx", "-C", "instances=2")
+        printed.get = mlflow("get", "--name", name)
+        printed.list = mlflow("list")
+        printed.predict = mlflow("predict", "--name", name, "-I", folder / "in.json")
+        mlflow("delete", "--name", name)
+        printed.help = mlflow("help")
+        return printed
+
+    def test_create_names_the_deployment(self, printed):
+        assert f"onnx deployment {printed.name} is created" in printed.create
+
+    def test_get_prints_the_state(self, printed):
+        assert f"name: {printed.name}\nversion: 1\nstate: READY\n" in printed.get
+
+    def test_list_names_the_deployment(self, printed):
+        assert f"'name': '{printed.name}'" in printed.list
+
+    def test_predict_prints_the_answer_of_the_updated_model(self, printed):
+        assert printed.predict == '{"outputs":{"OUTPUT0":[[3.0,6.0,9.0,12.0]]}}\n'
+
+    def test_delete_removes_the_folder(self, triton, printed):
+        assert not (triton.repository / printed.name).exists()
+
+    def test_help_lists_each_option(self, printed):
+        assert [option for option in Options.model_fields if f"\n  {option} " not in printed.help] == []
 
 
-@pytest.mark.parametrize("bad", ["", "  ", None, "a/b", "..", "../x", ".", "a\\b"])
-def test_bad_names_are_refused_before_the_uri_is_read(client, bad):
-    empty = "Model name cannot be empty. Please enter a valid name to deploy."
-    said = f"Path traversal is not allowed in model's name: {bad}" if bad and bad.strip() else empty
-    for call in (client.create_deployment, client.update_deployment, lambda each, _: client.delete_deployment(each)):
-        with pytest.raises(MlflowException, match=f"^{re.escape(said)}$"):
-            call(bad, "models:/nothing/1")
+@pytest.fixture(params=["create_deployment", "update_deployment", "delete_deployment"])
+def change(request, client):
+    """A call that takes a name. It would fail on its URI, if it got so far."""
+    verb = getattr(client, request.param)
+    return verb if request.param == "delete_deployment" else lambda name: verb(name, "models:/nothing/1")
 
 
-@pytest.mark.parametrize("odd", ["...", "..my_model", "model..1"])
-def test_names_with_dots(client, tmp_path, odd):
+@pytest.mark.parametrize("empty", ["", "  ", None])
+def test_an_empty_name_is_refused_in_the_same_words(change, empty):
+    with pytest.raises(MlflowException) as caught:
+        change(empty)
+    assert str(caught.value) == "Model name cannot be empty. Please enter a valid name to deploy."
+
+
+@pytest.mark.parametrize("path", ["a/b", "..", "../x", ".", "a\\b"])
+def test_a_path_is_refused_as_a_name_in_the_same_words(change, path):
+    with pytest.raises(MlflowException) as caught:
+        change(path)
+    assert str(caught.value) == f"Path traversal is not allowed in model's name: {path}"
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [
+        "...",
+        pytest.param("..my_model", marks=pytest.mark.extended),
+        pytest.param("model..1", marks=pytest.mark.extended),
+    ],
+)
+def test_a_name_may_have_dots(client, tmp_path, odd):
     client.create_deployment(odd, save_onnx(tmp_path, scale_graph(1)))
     assert_same(client.predict(odd, X)["outputs"]["OUTPUT0"], X)
     client.delete_deployment(odd)

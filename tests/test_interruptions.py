@@ -4,7 +4,6 @@ Each fixture makes the kills on a server of its own and notes what it then finds
 """
 
 import dataclasses
-import itertools
 import math
 from concurrent.futures import ThreadPoolExecutor
 
@@ -64,7 +63,7 @@ def kill_at_each_step(site, verb, *arguments, prepare=lambda name: None):
     """A whole run counts the steps. Then each kill gets a name of its own."""
     prepare("whole")
     whole = run(site, verb, "whole", *arguments, kill_after=math.inf)
-    assert not isinstance(whole.outcome, Exception), whole
+    assert whole.error is None, whole
 
     def kill(step):
         name = f"killed-{step:02}"
@@ -312,13 +311,12 @@ def test_a_killed_takeover_keeps_the_model_that_was_there(killed_takeovers):
 def kill_until_committed(site, verb, *arguments):
     """All on the name "worker", since each worker takes seconds to load."""
     kills = []
-    for step in itertools.count(1):
-        kill = kill_once(site, step, verb, "worker", *arguments)
+    while not kills or not kills[-1].committed:
+        kill = kill_once(site, len(kills) + 1, verb, "worker", *arguments)
         site.store.expire_lock("worker")
         look_after_repair(site, [kill])
         kills.append(kill)
-        if kill.committed:
-            return kills
+    return kills
 
 
 @pytest.fixture(scope="module")

@@ -1,35 +1,32 @@
-"""What the released version stored still opens, and its clients and releases work with ours.
-
-tests/data holds that version's package, as `git archive a81585e mlflow_triton` gives it.
-"""
+"""What the released version stored still opens, and its clients and releases work with ours."""
 
 import json
 import signal
-import subprocess
-import sys
-import tarfile
 import textwrap
-from pathlib import Path
+from types import SimpleNamespace
 
 import pandas as pd
 import pytest
 from sklearn.linear_model import LinearRegression
 from support.models import THIS_PYTHON, factor_of, gated, save_sklearn, scaler
-from support.servers import Triton, environment, eventually
-from support.stores import Bucket, Disk
+from support.released import Released
+from support.servers import environment, eventually
+from support.stores import DISK_AND_S3, open_site, unused_name
 
 from mlflow_triton import embedded, sync
 from mlflow_triton.batch import transform
 from mlflow_triton.deployments import TritonPlugin
+from mlflow_triton.errors import NotFound
+
+pytestmark = pytest.mark.starts_early
 
 START = """
 import json, os, signal, sys, threading, time
 import numpy as np, pandas as pd
-import mlflow_triton
 from mlflow_triton import batch, sync
 from mlflow_triton.deployments import TritonPlugin
-assert mlflow_triton.__file__.startswith(os.getcwd())
-client, given = TritonPlugin("triton"), json.loads(sys.argv[1])
+client = TritonPlugin("triton")
+given = json.loads(sys.argv[1])
 """
 FRAME = pd.DataFrame({"x": [1.0, 2.0]})
 
@@ -37,16 +34,11 @@ FRAME = pd.DataFrame({"x": [1.0, 2.0]})
 @pytest.fixture(scope="module")
 def released(tmp_path_factory):
     """Runs a program on the released package."""
-    folder = tmp_path_factory.mktemp("released")
-    with tarfile.open(Path(__file__).parent / "data/released-a81585e.tar.gz") as tar:
-        tar.extractall(folder)
+    package = Released(tmp_path_factory.mktemp("released"))
 
-    def run(server, program, code=0, **given):
-        words = [sys.executable, "-c", START + textwrap.dedent(program), json.dumps(given, default=str)]
+    def run(server, program, exit_code=0, **given):
         with environment(**server.env):
-            done = subprocess.run(words, cwd=folder, capture_output=True, text=True)
-        assert done.returncode == code, done.stderr
-        return done.stdout
+            return package.run(START + textwrap.dedent(program), json.dumps(given, default=str), exit_code=exit_code)
 
     return run
 
@@ -55,11 +47,10 @@ def line(parent, slope):
     return save_sklearn(parent, LinearRegression().fit(FRAME, FRAME.x * slope), input_example=FRAME)
 
 
-@pytest.fixture(scope="module", params=["disk", "s3"])
+@pytest.fixture(scope="module", params=DISK_AND_S3)
 def stored(request, released, tmp_path_factory):
     """A server whose repository the released version wrote, until it was killed in the middle of an update."""
     folder = tmp_path_factory.mktemp("stored")
-    store = Disk(folder / "repository") if request.param == "disk" else Bucket(request.getfixturevalue("s3_endpoint"))
     (folder / "sync.yaml").write_text(f"prune: true\ndeployments: {{synced: {scaler(folder, 'onnx', 6)[0]}}}")
     (folder / "rows.csv").write_text("1,2,3,4\n")
     program = """
@@ -81,11 +72,11 @@ def stored(request, released, tmp_path_factory):
         "worker": scaler(folder, "pyfunc", 5)[0],
         "gated": gated(folder, folder / "gate", 9),
     }
-    with Triton(store.address) as server:
+    with open_site(request, request.param) as server:
         released(server, program, -signal.SIGKILL, folder=folder, python=THIS_PYTHON, **given)
         (folder / "gate").touch()
         eventually(lambda: factor_of(server.client(), "killed") == 9)
-        server.folder, server.store = folder, store
+        server.folder = folder
         yield server
 
 
@@ -96,48 +87,81 @@ def test_its_journal_is_undone(stored):
     assert "killed/mlflow-pending.json" not in stored.store.snapshot("killed")
 
 
+def test_its_live_release_is_seen_as_up_to_date(stored):
+    assert not stored.client().update_deployment("history")["changed"]
+
+
 def test_each_release_of_its_history_can_be_rolled_back_to(stored):
     client = stored.client()
-    assert not client.update_deployment("history")["changed"]
-    for factor, release in enumerate(sorted(row["release"] for row in client.deployment_history("history")), 1):
+    factors = []
+    for release in sorted(row["release"] for row in client.deployment_history("history")):
         client.rollback_deployment("history", release)
-        assert factor_of(client, "history") == factor
-    assert factor == 4
+        factors.append(factor_of(client, "history"))
+    assert factors == [1, 2, 3, 4]
 
 
-def test_its_worker_answers_our_client(stored):
+def test_its_worker_answers_our_client_over_http(stored):
     assert factor_of(stored.client(), "worker") == 5
+
+
+def test_its_worker_answers_our_client_over_grpc(stored):
     assert factor_of(stored.client(stored.grpc_address), "worker") == 5
 
 
 def test_its_sync_file_is_in_step_and_still_the_owner(stored):
     with environment(**stored.env):
         (result,) = sync.run_once(stored.folder / "sync.yaml")
-    assert (result.action, result.in_step) == ("none", True)
+    assert result.action == "none"
+    assert result.in_step
 
 
 def test_its_transform_state_spares_a_finished_file(stored):
     with environment(**stored.env):
         (file,) = transform("synced", stored.folder / "rows.csv", stored.folder / "out").files
-    assert (file.skipped, file.rows) == (True, 1)
+    assert file.skipped
+    assert file.rows == 1
 
 
-def test_its_client_calls_and_rolls_back_our_releases(released, triton, client, name, tmp_path):
-    client.create_deployment(f"{name}_worker", line(tmp_path, 10), config=THIS_PYTHON)
-    client.create_deployment(f"{name}_compiled", line(tmp_path, 20), config={**THIS_PYTHON, "compile": "onnx"})
-    client.create_deployment(name, scaler(tmp_path, "onnx", 2)[0])
-    client.update_deployment(name, scaler(tmp_path, "onnx", 3)[0])
-    program = """
-    name, frame = given["name"], pd.DataFrame({"x": [3.0]})
-    answers = [client.predict(name + end, frame)["predictions"][0] for end in ("_worker", "_compiled")]
-    answers.append(client.predict(name, np.ones((1, 4)))["outputs"]["OUTPUT0"][0, 0])
-    client.rollback_deployment(name)
-    print(json.dumps([round(each) for each in map(float, answers)]))
-    """
-    assert json.loads(released(triton, program, name=name)) == [30, 60, 3]
-    assert factor_of(client, name) == 2
-    client.rollback_deployment(name)
-    assert factor_of(client, name) == 3
+@pytest.mark.extended
+@pytest.mark.parametrize("options", [{}, {"compile": "onnx"}], ids=["worker", "compiled"])
+def test_its_client_calls_our_pyfunc_model(released, triton, client, name, tmp_path, options):
+    client.create_deployment(name, line(tmp_path, 10), config={**THIS_PYTHON, **options})
+    program = 'print(client.predict(given["name"], pd.DataFrame({"x": [3.0]}))["predictions"][0])'
+    assert float(released(triton, program, name=name)) == pytest.approx(30)
+
+
+class TestItsClientOnOurOnnxReleases:
+    @pytest.fixture(scope="class")
+    def seen(self, released, triton, client, tmp_path_factory):
+        """We deploy the factors 2 and 3, and fail on a third. It calls the model and rolls it back."""
+        folder = tmp_path_factory.mktemp("models")
+        name = unused_name()
+        client.create_deployment(name, scaler(folder, "onnx", 2)[0])
+        client.update_deployment(name, scaler(folder, "onnx", 3)[0])
+        with pytest.raises(NotFound):
+            client.update_deployment(name, "models:/nothing/1")
+        program = """
+        answer = client.predict(given["name"], np.ones((1, 4)))["outputs"]["OUTPUT0"][0, 0]
+        client.rollback_deployment(given["name"])
+        listed = [row["name"] for row in client.list_deployments() if given["name"] in row["name"]]
+        print(json.dumps({"answer": float(answer), "listed": listed}))
+        """
+        seen = SimpleNamespace(name=name, **json.loads(released(triton, program, name=name)))
+        seen.factor = factor_of(client, name)
+        return seen
+
+    def test_it_gets_the_answer(self, seen):
+        assert seen.answer == 3
+
+    def test_it_takes_no_list_of_failed_attempts_for_a_deployment(self, seen):
+        assert seen.listed == [seen.name]
+
+    def test_it_rolls_back(self, seen):
+        assert seen.factor == 2
+
+    def test_we_can_undo_its_rollback(self, client, seen):
+        client.rollback_deployment(seen.name)
+        assert factor_of(client, seen.name) == 3
 
 
 @pytest.mark.extended

@@ -28,8 +28,9 @@ class Run:
     steps: list = dataclasses.field(default_factory=list)
     """Those that were taken, such as "write NAME/config.pbtxt" and "load NAME"."""
     killed: bool = False
-    outcome: object = None
-    """If the call ended: its exception, or else the bytes of memory that it added."""
+    error: Exception | None = None
+    added_memory: int | None = None
+    """In bytes, if the call succeeded."""
 
 
 class _Steps:
@@ -136,8 +137,10 @@ def run(triton, verb, name, *arguments, kill_after=0, max_file_bytes=0):
             message = ours.recv()
             if isinstance(message, str):
                 result.steps.append(message.replace(name, "NAME"))
+            elif isinstance(message, Exception):
+                result.error = message
             else:
-                result.outcome = message
+                result.added_memory = message
     process.join()
     result.killed = process.exitcode == -signal.SIGKILL
     if not result.killed:
@@ -145,6 +148,6 @@ def run(triton, verb, name, *arguments, kill_after=0, max_file_bytes=0):
     return result
 
 
-def in_process(triton, verb, *arguments, kill_after=0, max_file_bytes=0):
-    """Returns None if the process was killed, else its exception or the bytes of memory that the call added."""
-    return run(triton, verb, *arguments, kill_after=kill_after, max_file_bytes=max_file_bytes).outcome
+def in_process(triton, verb, *arguments):
+    """The exception of a call in a process of its own, or None."""
+    return run(triton, verb, *arguments).error
