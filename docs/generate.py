@@ -1,5 +1,6 @@
 """Write the parts of the manual that come from declarations and docstrings. `make docs` runs it."""
 
+import ast
 import inspect
 import re
 from pathlib import Path
@@ -8,7 +9,7 @@ import click
 
 import mlflow_triton
 from mlflow_triton import cli, errors, flavor, sync
-from mlflow_triton.batch import FileResult, spark
+from mlflow_triton.batch import FileResult
 from mlflow_triton.options import MODEL_MAY_SET, Options
 from mlflow_triton.settings import Settings
 
@@ -115,12 +116,21 @@ def client():
     return function_entry("TritonPlugin", mlflow_triton.TritonPlugin) + members(mlflow_triton.TritonPlugin)
 
 
+def without_imports(file, name):
+    """A function's signature and docstring, from a module that needs a large package to be imported."""
+    module = ast.parse((Path(mlflow_triton.__file__).parent / file).read_text(encoding="utf-8"))
+    (definition,) = (node for node in module.body if isinstance(node, ast.FunctionDef) and node.name == name)
+    defined = {}
+    exec(f"from __future__ import annotations\n{ast.unparse(definition)}", defined)
+    return defined[name]
+
+
 def functions():
     return "".join(
         function_entry(name, function)
         for name, function in {
             "transform": mlflow_triton.transform,
-            "batch.spark.predict_udf": spark.predict_udf,
+            "batch.spark.predict_udf": without_imports("batch/spark.py", "predict_udf"),
             "sync.run_once": sync.run_once,
             "sync.run_forever": sync.run_forever,
             "sync.register_webhook": sync.register_webhook,
