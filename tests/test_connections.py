@@ -290,7 +290,9 @@ def parrot(zoo, tmp_path_factory):
     outputs = {'out': inputs['in']}
     """
     files = model("m", body, {"in": ("BYTES", [1])}, {"out": ("BYTES", [1])}, "max_batch_size: 1000")
-    path = save_bundle(tmp_path_factory.mktemp("parrot"), {path.removeprefix("m/"): text for path, text in files.items()})
+    path = save_bundle(
+        tmp_path_factory.mktemp("parrot"), {path.removeprefix("m/"): text for path, text in files.items()}
+    )
     zoo.client().create_deployment("parrot", path)
 
 

@@ -18,7 +18,8 @@ pytestmark = [pytest.mark.core, pytest.mark.any_server]
 
 class TestPythonCalls:
     @pytest.fixture(scope="class")
-    def model(self, client, triton, tmp_path_factory):
+    @classmethod
+    def model(cls, client, triton, tmp_path_factory):
         """A deployment, and the four keys that NVIDIA's plugin would record for it."""
         name = unused_name()
         register(save_onnx(tmp_path_factory.mktemp("model"), scale_graph(2)), name)
@@ -78,7 +79,8 @@ def test_get_of_nothing_raises_value_error(client, name):
 
 class TestMlflowCommands:
     @pytest.fixture(scope="class")
-    def printed(self, triton, tmp_path_factory):
+    @classmethod
+    def printed(cls, triton, tmp_path_factory):
         """What each of MLflow's commands prints, from a create to a delete."""
         folder = tmp_path_factory.mktemp("commands")
         name = unused_name()

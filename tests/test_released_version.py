@@ -132,7 +132,8 @@ def test_its_client_calls_our_pyfunc_model(released, triton, client, name, tmp_p
 
 class TestItsClientOnOurOnnxReleases:
     @pytest.fixture(scope="class")
-    def seen(self, released, triton, client, tmp_path_factory):
+    @classmethod
+    def seen(cls, released, triton, client, tmp_path_factory):
         """We deploy the factors 2 and 3, and fail on a third. It calls the model and rolls it back."""
         folder = tmp_path_factory.mktemp("models")
         name = unused_name()

@@ -63,7 +63,8 @@ def error_of(function, *arguments):
 
 class TestChangesUnderTraffic:
     @pytest.fixture(scope="class", params=["onnx", extended("configured"), "bundle", "pyfunc"])
-    def seen(self, request, site, deploy):
+    @classmethod
+    def seen(cls, request, site, deploy):
         kind = request.param
         client = site.client()
         name = unused_name()
@@ -101,7 +102,8 @@ class TestChangesBetweenLayouts:
     LATER_KINDS = ("bundle", "onnx", "configured", "bundle", "onnx")
 
     @pytest.fixture(scope="class")
-    def seen(self, site, deploy):
+    @classmethod
+    def seen(cls, site, deploy):
         """The release rN has the factor N."""
         client = site.client()
         name = unused_name()
@@ -112,7 +114,7 @@ class TestChangesBetweenLayouts:
             seen.created = state_of(site, name)
             seen.error = error_of(deploy, client.update_deployment, name, "configured", None)
             seen.failed = state_of(site, name)
-            for factor, kind in enumerate(self.LATER_KINDS, 2):
+            for factor, kind in enumerate(cls.LATER_KINDS, 2):
                 deploy(client.update_deployment, name, kind, factor)
                 seen.factors.append(factor_of(client, name))
             seen.history = client.deployment_history(name)
@@ -168,7 +170,8 @@ def test_a_pyfunc_result_names_the_release_that_another_client_has_just_made(tri
 
 class TestAFailedCreate:
     @pytest.fixture(scope="class", params=["onnx", extended("bundle")])
-    def seen(self, request, site, deploy):
+    @classmethod
+    def seen(cls, request, site, deploy):
         client = site.client()
         name = unused_name()
         seen = SimpleNamespace()
@@ -235,7 +238,8 @@ class TestADryCreate:
 
 class TestUpdatesAndOptions:
     @pytest.fixture(scope="class")
-    def seen(self, site, tmp_path_factory):
+    @classmethod
+    def seen(cls, site, tmp_path_factory):
         folder = tmp_path_factory.mktemp("models")
         client = site.client()
         name = unused_name()
@@ -272,7 +276,8 @@ class TestUpdatesAndOptions:
 
 class TestSeveralProcessesAtOnce:
     @pytest.fixture(scope="class")
-    def seen(self, site, tmp_path_factory):
+    @classmethod
+    def seen(cls, site, tmp_path_factory):
         """Three create one name. Those that lose then update it."""
         name = unused_name()
         paths = {factor: scaler(tmp_path_factory.mktemp("model"), "bundle", factor)[0] for factor in (1, 2, 3)}
@@ -322,7 +327,8 @@ class TestAFolderWithoutARecord:
 
 class TestNamesThatStartAlike:
     @pytest.fixture(scope="class")
-    def seen(self, site, deploy):
+    @classmethod
+    def seen(cls, site, deploy):
         client = site.client()
         name = unused_name()
         seen = SimpleNamespace()
@@ -396,7 +402,8 @@ def as_nvidias_plugin_writes(name, flavor):
 
 class TestADeploymentOfNvidiasPlugin:
     @pytest.fixture(scope="class", params=["onnx", extended("triton")])
-    def seen(self, request, site, deploy):
+    @classmethod
+    def seen(cls, request, site, deploy):
         client = site.client()
         name = unused_name()
         seen = SimpleNamespace()
@@ -481,6 +488,7 @@ def test_a_bucket_can_be_named_without_its_endpoint(s3_endpoint, triton, monkeyp
     assert [row["name"] for row in triton.client().list_deployments()] == ["in_the_bucket"]
 
 
+@pytest.mark.extended
 def test_all_that_the_tests_above_have_left_restarts(site, name, deploy):
     deploy(site.client().create_deployment, name, "onnx", 4)
     recorded = {row["name"]: row["release"] for row in site.client().list_deployments()}

@@ -63,7 +63,7 @@ def test_a_kept_release_that_was_changed_is_refused(client, triton, name, deploy
     "journal",
     ["{", pytest.param("", marks=pytest.mark.extended), pytest.param('{"new_files": 3}', marks=pytest.mark.extended)],
 )
-@pytest.mark.parametrize("with_record", [True, False])
+@pytest.mark.parametrize("with_record", [True, pytest.param(False, marks=pytest.mark.extended)])
 def test_a_damaged_journal_does_not_stop_a_delete(client, triton, name, tmp_path, journal, with_record):
     client.create_deployment(name, scaler(tmp_path, "onnx", 1)[0])
     (triton.repository / name / "mlflow-pending.json").write_text(journal)
@@ -88,7 +88,8 @@ def leave_behind(triton, name):
 
 class TestOverwrite:
     @pytest.fixture(scope="class")
-    def seen(self, client, triton, tmp_path_factory):
+    @classmethod
+    def seen(cls, client, triton, tmp_path_factory):
         name = unused_name()
         model, _ = scaler(tmp_path_factory.mktemp("model"), "onnx", 2)
         leave_behind(triton, name)

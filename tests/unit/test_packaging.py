@@ -21,8 +21,12 @@ DISTRIBUTIONS = {
     "sklearn": "scikit-learn",
     "yaml": "pyyaml",
 }
-# Triton's Python backend brings triton_python_backend_utils.
-NOT_INSTALLED_BY_NAME = {*sys.stdlib_module_names, "mlflow_triton", "triton_python_backend_utils"}
+NOT_INSTALLED_BY_NAME = {
+    *sys.stdlib_module_names,
+    "mlflow_triton",
+    "mlflow_triton_runtime",  # a release's own copy of runtime/
+    "triton_python_backend_utils",  # Triton's Python backend brings it
+}
 RELEASED_REQUIREMENTS = """
     boto3 chardet click fastapi filelock grpcio ml-dtypes mlflow numpy onnx packaging pandas pip platformdirs
     prometheus-client protobuf psutil pyarrow pydantic pyyaml requests tqdm tritonclient typing-extensions uv uvicorn
