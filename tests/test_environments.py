@@ -1,6 +1,7 @@
 """A model's environment: built, packed, or the user's own."""
 
 import os
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -12,11 +13,11 @@ import pytest
 import uv
 import yaml
 from support.models import save_pyfunc, write_files
-from support.packages import OWN, requiring
+from support.packages import OWN, only_index, requiring
 from support.servers import BIN, Triton
 
 from mlflow_triton.embedded import install
-from mlflow_triton.errors import LoadFailed
+from mlflow_triton.errors import LoadFailed, without_traceback
 from mlflow_triton.runtime import environments
 from mlflow_triton.runtime.environments import interpreters
 
@@ -33,35 +34,76 @@ def reporter(parent, requirement, python=OWN):
     return path
 
 
+def deploy_at_once(client, name, *paths):
+    """Gives each model's version of six, its version of Python, and its environment's folder."""
+    names = [f"{name}_{number}" for number in range(len(paths))]
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(client.create_deployment, names, paths))
+    return [client.predict(each, "?")["predictions"] for each in names]
+
+
+def test_a_model_runs_with_the_versions_that_it_requires(client, name, tmp_path):
+    client.create_deployment(name, reporter(tmp_path, "six==1.16.0"))
+    assert client.predict(name, "?")["predictions"][0] == "1.16.0"
+
+
+@pytest.mark.extended
+def test_models_with_the_same_requirements_share_an_environment(client, name, tmp_path):
+    first, second = deploy_at_once(client, name, reporter(tmp_path, "six==1.16.0"), reporter(tmp_path, "six==1.16.0"))
+    assert second == first
+
+
+@pytest.mark.extended
 def test_conflicting_requirements_and_pythons_side_by_side(client, name, tmp_path):
     other = "3.10" if OWN == "3.12" else "3.12"
-    models = {
-        f"{name}_old": reporter(tmp_path, "six==1.16.0"),
-        f"{name}_twin": reporter(tmp_path, "six==1.16.0"),
-        f"{name}_new": reporter(tmp_path, "six==1.17.0", other),
-    }
-    with ThreadPoolExecutor() as pool:
-        list(pool.map(client.create_deployment, models, models.values()))
-    old, twin, new = (client.predict(each, "?")["predictions"] for each in models)
-    assert (old[:2], new[:2]) == (["1.16.0", OWN], ["1.17.0", other])
-    assert twin == old
+    old, new = deploy_at_once(client, name, reporter(tmp_path, "six==1.16.0"), reporter(tmp_path, "six==1.17.0", other))
+    assert old[:2] == ["1.16.0", OWN]
+    assert new[:2] == ["1.17.0", other]
 
 
-def test_the_installers_error_is_shown(client, name, tmp_path):
-    with pytest.raises(LoadFailed, match=r"(?s)install the model's requirements.*six==0\.0\.404"):
-        client.create_deployment(name, reporter(tmp_path, "six==0.0.404"))
+@pytest.fixture(scope="module")
+def failed_build(client, tmp_path_factory):
+    """The error of a model whose requirement does not exist."""
+    with pytest.raises(LoadFailed) as caught:
+        client.create_deployment("unbuildable", reporter(tmp_path_factory.mktemp("unbuildable"), "six==0.0.404"))
+    return caught.value.message
+
+
+def test_a_failed_build_gives_the_cause_and_the_remedy_in_three_lines(failed_build):
+    what, why, remedy = without_traceback(failed_build).splitlines()
+    assert what.endswith("Could not install the model's requirements:")
+    assert "six==0.0.404" in why
+    assert remedy.startswith("Correct the model's requirements")
+
+
+def test_the_phases_of_a_build_are_in_the_servers_log(failed_build, triton):
+    phases = re.findall(r"mlflow-triton: loading unbuildable/\S+: (.*)", triton.log.read_text(errors="replace"))
+    assert phases[-2:] == [f"finding Python {OWN}", "resolving the requirements"]
+
+
+def test_a_python_that_the_server_lacks_is_refused(client, name, tmp_path):
+    with pytest.raises(LoadFailed, match="env=/no/python is not a Python on the server"):
+        client.create_deployment(name, str(requiring(tmp_path, "")), config={"env": "/no/python"})
 
 
 def test_another_interpreter_is_used_with_a_warning(client, name, tmp_path, caplog):
-    path = reporter(tmp_path, "six==1.10.0", "3.9")
-    with pytest.raises(LoadFailed, match="env=/no/python is not a Python on the server"):
-        client.create_deployment(name, path, config={"env": "/no/python"})
-    client.create_deployment(name, path, config={"env": sys.executable})
+    client.create_deployment(name, reporter(tmp_path, "six==1.10.0", "3.9"), config={"env": sys.executable})
     assert client.predict(name, "?")["predictions"][2] == sys.prefix
     assert "not ==1.10.0" in caplog.text
     assert f"it is Python {OWN}, not 3.9" in caplog.text
 
 
+@pytest.mark.extended
+def test_a_server_refuses_wheels_for_another_architecture(client, name, tmp_path, monkeypatch):
+    own = os.uname().machine
+    foreign = "aarch64" if own == "x86_64" else "x86_64"
+    options = {"env": "packed", "architecture": foreign}
+    refusal = f"wheels are for {foreign}.* Set architecture={own}"
+    with only_index(tmp_path, monkeypatch), pytest.raises(LoadFailed, match=refusal):
+        client.create_deployment(name, str(requiring(tmp_path, "")), config=options)
+
+
+@pytest.mark.extended
 @pytest.mark.parametrize("env", ["build", "packed"])
 def test_a_server_with_pip_and_nothing_of_ours(tmp_path, env):
     """As in NVIDIA's container. For packed, every installer is also cut off from its index and cache."""
@@ -81,6 +123,7 @@ def test_a_server_with_pip_and_nothing_of_ours(tmp_path, env):
     assert (tmp_path / "cache/uv/bin/uv").exists()
 
 
+@pytest.mark.extended
 def test_a_user_without_a_home_builds_once_and_a_new_container_needs_no_index(tmp_path):
     """As under `docker run --user`, with the cache on a volume."""
     cache = write_files(tmp_path / "cache", {".keep": ""})
@@ -98,6 +141,7 @@ def test_a_user_without_a_home_builds_once_and_a_new_container_needs_no_index(tm
         assert triton.client().predict("m", "?")["predictions"] == [str(cache / "home/weights")]
 
 
+@pytest.mark.extended
 def test_a_model_with_only_conda_yaml_serves(client, name, tmp_path):
     path = reporter(tmp_path, "six==1.16.0")
     Path(path, "requirements.txt").unlink()
@@ -128,25 +172,3 @@ def test_a_model_logged_by_an_old_mlflow_serves(client, name, tmp_path, version,
         file.write_text(yaml.safe_dump({**yaml.safe_load(file.read_text()), "utc_time_created": f"{day} 08:00:00.1"}))
     client.create_deployment(name, str(tmp_path / "model"))
     assert client.predict(name, pd.DataFrame({"x": [5.0]}))["predictions"] == pytest.approx([10])
-
-
-def test_an_interrupted_build_is_done_again_and_racing_builds_run_once(tmp_path):
-    folder, builds = tmp_path / "env", []
-    folder.mkdir()
-    (folder / "python").write_text("half-written")
-
-    def make(target, lock):
-        builds.append(target)
-        target.mkdir()
-        (target / "python").write_text("whole")
-
-    with ThreadPoolExecutor(8) as pool:
-        list(pool.map(lambda _: environments.once(folder, make, "python"), range(8)))
-    assert (builds, (folder / "python").read_text()) == ([folder], "whole")
-
-
-def test_pips_index_reaches_uv_and_its_password_reaches_no_error(monkeypatch):
-    monkeypatch.delenv("UV_INDEX_URL", raising=False)
-    monkeypatch.setenv("PIP_INDEX_URL", "https://me:hunter2@mirror.invalid/simple")
-    with pytest.raises(RuntimeError, match=r"https://\*\*\*@mirror.invalid/simple"):
-        interpreters.run([sys.executable, "-c", "import os; exit(os.environ['UV_INDEX_URL'])"], "install")

@@ -1,20 +1,14 @@
 """A worker that prints, raises, dies or hangs."""
 
-import json
 import os
-import shutil
-import sys
 
 import pandas as pd
 import psutil
 import pytest
-from support.models import THIS_PYTHON, save_pyfunc, write_files
+from support.models import THIS_PYTHON, save_pyfunc
 from support.servers import eventually
 
 from mlflow_triton.errors import InvalidInput, LoadFailed, ModelFailed
-from mlflow_triton.layouts.pyfunc import runtime_files
-from mlflow_triton.runtime import CANNOT_BATCH, ROWS_INTERACT
-from mlflow_triton.runtime.host import supervisor
 
 MOODY = """
 if model_input == "print":
@@ -37,10 +31,7 @@ return [os.getpid(), os.environ.get("LD_LIBRARY_PATH", "")]
 def moody(client, tmp_path_factory):
     path = save_pyfunc(tmp_path_factory.mktemp("moody"), MOODY)
     client.create_deployment("moody", path, config={**THIS_PYTHON, "predict_timeout": 3})
-    yield lambda what: client.predict("moody", what)["predictions"]
-    worker = client.predict("moody", "pid")["predictions"][0]
-    client.delete_deployment("moody")
-    assert not psutil.pid_exists(worker)
+    return lambda what: client.predict("moody", what)["predictions"]
 
 
 def test_printing_leaves_the_wire_alone(moody, triton):
@@ -52,13 +43,22 @@ def test_the_worker_does_not_inherit_the_servers_libraries(moody):
     assert moody("pid")[1] == os.environ.get("LD_LIBRARY_PATH", "")
 
 
-def test_the_models_exception_reaches_the_caller_and_the_worker_lives_on(moody):
-    before = moody("pid")
+def test_the_models_exception_reaches_the_caller_with_its_traceback(moody):
     with pytest.raises(ModelFailed, match=r"(?s)KeyError: 'no such customer'.*custom.py") as caught:
         moody("raise")
     assert caught.value.error_code == "INTERNAL_ERROR"
+
+
+def test_a_result_that_cannot_be_sent_is_named(moody):
     with pytest.raises(ModelFailed, match="result cannot be returned.*lock"):
         moody("lock")
+
+
+@pytest.mark.parametrize("what", ["raise", "lock"])
+def test_the_worker_outlives_a_failed_request(moody, what):
+    before = moody("pid")
+    with pytest.raises(ModelFailed):
+        moody(what)
     assert moody("pid") == before
 
 
@@ -105,22 +105,8 @@ def test_a_request_that_would_expand_is_refused_and_the_worker_lives_on(moody):
     assert moody("pid") == before
 
 
-def failed_load(folder, body):
-    model = save_pyfunc(folder, body, input_example=pd.DataFrame({"x": [1.0, 2.0]}))
-    manifest = {"format": 1, "inputs": [], "max_batch_size": 8, "check_example": True, "device": "cpu"}
-    manifest |= {"load_timeout_s": 300, "predict_timeout_s": 60, "threads": 1, "inter_op_threads": None}
-    code = {name: path.read_bytes() for name, path in runtime_files().items()}
-    release = write_files(folder / "release", {**code, "manifest.json": json.dumps(manifest)})
-    shutil.copytree(model, release / "model")
-    with pytest.raises(supervisor.WorkerFailed) as caught:
-        supervisor.Worker(sys.executable, "m", release, manifest, None)
-    return str(caught.value)
-
-
-def test_a_load_says_first_that_rows_interact(tmp_path):
-    assert failed_load(tmp_path, "return model_input - model_input.mean()").startswith(CANNOT_BATCH)
-
-
-def test_a_model_cannot_say_so_itself(tmp_path):
-    error = failed_load(tmp_path, f"raise RuntimeError('{CANNOT_BATCH}: {ROWS_INTERACT}.')")
-    assert error.startswith("The model did not load.")
+def test_a_delete_ends_the_worker(moody, client):
+    """It comes last, since the others share this deployment."""
+    worker = moody("pid")[0]
+    client.delete_deployment("moody")
+    assert not psutil.pid_exists(worker)

@@ -5,6 +5,7 @@ import functools
 import http.server
 import io
 import json
+import os
 import subprocess
 import sys
 import tarfile
@@ -20,7 +21,8 @@ OWN = f"{sys.version_info[0]}.{sys.version_info[1]}"
 
 def wheel(name, version, requires=(), origin=""):
     """Its file name and its content. Its module says where it comes from."""
-    info, content = f"{name}-{version}.dist-info", io.BytesIO()
+    info = f"{name}-{version}.dist-info"
+    content = io.BytesIO()
     metadata = [f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}", *(f"Requires-Dist: {r}" for r in requires)]
     with zipfile.ZipFile(content, "w") as archive:
         archive.writestr(f"{name}.py", f"ORIGIN = {origin!r}\n")
@@ -57,7 +59,8 @@ class Index:
     """A package index on loopback. It gives the upload time of the files that have a day."""
 
     def __init__(self):
-        self.files, self.asked = {}, []
+        self.files = {}
+        self.asked = []
         self.server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(_Handler, self))
         self.root = f"http://127.0.0.1:{self.server.server_port}"
         self.url = f"{self.root}/simple"
@@ -73,7 +76,9 @@ class Index:
             for name, (_, day) in self.files.items()
             if name.startswith(f"{project}-")
         ]
-        return files and json.dumps({"meta": {"api-version": "1.1"}, "name": project, "files": files}).encode()
+        if not files:
+            return b""
+        return json.dumps({"meta": {"api-version": "1.1"}, "name": project, "files": files}).encode()
 
     def __enter__(self):
         threading.Thread(target=self.server.serve_forever, args=(0.01,), daemon=True).start()
@@ -93,7 +98,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         self.index.asked.append(f"{self.path} {self.headers}")
         name = self.path.rstrip("/").rpartition("/")[2]
         is_file = name in self.index.files
-        body = self.index.files[name][0] if is_file else self.index.page(name) or b""
+        body = self.index.files[name][0] if is_file else self.index.page(name)
         self.send_response(200 if body else 404)
         self.send_header("Content-Type", "application/zip" if is_file else "application/vnd.pypi.simple.v1+json")
         self.send_header("Content-Length", str(len(body)))
@@ -106,6 +111,23 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
     def log_message(self, *message):
         pass
+
+
+@contextlib.contextmanager
+def only_index(folder, monkeypatch):
+    """An index that is the only one that the installers know, with their caches and ours under `folder`."""
+    for variable in list(os.environ):
+        if variable.startswith(("UV_", "PIP_")):
+            monkeypatch.delenv(variable)
+    with Index() as index:
+        for name in ("numpy", "pandas", "mlflow", "uv", "lib", "setuptools"):
+            index.add(wheel(name, "1.0", origin="index"), "2024-01-01")
+        index.add(wheel("lib", "2.0"), "2024-06-01")
+        monkeypatch.setenv("PIP_CONFIG_FILE", os.devnull)
+        monkeypatch.setenv("PIP_INDEX_URL", index.url)
+        monkeypatch.setenv("MLFLOW_TRITON_CACHE", str(folder / "cache"))
+        monkeypatch.setenv("XDG_CACHE_HOME", str(folder / "no-caches"))
+        yield index
 
 
 def requiring(parent, requirements, files=None, day="2024-03-01", python=f"{OWN}.0", **metadata):

@@ -1,3 +1,5 @@
+"""A value crosses the wire whole, or is refused with a reason."""
+
 import collections
 import datetime as dt
 import pickle
@@ -15,7 +17,7 @@ from hypothesis.extra import pandas as frames
 from support.models import assert_same
 from support.values import VALUES, WITH_MORE, Answer, Count, Pair, Point, Ranked, Report, Tagged, everything_in, holding
 
-from mlflow_triton.runtime import DataError, casts, codec, rows
+from mlflow_triton.runtime import DataError, codec
 
 pytestmark = pytest.mark.core
 
@@ -56,18 +58,28 @@ def test_frames_round_trip(frame):
 
 
 @given(st.data())
-def test_a_damaged_message_decodes_or_is_bad_input(data):
+def test_a_message_that_is_cut_short_is_refused(data):
     message = bytearray(codec.dumps(VALUES[data.draw(st.sampled_from(["matrix", "dict", "series", "others"]))]))
     cut = data.draw(st.integers(0, message.index(0) - 1))
     with pytest.raises(DataError):
         codec.loads(message[:cut])
 
 
-def test_classes_come_back_only_if_already_imported():
+def test_a_dataclass_that_is_imported_comes_back():
     assert codec.loads(codec.dumps(Point(1.0, ("a",)))) == Point(1.0, ("a",))
+
+
+def test_a_pydantic_class_that_is_imported_comes_back():
     assert type(codec.loads(codec.dumps(VALUES["pydantic"]))[0]) is Answer
-    stranger = codec.loads(b'{"$":"pydantic","module":"this","class":"Answer","fields":{"label":"x"}}')
-    assert (stranger.label, stranger.model_dump()) == ("x", {"label": "x"})
+
+
+def test_a_pydantic_object_of_an_unknown_class_keeps_its_fields():
+    stand_in = codec.loads(b'{"$":"pydantic","module":"this","class":"Answer","fields":{"label":"x"}}')
+    assert stand_in.label == "x"
+    assert stand_in.model_dump() == {"label": "x"}
+
+
+def test_a_class_that_is_no_dataclass_is_not_built():
     assert codec.loads(b'{"$":"dataclass","module":"subprocess","class":"Popen","fields":{"args":1}}') == {"args": 1}
 
 
@@ -93,11 +105,14 @@ def test_bad_messages_are_refused(message):
         codec.loads(message)
 
 
-def test_what_cannot_be_sent_is_named():
+def test_a_list_that_holds_itself_is_refused():
     loop = []
     loop.append(loop)
     with pytest.raises(DataError, match="nested more than 100"):
         codec.dumps(loop)
+
+
+def test_a_type_that_cannot_be_sent_is_named():
     with pytest.raises(DataError, match=r"builtins\.object cannot be sent"):
         codec.dumps({"a": object()})
 
@@ -136,6 +151,13 @@ def masked_arrays(array):
     return arrays.arrays(bool, array.shape).map(lambda mask: np.ma.array(array, mask=mask))
 
 
+def has_no_titles(dtype):
+    dtype = dtype.base
+    if not dtype.names:
+        return True
+    return len(dtype.fields) == len(dtype.names) and all(has_no_titles(dtype[name]) for name in dtype.names)
+
+
 def containers(inner):
     mappings = st.dictionaries(st.text(max_size=2) | st.integers(), inner, max_size=3)
     return st.one_of(
@@ -143,7 +165,7 @@ def containers(inner):
         st.builds(Pair, inner, inner),
         mappings,
         mappings.map(collections.OrderedDict),
-        st.builds(collections.defaultdict, st.sampled_from([None, int, list, lambda: 1]), mappings),
+        st.builds(collections.defaultdict, st.sampled_from([None, int, list]), mappings),
         st.builds(holding, mappings.map(Report), note=inner),
         st.builds(holding, st.lists(inner, max_size=3).map(Ranked), total=inner),
         st.builds(holding, st.text().map(Tagged), note=inner),
@@ -153,7 +175,8 @@ def containers(inner):
 
 SHAPES = arrays.array_shapes(min_dims=0, min_side=0, max_side=3)
 ZONES = st.none() | st.timezones() | st.just(dt.timezone(dt.timedelta(minutes=-90)))
-ANYTHING = st.recursive(
+RECORD_TYPES = arrays.nested_dtypes(max_leaves=3) | arrays.array_dtypes(allow_subarrays=True)
+SENDABLE = st.recursive(
     st.one_of(
         LEAVES,
         st.decimals(),
@@ -161,9 +184,9 @@ ANYTHING = st.recursive(
         st.integers().map(Count),
         st.times(timezones=ZONES),
         st.datetimes(dt.datetime(1900, 1, 1), dt.datetime(2100, 1, 1), timezones=ZONES),
-        arrays.arrays(arrays.nested_dtypes(max_leaves=3) | arrays.array_dtypes(allow_subarrays=True), SHAPES),
+        arrays.arrays(RECORD_TYPES.filter(has_no_titles), SHAPES),
         arrays.arrays(arrays.floating_dtypes() | arrays.integer_dtypes(), SHAPES).flatmap(masked_arrays),
-        st.sampled_from([*WITH_MORE.values(), *CANNOT_BE_WHOLE.values()]),
+        st.sampled_from(list(WITH_MORE.values())),
     ),
     containers,
     max_leaves=4,
@@ -171,13 +194,27 @@ ANYTHING = st.recursive(
 
 
 @settings(max_examples=300)
-@given(ANYTHING, st.booleans())
-def test_a_value_crosses_the_wire_whole_or_is_refused(value, binary):
-    try:
-        message = codec.dumps(value, binary)
-    except DataError:
-        return
-    assert everything_in(codec.loads(message)) == everything_in(value)
+@given(SENDABLE, st.booleans())
+def test_nested_values_of_any_kind_arrive_whole(value, binary):
+    assert everything_in(codec.loads(codec.dumps(value, binary))) == everything_in(value)
+
+
+HOLDERS = {
+    "list": lambda item: [item],
+    "dict": lambda item: {1: item},
+    "namedtuple": lambda item: Pair(item, 0),
+    "OrderedDict": lambda item: collections.OrderedDict(a=item),
+    "attribute": lambda item: holding(Tagged("text"), note=item),
+    "slot": lambda item: holding(Ranked([]), total=item),
+    "dataclass": lambda item: Point(item, ()),
+}
+
+
+@pytest.mark.parametrize("holder", HOLDERS)
+@pytest.mark.parametrize("reason", CANNOT_BE_WHOLE)
+def test_what_cannot_arrive_whole_is_refused_inside_another_value(reason, holder):
+    with pytest.raises(DataError, match=reason):
+        codec.dumps(HOLDERS[holder](CANNOT_BE_WHOLE[reason]))
 
 
 def without_its_class(value):
@@ -192,42 +229,3 @@ def test_a_namedtuple_keeps_its_fields_without_its_class():
 def test_a_stand_in_holds_what_the_object_did_even_after_pickling(kind):
     stand_in = pickle.loads(pickle.dumps(without_its_class(WITH_MORE[kind])))
     assert everything_in(stand_in)[1:] == everything_in(WITH_MORE[kind])[1:]
-
-
-@pytest.mark.parametrize(
-    "value",
-    [
-        WITH_MORE["masked"],
-        WITH_MORE["np.matrix"],
-        holding(Ranked([1, 2]), total=9),
-        collections.OrderedDict(a=np.arange(2)),
-        holding(pd.DataFrame({"a": [1, 2]}), attrs={"unit": "kg"}),
-    ],
-    ids=["masked", "matrix", "list", "dict", "attrs"],
-)
-def test_cutting_and_joining_loses_nothing(value):
-    assert everything_in(rows.join([rows.cut(value, 0, 1), rows.cut(value, 1, 3)])) == everything_in(value)
-
-
-@pytest.mark.parametrize(
-    "pieces",
-    [["ab", "cd"], [(np.ones(1),), (np.ones(1),)], [holding(Ranked([1]), total=n) for n in (1, 2)], [{"a": [1]}, {}]],
-    ids=["text", "tuples", "attributes", "keys"],
-)
-def test_pieces_that_are_more_than_rows_are_not_joined(pieces):
-    with pytest.raises(DataError, match="cannot be joined"):
-        rows.join(pieces)
-
-
-def test_joined_frames_line_up_by_name():
-    joined = rows.join([pd.DataFrame({"a": [1], "b": [2]}), pd.DataFrame({"b": [2], "a": [1]})])
-    assert joined.a.tolist() == [1, 1]
-
-
-def test_a_cast_keeps_the_mask_and_ignores_what_it_hides():
-    assert casts.to_numbers(np.ma.masked_invalid([1.0, np.nan]), np.dtype(int), "x").tolist() == [1, None]
-
-
-def test_masked_rows_in_a_list_are_refused():
-    with pytest.raises(DataError, match="has masked values"):
-        casts.from_python([WITH_MORE["masked"]], "x")

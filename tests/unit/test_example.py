@@ -1,17 +1,16 @@
 """What an input example is, and is not, held against a model; and whose fault an exception is."""
 
 import datetime as dt
-import json
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pydantic
 import pytest
+from mlflow.exceptions import MlflowException
 from mlflow.models import infer_signature
 from support.models import save_pyfunc
 
 from mlflow_triton.runtime import DataError
-from mlflow_triton.runtime.host import supervisor
 from mlflow_triton.runtime.worker import example
 from mlflow_triton.runtime.worker.scoring import Scorer
 
@@ -96,9 +95,18 @@ def raising(tmp_path_factory):
     return Scorer(save_pyfunc(tmp_path_factory.mktemp("raising"), RAISING, head=head), [])
 
 
-@pytest.mark.parametrize("what", ["code", "text", "our class", "its own check", "pydantic"])
-def test_a_models_own_exception_is_never_the_callers_fault(raising, what):
-    with pytest.raises(Exception, match="no|missing inputs") as caught:
+@pytest.mark.parametrize(
+    ("what", "kind", "said"),
+    [
+        ("code", MlflowException, "^no$"),
+        ("text", MlflowException, "Error: no$"),
+        ("our class", ValueError, "^no$"),
+        ("its own check", MlflowException, "missing inputs"),
+        ("pydantic", pydantic.ValidationError, "valid integer"),
+    ],
+)
+def test_a_models_own_exception_is_never_the_callers_fault(raising, what, kind, said):
+    with pytest.raises(kind, match=said) as caught:
         raising([what], None)
     assert not isinstance(caught.value, DataError)
 
@@ -106,9 +114,3 @@ def test_a_models_own_exception_is_never_the_callers_fault(raising, what):
 def test_a_breach_of_the_type_hint_is_the_callers_fault(raising):
     with pytest.raises(DataError, match=r"^MLflow refused the input\."):
         raising([1], None)
-
-
-def test_a_manifest_of_a_newer_format_is_refused(tmp_path):
-    Path(tmp_path, "manifest.json").write_text(json.dumps({"format": 2}))
-    with pytest.raises(supervisor.WorkerFailed, match="has format 2.*up to 1"):
-        supervisor.read_manifest(tmp_path)

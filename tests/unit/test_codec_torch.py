@@ -1,20 +1,29 @@
-"""Results that hold torch's tensors. They stand apart because the MLflow 2 environment has no torch."""
+"""Results that hold torch's tensors."""
 
 import pytest
 
 from mlflow_triton.runtime import DataError, codec
 
+pytestmark = pytest.mark.extended
 
-def test_a_transformers_output_arrives_as_itself_with_each_tensor_sent_once():
+
+@pytest.fixture(scope="module")
+def classifier_output():
     import torch
     from transformers.modeling_outputs import SequenceClassifierOutput
 
-    message = codec.dumps(SequenceClassifierOutput(logits=torch.ones(100, 100)), result=True)
-    output = codec.loads(message)
-    assert type(output) is SequenceClassifierOutput
+    return SequenceClassifierOutput(logits=torch.ones(100, 100))
+
+
+def test_a_transformers_output_arrives_as_itself(classifier_output):
+    output = codec.loads(codec.dumps(classifier_output, result=True))
+    assert type(output) is type(classifier_output)
     assert output.logits is output[0]
     assert output.loss is None
-    assert len(message) < 41_000
+
+
+def test_a_tensor_that_is_both_an_item_and_an_attribute_is_sent_once(classifier_output):
+    assert len(codec.dumps(classifier_output, result=True)) < classifier_output.logits.nbytes + 1000
 
 
 def test_torchs_own_tuples_keep_their_fields():

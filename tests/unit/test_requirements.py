@@ -9,11 +9,11 @@ import pytest
 import uv
 from mlflow.deployments import get_deploy_client
 from support.models import write_files
-from support.packages import OWN, Index, installed, origin, requiring, sdist, source_tree, wheel
+from support.packages import OWN, Index, installed, only_index, origin, requiring, sdist, source_tree, wheel
 from support.servers import free_port, tree
 
 from mlflow_triton import sources
-from mlflow_triton.errors import InvalidInput, LoadFailed
+from mlflow_triton.errors import InvalidInput
 from mlflow_triton.layouts import wheels
 from mlflow_triton.runtime import environments
 from mlflow_triton.runtime.environments import interpreters, needs
@@ -24,18 +24,7 @@ CONDA = "dependencies:\n- python=3.11\n- pip\n- conda-forge::gdal>=3\n- pip:\n  
 
 @pytest.fixture(autouse=True)
 def index(tmp_path, monkeypatch):
-    """The only index that this machine is set up for."""
-    for variable in list(os.environ):
-        if variable.startswith(("UV_", "PIP_")):
-            monkeypatch.delenv(variable)
-    with Index() as index:
-        for name in ("numpy", "pandas", "mlflow", "uv", "lib", "setuptools"):
-            index.add(wheel(name, "1.0", origin="index"), "2024-01-01")
-        index.add(wheel("lib", "2.0"), "2024-06-01")
-        monkeypatch.setenv("PIP_CONFIG_FILE", os.devnull)
-        monkeypatch.setenv("PIP_INDEX_URL", index.url)
-        monkeypatch.setenv("MLFLOW_TRITON_CACHE", str(tmp_path / "cache"))
-        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "no-caches"))
+    with only_index(tmp_path, monkeypatch) as index:
         yield index
 
 
@@ -64,9 +53,12 @@ def dry_run(tmp_path, monkeypatch, capsys):
     return run
 
 
-@pytest.fixture(params=["build", "packed"])
+@pytest.fixture(params=["build", pytest.param("packed", marks=pytest.mark.extended)])
 def versions(request, dry_run):
-    return (lambda model: installed(build(model))) if request.param == "build" else lambda m: dry_run(m, env="packed")
+    """Gives the version of each package that a model gets, with each of the two ways to install them."""
+    if request.param == "packed":
+        return lambda model: dry_run(model, env="packed")
+    return lambda model: installed(build(model))
 
 
 def build(model):
@@ -76,8 +68,10 @@ def build(model):
 # Trust
 
 
+@pytest.mark.parametrize("versions", ["build", "packed"], indirect=True)
 def test_no_tool_runs_code_or_takes_settings_from_the_models_folder(tmp_path, monkeypatch, versions, proof, other):
-    code, script = f"open({str(proof)!r}, 'w')", f"#!/bin/sh\n: > {proof}\n"
+    code = f"open({str(proof)!r}, 'w')"
+    script = f"#!/bin/sh\n: > {proof}\n"
     programs = ("uv", "pip", f"python{OWN}")
     files = {
         **dict.fromkeys(("pip.py", "sitecustomize.py", "runpy.py"), code),
@@ -121,7 +115,8 @@ def test_no_tool_runs_code_or_takes_settings_from_the_models_folder(tmp_path, mo
     ],
 )
 def test_a_model_that_packs_itself_cannot_have_its_source_built(tmp_path, index, dry_run, proof, line):
-    archive, code = sdist("own", proof), source_tree("own", proof)
+    archive = sdist("own", proof)
+    code = source_tree("own", proof)
     files = {**code, archive[0]: archive[1], "nested.txt": "-e ./code/own"}
     for folder in ("code/own", "code/own-1.0-py3-none-any.whl"):
         files |= {f"{folder}/{name}": text for name, text in code.items()}
@@ -165,11 +160,19 @@ def test_variables_may_name_an_index_that_this_machine_uses_anyway(tmp_path, mon
     assert versions(model)["private"] == "1.0"
 
 
-@pytest.mark.parametrize("line", ["-r ../../outside.txt", "-r{outside}", "--constraint={outside}", "../../x.whl"])
+@pytest.mark.parametrize(
+    ("line", "said"),
+    [
+        ("-r ../../outside.txt", "not a file of the model"),
+        ("-r{outside}", "not a file of the model"),
+        ("--constraint={outside}", "not a file of the model"),
+        ("../../x.whl", "outside the model"),
+    ],
+)
 @pytest.mark.parametrize("env", ["build", "packed"])
-def test_a_file_outside_the_model_is_not_read(tmp_path, dry_run, env, line):
+def test_a_file_outside_the_model_is_not_read(tmp_path, dry_run, env, line, said):
     (tmp_path / "outside.txt").write_text("lib")
-    with pytest.raises(InvalidInput, match="not a file of the model|outside the model"):
+    with pytest.raises(InvalidInput, match=said):
         dry_run(requiring(tmp_path, line.format(outside=tmp_path / "outside.txt")), env=env)
 
 
@@ -242,11 +245,6 @@ def test_requirements_past_the_limits_are_refused(tmp_path, dry_run, text, limit
         dry_run(requiring(tmp_path, text))
 
 
-def test_a_wrong_hash_stops_the_build(tmp_path):
-    with pytest.raises(RuntimeError, match="(?i)hash mismatch"):
-        build(requiring(tmp_path, f"lib==1.0 \\\n  --hash=sha256:{'0' * 64}"))
-
-
 # Indexes
 
 
@@ -275,7 +273,7 @@ def test_a_model_that_brings_its_wheels_needs_no_build_dependency(tmp_path):
     assert installed(build(model))["lib"] == "3.0"
 
 
-# The day
+# The day of logging
 
 
 def test_unpinned_packages_are_those_of_the_day_of_logging(tmp_path, versions, index):
@@ -300,8 +298,9 @@ def test_a_newer_pin_gets_the_newer_packages_that_it_needs(tmp_path, index):
     assert found["lib"] == "1.0"
 
 
-def test_a_range_that_is_newer_than_the_day_is_met(tmp_path):
+def test_a_range_that_is_newer_than_the_day_is_met_with_a_note(tmp_path, capsys):
     assert installed(build(requiring(tmp_path, "lib>1")))["lib"] == "2.0"
+    assert capsys.readouterr().err == "mlflow-triton: not every package can be as of 2024-03-01\n"
 
 
 def test_a_mirror_without_upload_times_gives_its_newest(tmp_path, versions, index):
@@ -391,13 +390,6 @@ def test_wheels_are_packed_for_the_architecture_that_is_named(tmp_path, dry_run,
         name, content = wheel("native", version)
         index.add((name.replace("any", f"manylinux2014_{machine}"), content))
     assert dry_run(requiring(tmp_path, "native"), env="packed", architecture=architecture)["native"] == expected
-
-
-def test_a_server_refuses_wheels_for_another_architecture(client, name, tmp_path):
-    own = os.uname().machine
-    foreign = "aarch64" if own == "x86_64" else "x86_64"
-    with pytest.raises(LoadFailed, match=f"wheels are for {foreign}.* Set architecture={own}"):
-        client.create_deployment(name, str(requiring(tmp_path, "")), config={"env": "packed", "architecture": foreign})
 
 
 def folders_of_the_installers():

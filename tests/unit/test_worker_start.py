@@ -1,0 +1,40 @@
+"""What the host says when a release's worker does not load."""
+
+import json
+import shutil
+import sys
+
+import pandas as pd
+import pytest
+from support.models import save_pyfunc, write_files
+
+from mlflow_triton.layouts.pyfunc import runtime_files
+from mlflow_triton.runtime import CANNOT_BATCH, ROWS_INTERACT
+from mlflow_triton.runtime.host import supervisor
+
+
+def failed_load(folder, body):
+    model = save_pyfunc(folder, body, input_example=pd.DataFrame({"x": [1.0, 2.0]}))
+    manifest = {"format": 1, "inputs": [], "max_batch_size": 8, "check_example": True, "device": "cpu"}
+    manifest |= {"load_timeout_s": 300, "predict_timeout_s": 60, "threads": 1, "inter_op_threads": None}
+    code = {name: path.read_bytes() for name, path in runtime_files().items()}
+    release = write_files(folder / "release", {**code, "manifest.json": json.dumps(manifest)})
+    shutil.copytree(model, release / "model")
+    with pytest.raises(supervisor.WorkerFailed) as caught:
+        supervisor.Worker(sys.executable, "m", release, manifest, None)
+    return str(caught.value)
+
+
+def test_a_load_says_first_that_rows_interact(tmp_path):
+    assert failed_load(tmp_path, "return model_input - model_input.mean()").startswith(CANNOT_BATCH)
+
+
+def test_a_models_own_error_cannot_pass_for_that(tmp_path):
+    error = failed_load(tmp_path, f"raise RuntimeError('{CANNOT_BATCH}: {ROWS_INTERACT}.')")
+    assert error.startswith("The model did not load.")
+
+
+def test_a_manifest_of_a_newer_format_is_refused(tmp_path):
+    (tmp_path / "manifest.json").write_text(json.dumps({"format": 2}))
+    with pytest.raises(supervisor.WorkerFailed, match="has format 2.*up to 1"):
+        supervisor.read_manifest(tmp_path)
