@@ -34,6 +34,8 @@ class Style:
     """How a file writes its numbers and dates."""
 
     decimal_comma: bool = False
+    has_thousands_marks: bool = False
+    """Whether a number such as 1,234.5 has shown what the mark in 1,234 means."""
     date_format: str | None = None
     date_order: dates.Order | None = None
 
@@ -46,15 +48,16 @@ def is_true_or_false(text: str) -> bool:
     return text.strip().lower() in ("true", "false")
 
 
-def number_text(text: str, decimal_comma: bool) -> str:
+def number_text(text: str, style: Style) -> str:
     """Rewrite a number as Python writes it, or raise ValueError."""
     text = text.strip().replace("−", "-")
     if grouped := _GROUPED.fullmatch(text):
         whole, mark, fraction = grouped.groups("")
-        if mark in ",." and whole.count(mark) == 1 and not fraction:
-            if mark != ("," if decimal_comma else "."):
-                raise ValueError("it could have a decimal mark or a thousands mark")
-        elif not (fraction or " ").startswith(mark):  # with spaces and no fraction, it may be several numbers
+        is_lone = mark in ",." and whole.count(mark) == 1 and not fraction
+        is_decimal = is_lone and mark == ("," if style.decimal_comma else ".")
+        if is_lone and not is_decimal and not style.has_thousands_marks:
+            raise ValueError("it could have a decimal mark or a thousands mark")
+        if not is_decimal and not (fraction or " ").startswith(mark):  # "1 234" may be two numbers
             text = whole.replace(mark, "") + fraction
     text = text.replace(",", ".")
     if not _NUMBER.fullmatch(text):
@@ -80,7 +83,7 @@ def read(text: str, cell_type: str, style: Style, column: object) -> Any:
         if text.strip().lower() not in _BOOLEANS:
             raise ValueError("it is neither true nor false")
         return _BOOLEANS[text.strip().lower()]
-    number = decimal.Decimal(number_text(text, style.decimal_comma))
+    number = decimal.Decimal(number_text(text, style))
     if cell_type.startswith("float"):
         if number.is_finite() and abs(float(number)) > float(np.finfo(cell_type).max):
             raise ValueError(f"it is too large for {cell_type}")
@@ -104,7 +107,7 @@ def guess_type(texts: Sequence[str], style: Style) -> str:
     if is_full and all(map(is_true_or_false, given)):
         return "bool"
     try:
-        numbers = [number_text(text, style.decimal_comma) for text in given]
+        numbers = [number_text(text, style) for text in given]
     except ValueError:
         return "text"
     if any(re.match(r"0[0-9]", number) for number in numbers):  # a code, such as 007

@@ -20,6 +20,8 @@ from .columns import Column, Columns, without_case
 MAX_TITLE_ROWS = 50
 SAMPLE_ROWS = 1000
 _TEXT_TYPES = {"text", "json", "binary"}
+_COMMAS_THEN_POINT = re.compile(r"[+-]?[1-9][0-9]{0,2}(,[0-9]{3})+\.[0-9]+")
+_POINTS_THEN_COMMA = re.compile(r"[+-]?[1-9][0-9]{0,2}(\.[0-9]{3})+,[0-9]+")
 
 
 class CsvRecord(NamedTuple):
@@ -74,28 +76,38 @@ def detect(sample: str, wanted: Columns, options: ReadOptions, preferred: str) -
     if spaced:
         found = _first_records(sample, delimiter, spaced)
     first = found[start]
+    width = len(first.row)
     if has_header:
         used, kept = columns.match(wanted, first.row, options.keep)
         skipped_lines = first.last_line
     else:
-        used, kept = _match_by_position(wanted, len(first.row), options)
+        if _ends_with_delimiter(found[start:], wanted, options):
+            options.warn(f"Its lines end with a delimiter, so the empty column {width} was left out.")
+            width -= 1
+        used, kept = _match_by_position(wanted, width, options)
         skipped_lines = first.first_line - 1 if start else 0
 
     body = [record.row for record in found if record.first_line > skipped_lines]
     texts = {position: [row[position] for row in body if position < len(row)] for position in used}
     numeric = [position for position in used if used[position].type not in {*_TEXT_TYPES, "datetime", "bool"}]
     numbers = [text.strip() for position in numeric for text in texts[position]]
-    style = cells.Style(_has_decimal_commas(numbers, delimiter), options.date_format, options.date_order)
+    style = _style(numbers, delimiter, options)
     if not wanted.declared and not wanted.matrix_type:
         options.warn("The model has no signature, so the columns' types are guessed from the first rows.")
         for position, column in used.items():
             used[position] = Column(column.name, cells.guess_type(texts[position], style))
-    return Dialect(delimiter, spaced, skipped_lines, has_header, len(first.row), used, kept, style)
+    return Dialect(delimiter, spaced, skipped_lines, has_header, width, used, kept, style)
 
 
 def _first_records(sample: str, delimiter: str, spaced: bool = False) -> list[CsvRecord]:
     filled = (record for record in records(sample, delimiter, spaced) if not is_empty(record.row))
     return list(itertools.islice(filled, SAMPLE_ROWS))
+
+
+def _ends_with_delimiter(found: list[CsvRecord], wanted: Columns, options: ReadOptions) -> bool:
+    """Whether a file without a header has one column too many, which is the last one and is empty."""
+    needed = len(wanted.declared) + len(options.keep)
+    return bool(wanted.declared) and all(record.row[needed:] == [""] for record in found)
 
 
 def _match_by_position(wanted: Columns, width: int, options: ReadOptions) -> tuple[dict[int, Column], dict[str, int]]:
@@ -155,7 +167,7 @@ def _is_value(text: str) -> bool:
     if cells.is_missing(text) or cells.is_true_or_false(text):
         return True
     with contextlib.suppress(ValueError):
-        return bool(cells.number_text(text.replace(",", "."), decimal_comma=False))
+        return bool(cells.number_text(text.replace(",", "."), cells.Style()))
     return bool(re.match(r"\s*[+-]?[0-9][0-9.,/: T-]*$", text))
 
 
@@ -234,10 +246,13 @@ def _could_be_record(row: list[str], width: int, named: dict[int, Column]) -> bo
     return all(column.type in _TEXT_TYPES or _is_value(row[position]) for position, column in named.items())
 
 
-def _has_decimal_commas(numbers: list[str], delimiter: str) -> bool:
+def _style(numbers: list[str], delimiter: str, options: ReadOptions) -> cells.Style:
     def shows(mark: str) -> bool:
         """Whether a number has the mark where no thousands mark could stand."""
         sure = re.compile(rf".*[0-9][{mark}]([0-9]{{1,2}}|[0-9]{{4,}})([eE].*)?|[+-]?(0|[0-9]{{4,}})[{mark}][0-9]+")
         return any(map(sure.fullmatch, numbers))
 
-    return not shows(".") and (shows(",") or delimiter == ";")
+    decimal_comma = not shows(".") and (shows(",") or delimiter == ";")
+    with_both_marks = _POINTS_THEN_COMMA if decimal_comma else _COMMAS_THEN_POINT
+    has_thousands_marks = any(map(with_both_marks.fullmatch, numbers))
+    return cells.Style(decimal_comma, has_thousands_marks, options.date_format, options.date_order)

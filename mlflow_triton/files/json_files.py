@@ -155,6 +155,8 @@ def parse_records(records: list[JsonRecord], options: ReadOptions) -> Rows:
             raise
         except json.JSONDecodeError as error:
             bad[number] = f"It is not valid JSON: {error.msg}."
+            if content.strip() in ("[", "{"):
+                bad[number] += " If the file is one JSON document, name it .json."
         except (ValueError, ArithmeticError, RecursionError) as error:
             bad[number] = str(error)
     table = pa.table({name: _kept_column(values) for name, values in kept.items()}) if kept else None

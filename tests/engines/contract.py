@@ -1,4 +1,4 @@
-"""What every engine must do. An engine's test file imports the class, and has a module fixture `engine` that names it."""
+"""What every engine must do. Its test file imports this class, and names the engine in the module fixture `engine`."""
 
 import pytest
 

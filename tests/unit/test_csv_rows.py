@@ -120,6 +120,26 @@ def test_utf16_without_a_mark_in_another_script(read, encoding):
     assert read("\n".join(["text", *rows]).encode(encoding), TEXT)["text"].tolist() == rows
 
 
+@pytest.mark.parametrize("content", ['a,b\n"1,234.5","12,000"\n', "a;b\n1.234,5;12.000\n"])
+def test_a_number_with_both_marks_shows_what_a_lone_mark_means(read, content):
+    assert read(content, NUMBERS).to_numpy().tolist() == [[1234.5, 12000]]
+
+
+def test_a_delimiter_may_end_each_line_of_a_file_without_a_header(read):
+    assert read("1,2,\n3,4,\n", NUMBERS).to_numpy().tolist() == [[1, 2], [3, 4]]
+    assert "the empty column 3 was left out" in read.warnings[0]
+
+
+def test_a_late_value_after_such_a_delimiter_is_refused(read):
+    with pytest.raises(DataError, match="At line 2001: It has 3 cells, not 2"):
+        read("1,2,\n" * 2000 + "3,4,5\n", NUMBERS)
+
+
+def test_a_json_document_that_is_named_as_json_lines_is_called_one(read):
+    with pytest.raises(DataError, match="At line 1: .* name it .json"):
+        read(json.dumps([{"text": "a"}], indent=1), TEXT, "f.jsonl")
+
+
 def test_a_first_missing_value_is_no_header(read):
     assert read('""\n1.5\n', {"a": "double"})["a"].fillna(0).tolist() == [0, 1.5]
 
