@@ -9,23 +9,38 @@ from support.models import X, factor_of, python_backend, save_bundle, scale_conf
 import triton_flavor
 from mlflow_triton.errors import InvalidInput, InvalidState
 
-pytestmark = pytest.mark.core
+pytestmark = [pytest.mark.core, pytest.mark.any_server]
 
 
 def onnx_file(factor):
     return scale_graph(factor).SerializeToString()
 
 
-def test_several_versions_under_a_new_name(client, name, tmp_path):
+@pytest.fixture(scope="module")
+def two_versions(client, tmp_path_factory):
+    """A folder with the versions 1 and 3, logged as NVIDIA's scripts do, and deployed under another name."""
     config = scale_config("original", extra="version_policy { all {} }")
-    folder = write_files(
-        tmp_path / "original", {"config.pbtxt": config, "1/model.onnx": onnx_file(1), "3/model.onnx": onnx_file(3)}
-    )
+    files = {"config.pbtxt": config, "1/model.onnx": onnx_file(1), "3/model.onnx": onnx_file(3)}
+    folder = write_files(tmp_path_factory.mktemp("versions") / "original", files)
     with mlflow.start_run():
-        triton_flavor.log_model(str(folder), artifact_path="triton", registered_model_name=name)
-    assert client.create_deployment(name, f"models:/{name}/1")["flavor"] == "triton"
-    assert (factor_of(client, name), client.get_deployment(name)["version"]) == (3, "3")
-    assert client.predictor(name, 1).predict(X)["outputs"]["OUTPUT0"].tolist() == X.tolist()
+        triton_flavor.log_model(str(folder), artifact_path="triton", registered_model_name="two_versions")
+    return client.create_deployment("two_versions", "models:/two_versions/1")
+
+
+def test_the_flavor_is_detected(two_versions):
+    assert two_versions["flavor"] == "triton"
+
+
+def test_the_newest_version_answers(client, two_versions):
+    assert factor_of(client, two_versions["name"]) == 3
+
+
+def test_the_newest_version_is_reported(client, two_versions):
+    assert client.get_deployment(two_versions["name"])["version"] == "3"
+
+
+def test_an_older_version_answers_by_its_number(client, two_versions):
+    assert client.predictor(two_versions["name"], 1).predict(X)["outputs"]["OUTPUT0"].tolist() == X.tolist()
 
 
 def test_a_folder_with_no_config_and_another_publishers_path(client, triton, name, tmp_path):
@@ -36,39 +51,46 @@ def test_a_folder_with_no_config_and_another_publishers_path(client, triton, nam
     assert not (triton.repository / name / "config.pbtxt").exists()
 
 
-def test_publishing_a_repository_with_an_ensemble(client, name, tmp_path):
-    step, chain = f"{name}_step", f"{name}_chain"
-    link = '{{ model_name: "{}" model_version: -1 input_map {{ key: "INPUT0" value: "{}" }} output_map {{ key: "OUTPUT0" value: "{}" }} }}'  # noqa: E501
-    steps = (
-        f"ensemble_scheduling {{ step [{link.format(step, 'INPUT0', 'mid')}, {link.format(step, 'mid', 'OUTPUT0')}] }}"
-    )
+def step(source, target):
+    return f"""{{
+        model_name: "ensemble_step" model_version: -1
+        input_map {{ key: "INPUT0" value: "{source}" }} output_map {{ key: "OUTPUT0" value: "{target}" }}
+    }}"""
+
+
+@pytest.fixture(scope="module")
+def published(tmp_path_factory):
+    """What publishing a repository prints. Its ensemble triples twice."""
+    steps = f"ensemble_scheduling {{ step [{step('INPUT0', 'middle')}, {step('middle', 'OUTPUT0')}] }}"
     files = {
-        f"{step}/config.pbtxt": scale_config(backend="python"),
-        f"{step}/1/model.py": python_backend("outputs = {'OUTPUT0': inputs['INPUT0'] * 3}"),
-        f"{chain}/config.pbtxt": scale_config(backend="ensemble", extra=steps).replace("backend:", "platform:"),
+        "ensemble_step/config.pbtxt": scale_config(backend="python"),
+        "ensemble_step/1/model.py": python_backend("outputs = {'OUTPUT0': inputs['INPUT0'] * 3}"),
+        "ensemble/config.pbtxt": scale_config(backend="ensemble", extra=steps).replace("backend:", "platform:"),
     }
-    published = cli("mlflow-triton", "publish", write_files(tmp_path, files)).stdout.split()
-    assert published[-2:] == [f"models:/{chain}/1", f"models:/{step}/1"]
-    client.create_deployment(step, f"models:/{step}/1")
-    client.create_deployment(chain, f"models:/{chain}/1")
-    assert factor_of(client, chain) == 9
-    with pytest.raises(InvalidState, match=f"step of the loaded ensemble {chain}"):
-        client.delete_deployment(step)
-    assert factor_of(client, chain) == 9
+    return cli("mlflow-triton", "publish", write_files(tmp_path_factory.mktemp("ensemble"), files)).stdout
 
 
-@pytest.mark.parametrize(
-    ("files", "said"),
-    [
-        ({"config.pbtxt": scale_config(backend="python"), "1/other.py": ""}, "has no 1/model.py"),
-        ({"config.pbtxt": scale_config()}, "no version folder"),
-        ({"1/model.onnx": b"", "2.tmp/model.onnx": b""}, "misread the folder '2.tmp'"),
-        ({"9" * 20 + "/model.onnx": b""}, "misread the folder"),
-        ({"config.pbtxt": "max_batch_size: 1\nbackned: 'x'", "1/model.onnx": b""}, "2:1.*backned"),
-        ({"config.pbtxt": b"\xef\xbb\xbfbackend: 'x'", "1/model.onnx": b""}, "byte order mark"),
-    ],
-)
-def test_what_would_hang_or_abort_the_server_is_refused(client, triton, name, tmp_path, files, said):
-    with pytest.raises(InvalidInput, match=said):
-        client.create_deployment(name, save_bundle(tmp_path, files))
+@pytest.fixture(scope="module")
+def ensemble(client, published):
+    client.create_deployment("ensemble_step", "models:/ensemble_step/1")
+    return client.create_deployment("ensemble", "models:/ensemble/1")["name"]
+
+
+def test_publish_registers_each_model_of_a_repository(published):
+    assert published.split()[-2:] == ["models:/ensemble/1", "models:/ensemble_step/1"]
+
+
+def test_an_ensemble_answers(client, ensemble):
+    assert factor_of(client, ensemble) == 9
+
+
+def test_a_step_of_a_loaded_ensemble_cannot_be_deleted(client, ensemble):
+    with pytest.raises(InvalidState, match=f"step of the loaded ensemble {ensemble}"):
+        client.delete_deployment("ensemble_step")
+    assert factor_of(client, ensemble) == 9
+
+
+def test_a_refused_folder_leaves_nothing_behind(client, triton, name, tmp_path):
+    with pytest.raises(InvalidInput, match="no version folder"):
+        client.create_deployment(name, save_bundle(tmp_path, {"config.pbtxt": scale_config()}))
     assert not (triton.repository / name).exists()

@@ -1,119 +1,35 @@
-"""Where a model's copies run. There is no GPU here, so these tests read configs, and a real server's refusal."""
-
-import json
+"""The device options on a server without a GPU. unit/test_instance_groups.py reads the configs that they give."""
 
 import pytest
 from sklearn.linear_model import LinearRegression
 from support.forks import cli
-from support.models import THIS_PYTHON, save_bundle, save_onnx, save_pyfunc, save_sklearn, scale_config, scale_graph
+from support.models import THIS_PYTHON, save_onnx, save_sklearn, scale_graph
 
-from mlflow_triton import options
-from mlflow_triton.errors import InvalidInput, LoadFailed
-from mlflow_triton.layouts import model_config
-from mlflow_triton.sync import file as sync_file
+from mlflow_triton.errors import LoadFailed
 
-TWO_GROUPS = "instance_group [{kind: KIND_CPU count: 3}, {kind: KIND_GPU gpus: [5]}]"
+
+def test_gpus_on_the_command_line(triton, name, tmp_path):
+    words = ["create", "-t", "triton", "--name", name, "-m", save_onnx(tmp_path, scale_graph(2))]
+    done = cli("mlflow", "deployments", *words, "-C", "gpus=0,1", "-C", "dry_run=true", env=triton.env)
+    assert "gpus: [0, 1]" in done.stdout
 
 
 @pytest.fixture(scope="module")
-def models(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("models")
-    regression = LinearRegression().fit([[1], [2]], [1, 2])
-    return {
-        "sklearn": save_sklearn(folder, regression),
-        "wants_gpus": save_sklearn(folder, regression, metadata={"triton_options": {"gpus": [3]}}),
-        "custom": save_pyfunc(folder, "return [1]"),
-        "onnx": save_onnx(folder, scale_graph(2)),
-        "bundle": save_bundle(folder, {"config.pbtxt": scale_config(extra=TWO_GROUPS), "1/model.onnx": ""}),
-        "ensemble": save_bundle(folder, {"config.pbtxt": "platform: 'ensemble'"}),
-    }
+def cpu_flavor(client, tmp_path_factory):
+    path = save_sklearn(tmp_path_factory.mktemp("cpu_flavor"), LinearRegression().fit([[1], [2]], [1, 2]))
+    return client.create_deployment("cpu_flavor", path, config=THIS_PYTHON)["name"]
 
 
-@pytest.fixture
-def plan(client, name, models, capsys):
-    def dry_run(model, **given):
-        client.create_deployment(name, models[model], config={"dry_run": True, **given})
-        return capsys.readouterr().out
-
-    return dry_run
+def test_a_cpu_flavor_stores_no_device(client, cpu_flavor):
+    assert client.get_deployment(cpu_flavor)["options"] == THIS_PYTHON
 
 
-def groups(plan):
-    text = plan.partition("\nconfig.pbtxt:\n")[2].partition("This was a dry run")[0]
-    return json.loads(model_config.to_json(model_config.parse(text.encode(), ""))).get("instance_group")
+def test_an_update_to_the_default_device_changes_nothing(client, cpu_flavor):
+    assert not client.update_deployment(cpu_flavor, config={"gpus": "", "architecture": "", "device": "auto"})[
+        "changed"
+    ]
 
 
-@pytest.mark.parametrize(
-    ("model", "given", "expected"),
-    [
-        ("sklearn", {}, [{"kind": "KIND_CPU", "count": 1}]),
-        ("sklearn", {"instances": 2}, [{"kind": "KIND_CPU", "count": 2}]),
-        ("sklearn", {"device": "gpu"}, [{"kind": "KIND_GPU", "count": 1}]),
-        ("wants_gpus", {}, [{"kind": "KIND_GPU", "count": 1, "gpus": [3]}]),
-        ("wants_gpus", {"device": "cpu"}, [{"kind": "KIND_CPU", "count": 1}]),
-        ("custom", {}, None),
-        *(
-            (model, {"gpus": "0,1", "instances": 2}, [{"kind": "KIND_GPU", "count": 2, "gpus": [0, 1]}])
-            for model in ("sklearn", "custom", "onnx", "bundle")
-        ),
-    ],
-)
-def test_the_instance_groups(plan, model, given, expected):
-    assert groups(plan(model, **given)) == expected
-
-
-def test_a_config_of_your_own_can_put_a_cpu_flavor_on_a_gpu(plan, tmp_path):
-    (tmp_path / "config.pbtxt").write_text("instance_group {kind: KIND_GPU}")
-    assert groups(plan("sklearn", config=tmp_path / "config.pbtxt")) == [{"kind": "KIND_GPU"}]
-
-
-def test_the_total_is_reported(plan):
-    assert "instances=6 in all (2 on each of gpus=0,1,4)" in plan("custom", gpus=[0, 1, 4], instances=2)
-
-
-def test_the_total_of_a_servers_config():
-    assert model_config.instances({"instance_group": [{"count": 2, "gpus": [0, 1, 2]}, {"count": 1, "gpus": []}]}) == 7
-
-
-@pytest.mark.parametrize(
-    ("given", "stored"), [("1, 0", [0, 1]), ("[0,1]", [0, 1]), ((1, "0", 1), [0, 1]), (0, [0]), ("0", [0])]
-)
-def test_the_ways_to_write_gpus(given, stored):
-    assert options.parse({"gpus": given}).stored() == {"gpus": stored}
-
-
-@pytest.mark.parametrize("given", ["all", "-1", "0;1", [], True, 0.5])
-def test_bad_gpus(given):
-    with pytest.raises(InvalidInput, match="Bad option gpus"):
-        options.parse({"gpus": given})
-
-
-def test_gpus_and_an_inherited_cpu_conflict():
-    with pytest.raises(InvalidInput, match="device=cpu uses no GPU"):
-        options.parse({"gpus": 0}, {"device": "cpu"})
-
-
-def test_an_ensemble_takes_no_gpus(plan):
-    with pytest.raises(InvalidInput, match="ensemble has no queue and no instances"):
-        plan("ensemble", gpus=0)
-
-
-def test_gpus_in_the_sync_file(tmp_path):
-    (tmp_path / "f").write_text("deployments:\n  m:\n    model: models:/m/1\n    config:\n      gpus: 0,1\n")
-    assert sync_file.read(tmp_path / "f").deployments["m"].options.gpus == [0, 1]
-
-
-def test_gpus_on_the_command_line(triton, name, models):
-    words = "create", "-t", "triton", "--name", name, "-m", models["onnx"], "-C", "gpus=0,1", "-C", "dry_run=true"
-    assert "gpus: [0, 1]" in cli("mlflow", "deployments", *words, env=triton.env).stdout
-
-
-def test_a_cpu_flavor_stores_no_option_and_an_update_changes_nothing(client, name, models):
-    client.create_deployment(name, models["sklearn"], config=THIS_PYTHON)
-    assert client.get_deployment(name)["options"] == THIS_PYTHON
-    assert not client.update_deployment(name, config={"gpus": "", "architecture": "", "device": "auto"})["changed"]
-
-
-def test_a_gpu_that_the_server_lacks_is_refused(client, name, models):
+def test_a_gpu_that_the_server_lacks_is_refused(client, name, tmp_path):
     with pytest.raises(LoadFailed, match="unsupported gpu id 99"):
-        client.create_deployment(name, models["onnx"], config={"gpus": 99})
+        client.create_deployment(name, save_onnx(tmp_path, scale_graph(2)), config={"gpus": 99})

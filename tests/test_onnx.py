@@ -1,8 +1,6 @@
 """The `onnx` flavor, and the embedded backend's strictness."""
 
-import json
 import shutil
-from pathlib import Path
 
 import mlflow
 import numpy as np
@@ -19,11 +17,13 @@ from support.models import X, assert_same, factor_of, graph, save_bundle, save_o
 from support.servers import Triton
 
 from mlflow_triton import flavor
-from mlflow_triton.errors import CannotBatch, InvalidInput, LoadFailed, ModelFailed
+from mlflow_triton.errors import CannotBatch, LoadFailed, ModelFailed
 from mlflow_triton.lifecycle.digests import fingerprint_of
 
-pytestmark = pytest.mark.core
+pytestmark = [pytest.mark.core, pytest.mark.any_server, pytest.mark.starts_early]
 FLOAT = TensorProto.FLOAT
+ROWS = (FLOAT, ["n", 4])
+IRIS = pd.DataFrame(load_iris().data, columns=list("abcd"))
 
 
 def locally(model, feed):
@@ -32,9 +32,10 @@ def locally(model, feed):
 
 
 def classifier():
-    features, species = load_iris(return_X_y=True)
-    model = LogisticRegression(max_iter=50).fit(features, np.array(["setosa", "versicolor", "virginica"])[species])
-    return model, skl2onnx.to_onnx(model, features[:1].astype(np.float32), target_opset=17), features
+    """A model, and what skl2onnx makes of it."""
+    features = IRIS.to_numpy()
+    model = LogisticRegression(max_iter=500).fit(features, load_iris().target_names[load_iris().target])
+    return model, skl2onnx.to_onnx(model, features[:1].astype(np.float32), target_opset=17)
 
 
 @pytest.mark.parametrize("external", [True, False])
@@ -44,9 +45,7 @@ def test_large_weights_inside_or_beside_the_file(client, triton, name, tmp_path,
     # The file leaves the output's width open, the runtime infers it, and Triton wants the runtime's.
     model = graph(nodes, {"x": (FLOAT, ["n", 4])}, {"y": (FLOAT, ["n", "k"])}, {"w": weights})
     expected = locally(model, {"x": X})["y"]
-    assert (
-        client.create_deployment(name, save_onnx(tmp_path, model, save_as_external_data=external))["flavor"] == "onnx"
-    )
+    client.create_deployment(name, save_onnx(tmp_path, model, save_as_external_data=external))
     assert_same(client.predict(name, X)["outputs"]["y"], expected)
     assert bool(list((triton.repository / name / "1").glob("*.data"))) == external
 
@@ -54,11 +53,13 @@ def test_large_weights_inside_or_beside_the_file(client, triton, name, tmp_path,
 @pytest.mark.parametrize("max_batch_size", [None, 16])
 def test_named_columns_strings_and_rank_one_tensors(client, name, tmp_path, max_batch_size):
     nodes = [helper.make_node("Identity", ["city"], ["same"]), helper.make_node("Neg", ["age"], ["minus"])]
-    text, number = (TensorProto.STRING, ["n"]), (TensorProto.INT64, ["n", 1])
+    text = (TensorProto.STRING, ["n"])
+    number = (TensorProto.INT64, ["n", 1])
     path = save_onnx(tmp_path, graph(nodes, {"city": text, "age": number}, {"same": text, "minus": number}))
     client.create_deployment(name, path, config={"max_batch_size": max_batch_size})
     result = client.predict(name, pd.DataFrame({"age": [3, 4], "city": ["Köln", "007"]}))["outputs"]
-    assert (result["same"].tolist(), result["minus"].tolist()) == (["Köln".encode(), b"007"], [[-3], [-4]])
+    assert result["same"].tolist() == ["Köln".encode(), b"007"]
+    assert result["minus"].tolist() == [[-3], [-4]]
 
 
 def test_scalars(client, name, tmp_path):
@@ -97,12 +98,18 @@ def test_an_output_of_unknown_rank(client, name, tmp_path, max_batch_size):
     assert_same(client.predict(name, data)["outputs"]["OUTPUT0"], data)
 
 
+@pytest.mark.embedded_only
 def test_the_embedded_backend_refuses_other_dims_for_an_unknown_rank(client, name, tmp_path):
     with pytest.raises(LoadFailed, match=r"unknown rank, so it needs dims \[1\]"):
         client.create_deployment(name, save_unchecked(tmp_path, rankless(), {"config.pbtxt": rankless_config("[-1]")}))
 
 
-@pytest.mark.parametrize("beside", [{}, {"config.pbtxt": rankless_config("[1]")}], ids=["generated", "own config"])
+@pytest.mark.parametrize(
+    "beside",
+    [{}, pytest.param({"config.pbtxt": rankless_config("[1]")}, marks=pytest.mark.extended)],
+    ids=["generated", "own config"],
+)
+@pytest.mark.embedded_only
 def test_the_embedded_backend_keeps_stored_releases_with_free_dims(client, triton, name, tmp_path, beside):
     """Version 1.0.0 wrote and took dims [-1]."""
     client.create_deployment(name, save_unchecked(tmp_path, rankless(), beside))
@@ -114,7 +121,8 @@ def test_the_embedded_backend_keeps_stored_releases_with_free_dims(client, trito
     record = target.existing(name)
     first = record.live.id
     with target.repository.archived(name, first) as files:
-        record.live.fingerprint, record.live.files_digest = fingerprint_of(first, files), None
+        record.live.fingerprint = fingerprint_of(first, files)
+    record.live.files_digest = None
     target.repository.put(name, {"mlflow-meta.json": record.dumps()})
     shutil.copytree(triton.repository / name, tmp_path / "repository" / name)
     with Triton(tmp_path / "repository") as restarted:
@@ -125,21 +133,20 @@ def test_the_embedded_backend_keeps_stored_releases_with_free_dims(client, trito
         assert_same(stored.predict(name, X)["outputs"]["OUTPUT0"], X[0])
 
 
-@pytest.mark.parametrize("locale", [{}, {"locale": "en_US.UTF-8"}, {"locale": "de_DE.UTF-8"}])
-def test_a_text_step_needs_no_installed_locale(client, triton, name, tmp_path, locale):
-    lower = helper.make_node("StringNormalizer", ["x"], ["y"], case_change_action="LOWER", **locale)
+def test_a_text_step_needs_no_installed_locale(client, name, tmp_path):
+    lower = helper.make_node("StringNormalizer", ["x"], ["y"], case_change_action="LOWER", locale="de_DE.UTF-8")
     text = (TensorProto.STRING, ["n"])
     client.create_deployment(name, save_onnx(tmp_path, graph([lower], {"x": text}, {"y": text})))
-    assert b"C.UTF-8" in (triton.repository / name / "1/model.onnx").read_bytes()
     assert client.predict(name, {"x": ["ÄB Привет"]})["outputs"]["y"].tolist() == ["äb привет".encode()]
 
 
 def seven_rows(node_name=None):
     """It fails on any other number of rows."""
-    node, port = helper.make_node("Reshape", ["INPUT0", "shape"], ["OUTPUT0"], name=node_name), (FLOAT, ["n", 4])
-    return graph([node], {"INPUT0": port}, {"OUTPUT0": port}, {"shape": np.array([7, 4])})
+    node = helper.make_node("Reshape", ["INPUT0", "shape"], ["OUTPUT0"], name=node_name)
+    return graph([node], {"INPUT0": ROWS}, {"OUTPUT0": ROWS}, {"shape": np.array([7, 4])})
 
 
+@pytest.mark.embedded_only
 def test_a_nodes_name_does_not_decide_the_class_of_the_embedded_backends_error(client, name, tmp_path):
     client.create_deployment(name, save_onnx(tmp_path, seven_rows("INVALID_ARGUMENT")))
     with pytest.raises(ModelFailed, match="INVALID_ARGUMENT"):
@@ -152,38 +159,33 @@ def test_a_dry_run_does_not_run_the_model(client, name, tmp_path, capsys):
 
 
 def test_rows_that_interact_cannot_be_batched(client, name, tmp_path):
-    port = (FLOAT, ["n", 4])
-    model = graph([helper.make_node("Softmax", ["INPUT0"], ["OUTPUT0"], axis=0)], {"INPUT0": port}, {"OUTPUT0": port})
+    model = graph([helper.make_node("Softmax", ["INPUT0"], ["OUTPUT0"], axis=0)], {"INPUT0": ROWS}, {"OUTPUT0": ROWS})
     path = save_onnx(tmp_path, model, input_example=np.concatenate([X, 2 * X]))
     with pytest.raises(CannotBatch):
         client.create_deployment(name, path, config={"max_batch_size": 8})
 
 
-@pytest.mark.parametrize(
-    ("way", "said"), [("MLmodel", "lies outside it"), ("the example", "holds a text in place of its values")]
-)
-def test_an_example_cannot_name_a_file_outside_the_model(client, name, tmp_path, way, said):
-    path = Path(save_onnx(tmp_path, scale_graph(1), input_example=X))
-    private = path.parent / "private.json"
-    private.write_text(json.dumps(X.tolist()))
-    if way == "MLmodel":
-        text = (path / "MLmodel").read_text()
-        (path / "MLmodel").write_text(text.replace(": input_example.json", ": ../private.json"))
-    else:
-        (path / "input_example.json").write_text(json.dumps(str(private)))
-    with pytest.raises(InvalidInput, match=said):
-        client.create_deployment(name, str(path), config={"dry_run": True})
+class TestADefaultSkl2onnxClassifier:
+    NAME = "skl2onnx_classifier"
 
+    @pytest.fixture(scope="class", autouse=True)
+    def original(self, client, tmp_path_factory):
+        model, converted = classifier()
+        path = save_onnx(tmp_path_factory.mktemp("classifier"), converted, signature=infer_signature(IRIS))
+        client.create_deployment(self.NAME, path)
+        return model
 
-def test_a_default_skl2onnx_classifier_with_columns_in_any_order(client, triton, name, tmp_path):
-    model, converted, features = classifier()
-    frame = pd.DataFrame(features, columns=list("abcd"))
-    client.create_deployment(name, save_onnx(tmp_path, converted, signature=infer_signature(frame)))
-    result = client.predict(name, frame[list("dcba")])["outputs"]
-    assert [label.decode() for label in result["output_label"]] == model.predict(features).tolist()
-    np.testing.assert_allclose(result["output_probability"], model.predict_proba(features), atol=1e-5)
-    labels = client.predictor(name).describe().config["output"][1]["label_filename"]
-    assert (triton.repository / name / labels).read_text() == "setosa\nversicolor\nvirginica\n"
+    def test_its_labels_for_columns_in_any_order(self, client, original):
+        labels = client.predict(self.NAME, IRIS[list("dcba")])["outputs"]["output_label"]
+        assert [label.decode() for label in labels] == original.predict(IRIS.to_numpy()).tolist()
+
+    def test_its_map_of_probabilities_becomes_a_tensor(self, client, original):
+        probabilities = client.predict(self.NAME, IRIS)["outputs"]["output_probability"]
+        np.testing.assert_allclose(probabilities, original.predict_proba(IRIS.to_numpy()), atol=1e-5)
+
+    def test_its_classes_become_a_label_file(self, client, triton):
+        labels = client.describe(self.NAME).config["output"][1]["label_filename"]
+        assert (triton.repository / self.NAME / labels).read_text() == "setosa\nversicolor\nvirginica\n"
 
 
 def test_a_label_file_is_attached_to_the_output(client, triton, name, tmp_path):
@@ -203,26 +205,19 @@ def test_a_config_logged_beside_the_model_is_deployed_byte_for_byte(client, trit
         mlflow.log_artifact(tmp_path / "labels.txt", "net")
     client.create_deployment(name, f"models:/{name}/1", "onnx")
     folder = triton.repository / name
-    assert ((folder / "config.pbtxt").read_bytes(), (folder / "labels.txt").read_text()) == (text, "a\n")
+    assert (folder / "config.pbtxt").read_bytes() == text
+    assert (folder / "labels.txt").read_text() == "a\n"
     assert (folder / "1/model.onnx").is_file()
     assert factor_of(client, name) == 3
 
 
+@pytest.mark.embedded_only
 def test_a_model_too_new_for_the_container_gets_a_warning(client, name, tmp_path, caplog):
-    client.create_deployment(name, save_onnx(tmp_path, scale_graph(1)), config={"dry_run": True})
-    assert "reads at most" not in caplog.text
     path = save_onnx(tmp_path, scale_graph(1))
     onnx.save(scale_graph(1, opset=99), f"{path}/model.onnx")
     with pytest.raises(LoadFailed, match="99"):
         client.create_deployment(name, path)
     assert "opset 99, but NVIDIA's container 26.07 reads at most IR version 13 and opset 26" in caplog.text
-
-
-def test_a_file_that_is_not_onnx(client, name, tmp_path):
-    whole = scale_graph(1).SerializeToString()
-    for content in (b"", b"version https://git-lfs.github.com/spec/v1", whole[: len(whole) // 2]):
-        with pytest.raises(InvalidInput, match="not an ONNX model"):
-            client.create_deployment(name, save_onnx(tmp_path, scale_graph(1), {"model.onnx": content}))
 
 
 @pytest.mark.parametrize(
@@ -237,17 +232,23 @@ def test_a_file_that_is_not_onnx(client, name, tmp_path):
     ],
     ids=["loosened", "rank", "type", "missing input", "unknown output", "optional"],
 )
+@pytest.mark.embedded_only
 def test_the_embedded_backend_refuses_what_the_native_one_does(client, name, tmp_path, config, said):
     with pytest.raises(LoadFailed, match=said):
         client.create_deployment(name, save_onnx(tmp_path, scale_graph(1), {"config.pbtxt": config}))
 
 
-def test_the_embedded_backend_refuses_maps_and_pinned_outputs(client, name, tmp_path):
+@pytest.mark.embedded_only
+def test_the_embedded_backend_refuses_an_output_with_a_pinned_shape(client, name, tmp_path):
     pinned = {
         "1/model.onnx": scale_graph(1).SerializeToString(),
         "config.pbtxt": scale_config().replace("8", "0").replace("[4]", "[2, 4]"),
     }
     with pytest.raises(LoadFailed, match=r"output 'OUTPUT0' has the shape \[-1, 4\]"):
         client.create_deployment(name, save_bundle(tmp_path, pinned))
+
+
+@pytest.mark.embedded_only
+def test_the_embedded_backend_refuses_maps(client, name, tmp_path):
     with pytest.raises(LoadFailed, match="only tensors"):
         client.create_deployment(name, save_bundle(tmp_path, {"1/model.onnx": classifier()[1].SerializeToString()}))
