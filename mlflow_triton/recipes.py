@@ -62,26 +62,32 @@ _REFUSABLE: dict[str, Any] = {
 def feed(data: Any, recipe: Recipe) -> dict[str, np.ndarray]:
     """The input tensors for what a caller passed to `predict`."""
     inputs = recipe["inputs"]
+    columns = inputs[0].get("columns")
+    keys = [entry["key"] for entry in inputs if "key" in entry]
     if isinstance(data, list) and data and isinstance(data[0], dict):
         data = pd.DataFrame(data)
-    elif isinstance(data, dict) and inputs[0].get("columns"):
-        data = pd.DataFrame(data if any(map(np.ndim, data.values())) else [data])
-    if isinstance(data, (dict, pd.DataFrame)):
+    elif isinstance(data, dict) and columns:
+        is_one_row = not any(map(np.ndim, data.values()))
+        data = pd.DataFrame([data] if is_one_row else data)
+    is_named = isinstance(data, (dict, pd.DataFrame))
+    if is_named:
         given = list(data) if isinstance(data, dict) else np.asarray(data.columns).tolist()
-        needed = inputs[0].get("columns") or [each["key"] for each in inputs if "key" in each]
-        if given != needed and needed:
+        needed = columns or keys
+        if given != needed:
             missing = [name for name in needed if name not in given]
             if missing:
                 raise DataError(f"The input does not fit the model's signature. Model is missing inputs {missing}.")
-            data = data[needed] if inputs[0].get("columns") else data
+            data = data[columns] if columns else data
     elif len(inputs) > 1:
-        raise DataError(f"The model takes the inputs {[each['key'] for each in inputs]}. Name each.")
-    named = isinstance(data, (dict, pd.DataFrame))
-    arrays = {each["tensor"]: _array(data[each["key"]] if named and "key" in each else data, each) for each in inputs}
-    for each in inputs:
-        if "refuses" in each:
-            _check_numbers(np.atleast_2d(arrays[each["tensor"]]), each)
-    return arrays
+        raise DataError(f"The model takes the inputs {keys}. Name each.")
+    return {entry["tensor"]: _tensor(data[entry["key"]] if is_named and keys else data, entry) for entry in inputs}
+
+
+def _tensor(value: Any, entry: InputRecipe) -> np.ndarray:
+    array = _array(value, entry)
+    if "refuses" in entry:
+        _check_numbers(np.atleast_2d(array), entry)
+    return array
 
 
 def column_name(entry: InputRecipe, position: int | None) -> Any:

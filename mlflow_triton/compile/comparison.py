@@ -147,7 +147,8 @@ class Comparison:
             reference = self._reference(columns)
             row = self._first_wrong_row(converted, columns, reference)
             if row is None:
-                references += [reference] if reference else []
+                if reference:
+                    references.append(reference)
             elif kind == "infinite" or (kind == "missing" and _answers_nan(reference, row)):
                 self.refused[kind] = self.table.numeric  # an error costs callers no real answer here
             else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -133,16 +134,17 @@ def _unreadable_example(reason: str) -> InvalidInput:
 
 def own_config(request: LayoutRequest, logged: Path | None) -> bytes | None:
     """The user's config, byte for byte unless its name or an option forces a change."""
-    path = Path(request.options.config) if request.options.config else logged
-    if request.options.config and path and not path.is_file():
-        raise InvalidInput(f"The option config names {path}, which is not a file. Pass config= to drop it.")
+    path = logged
+    if request.options.config:
+        path = Path(request.options.config)
+        if not path.is_file():
+            raise InvalidInput(f"The option config names {path}, which is not a file. Pass config= to drop it.")
     text = None
     if path:
         with path.open("rb") as file:
             text = file.read(model_config.MAX_CONFIG_BYTES + 1)
     given = model_config.parse(text or b"", request.options.config or f"The model's {CONFIG}")
-    config = model_config.new()
-    config.CopyFrom(given)
+    config = copy.deepcopy(given)
     if config.name:
         config.name = request.name
     if request.options.max_batch_size == 0:

@@ -76,8 +76,9 @@ def _converter_python(request: LayoutRequest, flavor: str) -> str:
     if python in ("build", "packed"):
         minor = pyfunc.python_minor(request.source)
         packages = ("onnx", "onnxruntime", *converters.CONVERTERS[flavor].packages)
-        with progress.step(f"Building the converter's environment, with Python {minor} and the model's requirements"):
-            python = environments.build(request.source.path, minor, extra=packages)
+        phases = [""]
+        with progress.step("Building the converter's environment", lambda: phases[-1]):
+            python = environments.build(request.source.path, minor, packages, report=phases.append)
     found = shutil.which(os.path.expanduser(python))
     if found is None:
         raise InvalidInput(f"env={python} is not a Python on this machine, where compile=onnx converts the model.")

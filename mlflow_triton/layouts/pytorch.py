@@ -79,7 +79,8 @@ def _read(file: Path) -> tuple[bytes, dict[str, str]]:
 def _scan(attributes: bytes) -> tuple[str, bool]:
     """The root module's class, and whether any module has `training` set."""
     root = ""
-    in_training = after_key = False
+    in_training = False
+    after_key = False
     key_numbers: set[object] = set()  # the pickle spells a key once, and refers to it by number after that
     for operation, argument, _ in pickletools.genops(attributes):
         if operation.name.endswith("BINPUT"):

@@ -103,10 +103,11 @@ def deployment_options(batching_file: Path | None) -> dict[str, int]:
     given = _sagemaker_variables()
     if batching_file:
         given.update(_batching_file(batching_file))
-    size = given.get("max_batch_size", _SAGEMAKER_BATCH_SIZE if given.keys() & set(_BATCHING) else 0)
+    is_batched = any(name in given for name in _BATCHING)
+    size = given.get("max_batch_size", _SAGEMAKER_BATCH_SIZE if is_batched else 0)
     mapped = {
         "max_batch_size": size,
-        "max_queue_delay_us": size and given.get("batch_timeout_micros"),
+        "max_queue_delay_us": given.get("batch_timeout_micros") if size else None,
         "max_queue_size": size * given.get("max_enqueued_batches", 0),
         "instances": given.get("num_batch_threads"),
         "threads": given.get("intra_op_parallelism"),

@@ -85,8 +85,7 @@ def _resolve(needs: Needs, work: Path, target: list[str]) -> list[str]:
     variables = {name: text for name, text in interpreters.installer_environment().items() if _FOR_UV.fullmatch(name)}
     what = "resolve the model's requirements to wheels"
     resolver = Resolver(uv.find_uv_bin(), needs, work, target, what, variables=variables)
-    pinned = resolver.pins("--emit-index-url", "--emit-find-links")
-    return pinned.read_text(encoding="utf-8").splitlines()
+    return resolver.pins("--emit-index-url", "--emit-find-links").read_text(encoding="utf-8").splitlines()
 
 
 def _markers(minor: str, architecture: str) -> dict[str, str]:
