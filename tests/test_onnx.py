@@ -121,8 +121,8 @@ def test_the_embedded_backend_keeps_stored_releases_with_free_dims(client, trito
     record = target.existing(name)
     first = record.live.id
     with target.repository.archived(name, first) as files:
-        record.live.fingerprint = fingerprint_of(first, files)
-    record.live.files_digest = None
+        fingerprint = fingerprint_of(first, files)
+    record.releases[0] = record.live.model_copy(update={"fingerprint": fingerprint, "files_digest": None})
     target.repository.put(name, {"mlflow-meta.json": record.dumps()})
     shutil.copytree(triton.repository / name, tmp_path / "repository" / name)
     with Triton(tmp_path / "repository") as restarted:
@@ -220,24 +220,29 @@ def test_a_model_too_new_for_the_container_gets_a_warning(client, name, tmp_path
     assert "opset 99, but NVIDIA's container 26.07 reads at most IR version 13 and opset 26" in caplog.text
 
 
+SLOW = pytest.mark.extended  # each failed load takes seconds
+
+
 @pytest.mark.parametrize(
-    ("config", "said"),
+    ("old", "new", "said"),
     [
-        (scale_config(dims="[-1]"), r"input 'INPUT0' has the shape \[-1, 4\] in the model"),
-        (scale_config(dims="[4, 1]"), "has the shape"),
-        (scale_config().replace("TYPE_FP32", "TYPE_FP64"), "is TYPE_FP32 in the model"),
-        (scale_config().replace("INPUT0", "other"), r"lacks the model's inputs \['INPUT0'\]"),
-        (scale_config().replace("OUTPUT0", "other"), "unexpected inference output 'other'"),
-        (scale_config().replace("dims", "optional: true dims", 1), "cannot be optional"),
+        ("[4]", "[-1]", r"input 'INPUT0' has the shape \[-1, 4\] in the model"),
+        ("TYPE_FP32", "TYPE_FP64", "is TYPE_FP32 in the model"),
+        pytest.param("[4]", "[4, 1]", "has the shape", marks=SLOW),
+        pytest.param("INPUT0", "other", r"lacks the model's inputs \['INPUT0'\]", marks=SLOW),
+        pytest.param("OUTPUT0", "other", "unexpected inference output 'other'", marks=SLOW),
+        pytest.param('"INPUT0"', '"INPUT0" optional: true', "cannot be optional", marks=SLOW),
     ],
-    ids=["loosened", "rank", "type", "missing input", "unknown output", "optional"],
+    ids=["loosened", "type", "rank", "missing input", "unknown output", "optional"],
 )
 @pytest.mark.embedded_only
-def test_the_embedded_backend_refuses_what_the_native_one_does(client, name, tmp_path, config, said):
+def test_the_embedded_backend_refuses_what_the_native_one_does(client, name, tmp_path, old, new, said):
+    config = scale_config().replace(old, new)
     with pytest.raises(LoadFailed, match=said):
         client.create_deployment(name, save_onnx(tmp_path, scale_graph(1), {"config.pbtxt": config}))
 
 
+@SLOW
 @pytest.mark.embedded_only
 def test_the_embedded_backend_refuses_an_output_with_a_pinned_shape(client, name, tmp_path):
     pinned = {
