@@ -116,13 +116,14 @@ def client():
     return function_entry("TritonPlugin", mlflow_triton.TritonPlugin) + members(mlflow_triton.TritonPlugin)
 
 
-def without_imports(file, name):
-    """A function's signature and docstring, from a module that needs a large package to be imported."""
-    module = ast.parse((Path(mlflow_triton.__file__).parent / file).read_text(encoding="utf-8"))
-    (definition,) = (node for node in module.body if isinstance(node, ast.FunctionDef) and node.name == name)
-    defined = {}
-    exec(f"from __future__ import annotations\n{ast.unparse(definition)}", defined)
-    return defined[name]
+def declared(module, name):
+    """A function with its signature and docstring only, from a module that needs Spark or Flink to be imported."""
+    source = (DOCS.parent / "mlflow_triton" / module).read_text(encoding="utf-8")
+    (definition,) = (node for node in ast.parse(source).body if getattr(node, "name", None) == name)
+    del definition.body[1:]
+    namespace = {}
+    exec(f"from __future__ import annotations\n{ast.unparse(definition)}", namespace)
+    return namespace[name]
 
 
 def functions():
@@ -130,7 +131,8 @@ def functions():
         function_entry(name, function)
         for name, function in {
             "transform": mlflow_triton.transform,
-            "batch.spark.predict_udf": without_imports("batch/spark.py", "predict_udf"),
+            "batch.spark.predict_udf": declared("batch/spark.py", "predict_udf"),
+            "batch.flink.predict": declared("batch/flink.py", "predict"),
             "sync.run_once": sync.run_once,
             "sync.run_forever": sync.run_forever,
             "sync.register_webhook": sync.register_webhook,
