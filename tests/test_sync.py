@@ -350,6 +350,7 @@ class TestSilentRegistry:
         assert "Sync stopped before the model registry answered" in running.log.read_text()
 
 
+@pytest.mark.extended
 def test_a_dry_run_repairs_nothing(triton, client, models, name, tmp_path):
     gate = tmp_path / "gate"
     file = tmp_path / "sync.yaml"

@@ -50,11 +50,9 @@ class Command(click.Command):
 
 def _quieten_mlflow() -> None:
     """Call it once MLflow is imported, since the import sets its loggers' levels."""
-    from mlflow.environment_variables import MLFLOW_LOGGING_LEVEL
-
     os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
     os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
-    if not MLFLOW_LOGGING_LEVEL.get():
+    if not os.environ.get("MLFLOW_LOGGING_LEVEL"):
         for name in ("mlflow", "alembic"):
             logging.getLogger(name).setLevel(logging.WARNING)
 
