@@ -69,6 +69,7 @@ def test_callers_are_answered_during_a_create(server, callers, name, tmp_path):
     assert answers_during(callers, gate, server.client().create_deployment, name, gated(tmp_path, gate, 1)) == [5] * 8
 
 
+@pytest.mark.extended
 def test_callers_are_answered_during_an_update(server, callers, name, tmp_path):
     gate = tmp_path / "gate"
     gate.touch()

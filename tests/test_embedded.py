@@ -1,19 +1,20 @@
 """The server behind triton:/local."""
 
+import contextlib
 import glob
+import importlib
 import json
 import os
 import signal
 import stat
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import psutil
 import pytest
-import tritonclient.grpc
-import tritonclient.http
 from mlflow.deployments import get_deploy_client
 from support.forks import cli
-from support.models import THIS_PYTHON, factor_of, save_onnx, save_pyfunc, scale_config, scale_graph
+from support.models import THIS_PYTHON, factor_of, save_onnx, scale_config, scale_graph, scaler
 from support.servers import environment, eventually
 from tritonclient.utils import InferenceServerException
 
@@ -22,101 +23,203 @@ from mlflow_triton.embedded import install
 from mlflow_triton.errors import InvalidState, LoadFailed
 
 
-@pytest.fixture
-def home(tmp_path, monkeypatch):
-    monkeypatch.setenv("MLFLOW_TRITON_HOME", str(tmp_path / "home"))
-    yield tmp_path / "home"
-    embedded.stop(tmp_path / "home")
+@contextlib.contextmanager
+def own_home(folder):
+    with pytest.MonkeyPatch.context() as variables:
+        variables.setenv("MLFLOW_TRITON_HOME", str(folder))
+        try:
+            yield folder
+        finally:
+            embedded.stop(folder)
+
+
+def family_of(state):
+    server = psutil.Process(state.pid)
+    return [server, *server.children(recursive=True)]
 
 
 def alive(processes):
     return [each for each in processes if each.is_running() and each.status() != psutil.STATUS_ZOMBIE]
 
 
-def test_racing_callers_share_one_server_that_stops_clean_and_comes_back(home, tmp_path):
-    def run_local(name, path, *options):
-        return cli("mlflow", "deployments", "run-local", "-t", "triton", "--name", name, "-m", path, *options).stderr
-
-    models = {
-        "a": save_onnx(tmp_path, scale_graph(2)),
-        "b": save_pyfunc(tmp_path, "return {'OUTPUT0': model_input['INPUT0'] * 3}"),
-    }
-    with ThreadPoolExecutor() as pool:
-        said = list(pool.map(lambda name: run_local(name, models[name], "-C", f"env={THIS_PYTHON['env']}"), models))
-    assert "".join(said).count("Starting the embedded server") == 1
-
-    status = json.loads(cli("mlflow-triton", "server", "status", "--json").stdout)
-    server, regions = psutil.Process(status["pid"]), f"/dev/shm/{embedded.running(home).regions}*"
-    listening = [each.laddr.ip for each in server.net_connections() if each.status == "LISTEN"]
-    assert len(listening) == 3
-    assert all(address.endswith("127.0.0.1") for address in listening)
-    client, family = get_deploy_client("triton:/local"), [server, *server.children(recursive=True)]
-    assert (factor_of(client, "a"), factor_of(client, "b"), len(family) >= 4, bool(glob.glob(regions))) == (
-        2,
-        3,
-        True,
-        True,
-    )
-    assert "successfully loaded 'a'" in cli("mlflow-triton", "server", "logs").stdout
-
-    assert cli("mlflow-triton", "server", "stop").stdout == "stopped\n"
-    assert (alive(family), glob.glob(regions), embedded.running(home)) == ([], [], None)
-    assert (factor_of(client, "a"), factor_of(client, "b")) == (2, 3)
+def regions_of(state):
+    return glob.glob(f"/dev/shm/{state.regions}*")
 
 
-def test_what_a_killed_server_left_is_cleared_and_its_log_explains_a_refused_config(home, tmp_path):
-    client = get_deploy_client("triton:/local")
-    client.create_deployment("a", save_onnx(tmp_path, scale_graph(2)))
-    state = embedded.running(home)
-    children = psutil.Process(state.pid).children(recursive=True)
-    os.kill(state.pid, signal.SIGKILL)
-    eventually(lambda: not embedded.running(home))
-    assert factor_of(client, "a") == 2
-    assert (alive(children), glob.glob(f"/dev/shm/{state.regions}*")) == ([], [])
+class TestARunningServer:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def home(cls, tmp_path_factory):
+        with own_home(tmp_path_factory.mktemp("home")) as folder:
+            yield folder
 
-    config = scale_config(extra="dynamic_batching { preferred_batch_size: 99 }")
-    with pytest.raises(LoadFailed, match="preferred size must be <= max batch size"):
-        client.create_deployment("b", save_onnx(tmp_path, scale_graph(2), {"config.pbtxt": config}))
+    @pytest.fixture(scope="class", autouse=True)
+    @classmethod
+    def said(cls, home, tmp_path_factory):
+        """What two commands wrote that raced to start it, and to deploy `a` and `b`."""
+        folder = tmp_path_factory.mktemp("models")
+        models = {"a": scaler(folder, "onnx", 2)[0], "b": scaler(folder, "pyfunc", 3)[0]}
 
+        def run_local(name):
+            words = ["run-local", "-t", "triton", "--name", name, "-m", models[name], "-C", f"env={THIS_PYTHON['env']}"]
+            return cli("mlflow", "deployments", *words).stderr
 
-def test_only_the_owners_key_loads_a_model(home, tmp_path, caplog):
-    get_deploy_client("triton:/local").create_deployment("a", save_onnx(tmp_path, scale_graph(2)))
-    state, key_file = embedded.running(home), embedded.key_file(home)
-    assert "over HTTP" not in caplog.text
-    assert stat.S_IMODE(key_file.stat().st_mode) == 0o600
-    server = psutil.Process(state.pid)
-    for process in (server, *server.children(recursive=True)):
-        assert key_file.read_text() not in " ".join(process.cmdline())
-    assert key_file.read_text() not in embedded.log_file(home).read_text()
+        with ThreadPoolExecutor() as pool:
+            return "".join(pool.map(run_local, models))
 
-    planted = {"config": json.dumps({"backend": "python"}), "files": {"file:1/model.py": b"print('planted')"}}
-    for module, port in ((tritonclient.http, state.http_port), (tritonclient.grpc, state.grpc_port)):
-        with module.InferenceServerClient(f"127.0.0.1:{port}") as stranger:
-            assert stranger.is_model_ready("a")
-            for key in ("", "hidden"):
-                headers = {"mlflow-triton-key": key, "triton-grpc-protocol-mlflow-triton-key": key}
-                with pytest.raises(InferenceServerException, match="is restricted"):
-                    stranger.load_model("b", headers, **planted)
-            with pytest.raises(InferenceServerException, match="is restricted"):
-                stranger.register_system_shared_memory("b", "/b", 8)
+    @pytest.fixture
+    def state(self, home):
+        return embedded.ensure_running(home)
 
-    for address in (f"localhost:{state.http_port}", f"grpc://127.0.0.1:{state.grpc_port}"):
+    @pytest.fixture(params=["http", "grpc"])
+    def keyless(self, request, state):
+        """NVIDIA's client, which does not know the key."""
+        module = importlib.import_module(f"tritonclient.{request.param}")
+        with module.InferenceServerClient(f"127.0.0.1:{getattr(state, f'{request.param}_port')}") as client:
+            yield client
+
+    def test_racing_callers_start_one_server(self, said):
+        assert said.count("Starting the embedded server") == 1
+
+    @pytest.mark.parametrize(("model", "factor"), [("a", 2), ("b", 3)])
+    def test_it_serves_the_model_of_each(self, model, factor):
+        assert factor_of(get_deploy_client("triton:/local"), model) == factor
+
+    def test_loads_go_over_grpc(self, said):
+        assert "over HTTP" not in said
+
+    def test_it_listens_on_loopback_alone(self, state):
+        sockets = psutil.Process(state.pid).net_connections()
+        listening = [each.laddr.ip.removeprefix("::ffff:") for each in sockets if each.status == "LISTEN"]
+        assert listening == ["127.0.0.1"] * 3
+
+    def test_status_names_its_process(self, state):
+        assert json.loads(cli("mlflow-triton", "server", "status", "--json").stdout)["pid"] == state.pid
+
+    def test_logs_shows_its_log(self):
+        assert "successfully loaded 'a'" in cli("mlflow-triton", "server", "logs").stdout
+
+    def test_its_log_explains_a_refused_config(self, tmp_path):
+        config = scale_config(extra="dynamic_batching { preferred_batch_size: 99 }")
+        model = save_onnx(tmp_path, scale_graph(2), {"config.pbtxt": config})
+        with pytest.raises(LoadFailed, match="preferred size must be <= max batch size"):
+            get_deploy_client("triton:/local").create_deployment("refused", model)
+
+    def test_only_its_owner_can_read_the_key(self, home):
+        assert stat.S_IMODE(embedded.key_file(home).stat().st_mode) == 0o600
+
+    def test_the_key_is_on_no_command_line(self, home, state):
+        words = [word for process in alive(family_of(state)) for word in process.cmdline()]
+        assert embedded.key_file(home).read_text() not in " ".join(words)
+
+    def test_the_key_is_not_in_the_log(self, home):
+        assert embedded.key_file(home).read_text() not in embedded.log_file(home).read_text()
+
+    def test_asking_about_a_model_needs_no_key(self, keyless):
+        assert keyless.is_model_ready("a")
+
+    @pytest.mark.parametrize("key", ["", "hidden"])
+    def test_a_load_needs_the_key(self, keyless, key):
+        headers = {"mlflow-triton-key": key, "triton-grpc-protocol-mlflow-triton-key": key}
+        with pytest.raises(InferenceServerException, match="is restricted"):
+            keyless.load_model(
+                "c", headers, config=json.dumps({"backend": "python"}), files={"file:1/model.py": b"pass"}
+            )
+
+    def test_shared_memory_needs_the_key(self, keyless):
+        with pytest.raises(InferenceServerException, match="is restricted"):
+            keyless.register_system_shared_memory("c", "/c", 8)
+
+    @pytest.mark.parametrize("address", ["localhost:{0.http_port}", "grpc://127.0.0.1:{0.grpc_port}"])
+    def test_its_owner_has_the_key_by_its_address_too(self, home, state, address):
         with environment(TRITON_MODEL_REPO=str(embedded.repository(home))):
-            assert get_deploy_client(f"triton://{address}").list_deployments()[0]["state"] == "READY"
+            assert get_deploy_client(f"triton://{address.format(state)}").list_deployments()[0]["state"] == "READY"
+
+    def test_closing_a_client_leaves_it_running(self, home, state):
+        with get_deploy_client("triton:/local") as client:
+            factor_of(client, "a")
+        assert embedded.running(home) == state
 
 
-def test_a_server_that_others_can_reach_warns(tmp_path):
-    def said(host):  # the unknown flag ends Triton before it listens
-        words = ["mlflow-triton", "server", "run", "--repository", tmp_path, "--host", host, "--no-such-flag"]
-        return cli(*words, check=False).stderr
+class TestTheEndOfAServer:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def home(cls, tmp_path_factory):
+        with own_home(tmp_path_factory.mktemp("home")) as folder:
+            model, options = scaler(tmp_path_factory.mktemp("model"), "pyfunc", 2)
+            get_deploy_client("triton:/local").create_deployment("a", model, config=options)
+            yield folder
 
-    assert "Whoever can reach 0.0.0.0 can load a model" in said("0.0.0.0")
-    assert "can load a model" not in said("127.0.0.1")
+    @pytest.fixture(scope="class", params=["stopped", pytest.param("killed", marks=pytest.mark.extended)])
+    @classmethod
+    def ended(cls, request, home):
+        """A client that has called the server, and what was left of the server after it ended and was cleared."""
+        client = get_deploy_client("triton:/local")
+        factor_of(client, "a")
+        state = embedded.running(home)
+        family = family_of(state)
+        assert len(family) >= 3  # Triton, its Python process and the worker
+        assert regions_of(state)
+        if request.param == "stopped":
+            assert cli("mlflow-triton", "server", "stop").stdout == "stopped\n"
+            assert embedded.running(home) is None
+        else:
+            os.kill(state.pid, signal.SIGKILL)
+            eventually(lambda: not embedded.running(home))
+            factor_of(client, "a")  # the next start clears up
+        return SimpleNamespace(client=client, processes=alive(family), regions=regions_of(state))
+
+    def test_no_process_is_left(self, ended):
+        assert ended.processes == []
+
+    def test_no_shared_memory_is_left(self, ended):
+        assert ended.regions == []
+
+    def test_a_call_brings_it_back_with_its_models(self, ended):
+        assert factor_of(ended.client, "a") == 2
+
+
+@pytest.mark.parametrize(("host", "warnings"), [("0.0.0.0", 1), ("127.0.0.1", 0)])
+def test_only_a_server_that_others_can_reach_warns(tmp_path, host, warnings):
+    # The unknown flag ends Triton before it listens.
+    words = ["mlflow-triton", "server", "run", "--repository", tmp_path, "--host", host, "--no-such-flag"]
+    assert cli(*words, check=False).stderr.count(f"Whoever can reach {host} can load a model") == warnings
+
+
+@pytest.mark.extended
+def test_the_install_says_what_it_does_in_its_own_words(tmp_path, monkeypatch, caplog, capfd):
+    monkeypatch.setenv("MLFLOW_TRITON_CACHE", str(tmp_path))
+    monkeypatch.setenv("UV_CACHE_DIR", str(tmp_path / "uv"))
+    with caplog.at_level("INFO", "mlflow_triton"):
+        assert install.ensure("").binary.is_file()
+    assert caplog.messages[0] == "Installing the Triton server (about 80 MB, once)."
+    assert " of 3)" in caplog.text
+    assert "nvidia-pytriton" not in capfd.readouterr().err
+
+
+def test_a_failed_install_gives_its_reason_and_a_remedy(tmp_path, monkeypatch):
+    for variable in list(os.environ):
+        if variable.startswith(("UV_", "PIP_")):
+            monkeypatch.delenv(variable)
+    monkeypatch.setenv("PIP_CONFIG_FILE", os.devnull)
+    monkeypatch.setenv("MLFLOW_TRITON_CACHE", str(tmp_path))
+    monkeypatch.setenv("UV_CACHE_DIR", str(tmp_path / "uv"))
+    monkeypatch.setenv("UV_OFFLINE", "1")
+    with pytest.raises(InvalidState) as caught:
+        install.ensure("")
+    what, reason, remedy = caught.value.message.splitlines()
+    assert what == "The embedded server could not be installed. Could not install NumPy and onnxruntime:"
+    assert "not found in the cache" in reason
+    assert remedy == "Check the network and pip's index settings."
 
 
 @pytest.mark.parametrize("platform", [("darwin", "arm64", ("", "")), ("linux", "x86_64", ("glibc", "2.31"))])
 def test_an_unsupported_platform_gets_the_docker_line(platform):
-    with pytest.raises(
-        InvalidState, match="docker run .* -v '/my models:/models' nvcr.io.*--model-control-mode=explicit"
-    ):
+    line = "docker run .* -v '/my models:/models' nvcr.io.*--model-control-mode=explicit"
+    with pytest.raises(InvalidState, match=line):
         install.check_platform("/my models", *platform)
+
+
+def test_the_docker_line_for_a_bucket_passes_the_credentials_on():
+    with pytest.raises(InvalidState, match="docker run .* -e AWS_SECRET_ACCESS_KEY .*--model-repository=s3://b/models"):
+        install.check_platform("s3://b/models", "darwin", "arm64", ("", ""))

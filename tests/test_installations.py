@@ -1,131 +1,169 @@
-"""Servers as teams really run them: replicas, TLS, restricted calls, and the other control modes."""
+"""Servers as teams really run them: replicas, and the other control modes."""
 
 import json
-import ssl
 
 import pytest
-import trustme
 from support.forks import cli
 from support.models import factor_of, python_backend, register, save_bundle, scale_config, scaler
-from support.proxy import proxy
-from support.servers import Triton, environment, eventually, tree
-from support.stores import traffic
+from support.servers import Triton, environment, eventually, free_port, tree
+from support.stores import Disk, traffic, unused_name
 
-from mlflow_triton.errors import Denied, InvalidInput, LoadFailed, NoModelControl, TimedOut, Unavailable
+from mlflow_triton.errors import LoadFailed, NoModelControl, TimedOut, Unavailable
 
 
-def test_replicas_load_in_turn_and_all_roll_back_if_one_fails(tmp_path):
-    repository = tmp_path / "repository"
+@pytest.fixture(scope="module")
+def replicas(tmp_path_factory):
+    repository = tmp_path_factory.mktemp("replicated")
     with Triton(repository) as first, Triton(repository, env={"PICKY": "1"}) as second:
-        target = f"triton://{first.address},{second.address}"
-        client = first.client(target.removeprefix("triton://"))
+        yield first, second
 
-        def factors():
-            return [factor_of(server.client(), "m") for server in (first, second)]
 
-        def run(*words):
-            return cli("mlflow-triton", *words, "-t", target, env=first.env).stdout
+def client_of(replicas):
+    return replicas[0].client(",".join(server.address for server in replicas))
 
-        register(scaler(tmp_path, "onnx", 1)[0], "replicated")
-        client.create_deployment("m", "models:/replicated/latest")
-        client.update_deployment("m", scaler(tmp_path, "onnx", 2)[0])
-        code = "import os; assert 'PICKY' not in os.environ\n" + python_backend(
-            "outputs = {'OUTPUT0': inputs['INPUT0'] * 3}"
-        )
+
+def factors(replicas, name):
+    return [factor_of(server.client(), name) for server in replicas]
+
+
+def run(replicas, addresses, *words):
+    return cli("mlflow-triton", *words, "-t", f"triton://{','.join(addresses)}", env=replicas[0].env).stdout
+
+
+@pytest.fixture(scope="module")
+def updated(replicas, tmp_path_factory):
+    """A deployment whose first release multiplied by 1, and whose second multiplies by 2."""
+    folder = tmp_path_factory.mktemp("models")
+    register(scaler(folder, "onnx", 1)[0], "replicated")
+    client_of(replicas).create_deployment("m", "models:/replicated/latest")
+    client_of(replicas).update_deployment("m", scaler(folder, "onnx", 2)[0])
+    return "m"
+
+
+class TestReplicas:
+    def test_an_update_reaches_all(self, replicas, updated):
+        assert factors(replicas, updated) == [2, 2]
+
+    def test_all_go_back_if_one_fails(self, replicas, updated, tmp_path):
+        scaling = python_backend("outputs = {'OUTPUT0': inputs['INPUT0'] * 3}")
+        code = f"import os; assert 'PICKY' not in os.environ\n{scaling}"
         picky = save_bundle(tmp_path, {"config.pbtxt": scale_config(backend="python"), "1/model.py": code})
-        with traffic(client, "m"), pytest.raises(LoadFailed, match=second.address):
-            client.update_deployment("m", picky)
-        assert factors() == [2, 2]
-
-        assert run("rollback", "m").startswith("m is at release r1-")
-        assert factors() == [1, 1]
-        live = json.loads(run("history", "m", "--json"))[0]
-        assert (live["resolved_uri"], live["model_version"], live["action"]) == (
-            "models:/replicated/1",
-            "1",
-            "rollback",
-        )
-
-        second.stop()
-        assert client.get_deployment("m")["state"] == "DEGRADED"
-        assert [line.split()[1] for line in run("status").splitlines()] == ["STATE", "READY", "UNREACHABLE"]
-        before = tree(repository)
-        with pytest.raises(Unavailable, match=second.address):
-            client.rollback_deployment("m")
-        assert (tree(repository), [factor_of(client, "m") for _ in range(3)]) == (before, [1, 1, 1])
+        client = client_of(replicas)
+        with traffic(client, updated), pytest.raises(LoadFailed, match=replicas[1].address):
+            client.update_deployment(updated, picky)
+        assert factors(replicas, updated) == [2, 2]
 
 
-def test_tls_with_client_certificates_auth_extra_headers_and_a_prefix(tmp_path):
-    authority, context = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    authority.issue_cert("127.0.0.1").configure_cert(context)
-    authority.configure_trust(context)
-    context.verify_mode, own = ssl.CERT_REQUIRED, authority.issue_cert("client.example.org")
-    good = {"TRITON_HEADERS": "admin-key=s3cret", "TRITON_TOKEN": "t0ken"}
-    for variable, pem in {
-        "CA_CERT": authority.cert_pem,
-        "CLIENT_CERT": own.cert_chain_pems[0],
-        "CLIENT_KEY": own.private_key_pem,
-    }.items():
-        pem.write_to_path(str(tmp_path / variable))
-        good[f"TRITON_{variable}"] = str(tmp_path / variable)
+class TestAReplicaThatIsDown:
+    @pytest.fixture
+    def addresses(self, replicas):
+        return [replicas[0].address, f"127.0.0.1:{free_port()}"]
 
-    def gate(request):
-        if request.headers["Authorization"] not in ("Bearer t0ken", "Basic bWU6cEBzcw=="):
-            return request.reply(401, b"<h1>Log in</h1>")
-        assert request.path.startswith("/ml/triton/")
-        return request.reply(*request.forward(request.path.removeprefix("/ml/triton")))
+    @pytest.fixture
+    def client(self, replicas, addresses):
+        return replicas[0].client(",".join(addresses))
 
-    restricted = "--http-restricted-api=model-repository,model-config:admin-key=s3cret"
-    server = authority.issue_cert("127.0.0.1")
-    server.private_key_and_cert_chain_pem.write_to_path(str(tmp_path / "server"))
-    grpcs = ["--grpc-use-ssl-mutual=true", f"--grpc-root-cert={good['TRITON_CA_CERT']}"]
-    grpcs += [f"--grpc-server-{part}={tmp_path / 'server'}" for part in ("cert", "key")]
-    with Triton(tmp_path / "repository", restricted, *grpcs) as triton, proxy(triton.address, gate, context) as front:
+    def test_the_deployment_is_degraded(self, client, updated):
+        assert client.get_deployment(updated)["state"] == "DEGRADED"
 
-        def with_settings(action, **changes):
-            with environment(**{**good, **changes}):
-                return action(triton.client(f"https://{front.address}/ml/triton"))
+    def test_status_shows_each_replica(self, replicas, addresses, updated):
+        lines = run(replicas, addresses, "status", updated).splitlines()
+        assert [line.split()[1] for line in lines] == ["STATE", "READY", "UNREACHABLE"]
 
-        with_settings(lambda client: client.create_deployment("m", scaler(tmp_path, "onnx", 2)[0]))
-        with environment(**good):
-            assert factor_of(triton.client(triton.grpc_address.replace("grpc", "grpcs")), "m") == 2
-        basic = {"TRITON_TOKEN": "", "TRITON_USERNAME": "me", "TRITON_PASSWORD": "p@ss", "TRITON_HEADERS": ""}
-        assert with_settings(lambda client: factor_of(client, "m"), **basic) == 2
-        for variable, wrong in {
-            "CA_CERT": "",
-            "TOKEN": "hunter2",
-            "HEADERS": '{"admin-key": "hunter2"}',
-            "CLIENT_CERT": "",
-        }.items():
-            with pytest.raises((Denied, Unavailable) if variable == "CLIENT_CERT" else Denied, match="^(?!.*hunter2)"):
-                with_settings(lambda client: client.list_deployments(), **{f"TRITON_{variable}": wrong})
-        with pytest.raises(InvalidInput, match="^(?!.*hunter2).*line break"):
-            with_settings(lambda client: client.list_deployments(), TRITON_TOKEN="hunter2\r\nHost: x")
-    assert not any(b"t0ken" in path.read_bytes() for path in triton.repository.rglob("*") if path.is_file())
+    def test_calls_go_to_the_other(self, client, updated):
+        assert [factor_of(client, updated) for _ in range(3)] == [2, 2, 2]
+
+    def test_a_change_is_refused_before_anything_is_written(self, replicas, addresses, client, updated):
+        store = Disk(replicas[0].repository)
+        before = store.snapshot(updated)
+        with pytest.raises(Unavailable, match=addresses[1]):
+            client.rollback_deployment(updated)
+        assert store.snapshot(updated) == before
 
 
-def test_poll_mode(tmp_path):
-    with Triton(tmp_path / "repository", "--model-control-mode=poll", "--repository-poll-secs=1") as triton:
-        client = triton.client()
-        client.create_deployment("m", scaler(tmp_path, "onnx", 1)[0])
-        with traffic(client, "m"), environment(TRITON_CONTROL_MODE="poll"):
-            for kind in ("onnx", "configured"):
-                client.update_deployment("m", scaler(tmp_path, kind, len(kind))[0])
-                assert factor_of(client, "m") == len(kind)
-                before = tree(triton.repository)
-                with pytest.raises((LoadFailed, TimedOut)):
-                    client.update_deployment("m", scaler(tmp_path, kind, None)[0], config={"timeout": 6})
-                assert (tree(triton.repository), factor_of(client, "m")) == (before, len(kind))
-            assert (triton.repository / "m/config.pbtxt").read_text() == scale_config()
-            client.rollback_deployment("m")
-            assert factor_of(client, "m") == 4
-        client.delete_deployment("m")
-        assert tree(triton.repository) == {}
-        eventually(triton.ready)
+@pytest.mark.extended
+class TestARollbackOfReplicas:
+    @pytest.fixture(scope="class", autouse=True)
+    @classmethod
+    def said(cls, replicas, tmp_path_factory):
+        folder = tmp_path_factory.mktemp("models")
+        register(scaler(folder, "onnx", 1)[0], "rolled_back")
+        client_of(replicas).create_deployment("back", "models:/rolled_back/latest")
+        client_of(replicas).update_deployment("back", scaler(folder, "onnx", 2)[0])
+        return run(replicas, [server.address for server in replicas], "rollback", "back")
+
+    def test_it_names_the_release(self, said):
+        assert said.startswith("back is at release r1-")
+
+    def test_it_reaches_all(self, replicas):
+        assert factors(replicas, "back") == [1, 1]
+
+    def test_the_history_has_it_with_its_registry_version(self, replicas):
+        live = json.loads(run(replicas, [server.address for server in replicas], "history", "back", "--json"))[0]
+        assert live["action"] == "rollback"
+        assert live["resolved_uri"] == "models:/rolled_back/1"
+        assert live["model_version"] == "1"
 
 
+class TestPollMode:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def server(cls, tmp_path_factory):
+        with Triton(tmp_path_factory.mktemp("polled"), "--model-control-mode=poll", "--repository-poll-secs=1") as each:
+            yield each
+
+    @pytest.fixture
+    def client(self, server):
+        with environment(TRITON_CONTROL_MODE="poll"):
+            return server.client()
+
+    @pytest.fixture
+    def deployed(self, server, tmp_path):
+        """It is created by a client that has to find out by itself that the server polls."""
+        name = unused_name()
+        server.client().create_deployment(name, scaler(tmp_path, "onnx", 1)[0])
+        return name
+
+    @pytest.mark.parametrize("kind", ["onnx", pytest.param("configured", marks=pytest.mark.extended)])
+    def test_an_update_fails_no_request(self, client, deployed, kind, tmp_path):
+        with traffic(client, deployed):
+            client.update_deployment(deployed, scaler(tmp_path, kind, 2)[0])
+        assert factor_of(client, deployed) == 2
+
+    @pytest.mark.extended
+    def test_a_config_that_was_written_by_hand_stays_as_it_is(self, server, client, deployed, tmp_path):
+        client.update_deployment(deployed, scaler(tmp_path, "configured", 2)[0])
+        assert (server.repository / deployed / "config.pbtxt").read_text() == scale_config()
+
+    @pytest.mark.extended
+    @pytest.mark.parametrize("kind", ["onnx", "configured"])
+    def test_a_failed_update_changes_nothing(self, server, client, deployed, kind, tmp_path):
+        client.update_deployment(deployed, scaler(tmp_path, kind, 2)[0])
+        before = Disk(server.repository).snapshot(deployed)
+        # While the old release serves, a polling server tells nobody that the new one has failed.
+        with traffic(client, deployed), pytest.raises(TimedOut, match="did not pick up"):
+            client.update_deployment(deployed, scaler(tmp_path, kind, None)[0], config={"timeout": 6})
+        assert Disk(server.repository).snapshot(deployed) == before
+        assert factor_of(client, deployed) == 2
+
+    @pytest.mark.extended
+    def test_a_rollback_fails_no_request(self, client, deployed, tmp_path):
+        client.update_deployment(deployed, scaler(tmp_path, "configured", 2)[0])
+        with traffic(client, deployed):
+            client.rollback_deployment(deployed)
+        assert factor_of(client, deployed) == 1
+
+    @pytest.mark.extended
+    def test_a_delete_leaves_nothing(self, server, deployed):
+        server.client().delete_deployment(deployed)
+        assert Disk(server.repository).traces(deployed) == {}
+        eventually(server.ready)
+
+
+@pytest.mark.extended
 def test_none_mode_is_refused_before_anything_is_written(tmp_path):
     with Triton(tmp_path / "repository", "--model-control-mode=none") as triton:
         with pytest.raises(NoModelControl, match="--model-control-mode=explicit") as caught:
             triton.client().create_deployment("m", scaler(tmp_path, "onnx", 1)[0])
-        assert (caught.value.error_code, tree(triton.repository)) == ("INVALID_STATE", {})
+        assert caught.value.error_code == "INVALID_STATE"
+        assert tree(triton.repository) == {}

@@ -2,26 +2,25 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import json
-import logging
 import os
 import platform
 import shlex
 import shutil
-import subprocess
 import sys
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import uv
 
-from .. import settings
+from .. import progress, settings
 from ..errors import InvalidState
+from ..repositories.schemes import scheme_of
 from ..runtime import environments
-from ..runtime.environments import interpreters
-
-log = logging.getLogger(__name__)
+from ..runtime.environments import failures, interpreters
 
 WHEEL = (
     "nvidia-pytriton==0.7.0"
@@ -33,10 +32,20 @@ PACKAGES = ("numpy<2", "onnxruntime")
 PYTHONS = ("3.12", "3.11", "3.10")
 IMAGE = "nvcr.io/nvidia/tritonserver:26.07-py3"
 _BACKEND = Path(__file__).with_name("onnxruntime_backend.py")
+_CHECK_INDEX = "Check the network and pip's index settings."
+_GET_PYTHON = "Install a Python 3.10 to 3.12 that has libpython (Debian: libpython3.X)."
 _DESCRIBE = (
     "import json, sys, sysconfig; v = '%d.%d' % sys.version_info[:2];"
     "print(json.dumps([v, [sys.base_prefix + '/lib', sysconfig.get_config_var('LIBDIR')]]))"
 )
+
+
+@dataclass(frozen=True)
+class _Python:
+    program: str
+    minor: str
+    library: Path
+    """Its libpython, which the Python backend links against."""
 
 
 @dataclass(frozen=True)
@@ -66,17 +75,18 @@ def check_platform(repository: str, system: str, machine: str, libc: tuple[str, 
     glibc = tuple(int(part) for part in libc[1].split(".")[:2]) if libc[0] == "glibc" else ()
     if system == "linux" and machine in ("x86_64", "aarch64") and glibc >= (2, 35):
         return
-    on_s3 = repository.startswith("s3://")
-    mount = (
-        "-e AWS_ACCESS_KEY_ID -e AWS_SECRET_ACCESS_KEY -e AWS_DEFAULT_REGION"
-        if on_s3
-        else f"-v {shlex.quote(f'{repository}:/models')}"
-    )
+    variables = scheme_of(repository).server_variables
+    if variables:
+        access = " ".join(f"-e {variable}" for variable in variables)
+        address = shlex.quote(repository)
+    else:
+        access = f"-v {shlex.quote(f'{repository}:/models')}"
+        address = "/models"
     raise InvalidState(
         f"The embedded server needs Linux on x86_64 or aarch64 with glibc 2.35 or later, and this is {system} "
         f"{machine} {' '.join(libc)}. Serve the same repository with:\n"
-        f"  docker run --rm --shm-size=1g -p 127.0.0.1:8000-8001:8000-8001 --user $(id -u):$(id -g) {mount} "
-        f"{IMAGE} tritonserver --model-repository={shlex.quote(repository) if on_s3 else '/models'} "
+        f"  docker run --rm --shm-size=1g -p 127.0.0.1:8000-8001:8000-8001 --user $(id -u):$(id -g) {access} "
+        f"{IMAGE} tritonserver --model-repository={address} "
         "--model-control-mode=explicit --load-model='*'\n"
         f"Then set TRITON_MODEL_REPO={shlex.quote(repository)} and use the target triton."
     )
@@ -87,59 +97,74 @@ def ensure(repository: str) -> Installation:
     check_platform(repository, sys.platform, platform.machine(), platform.libc_ver())
     own = f"{sys.version_info[0]}.{sys.version_info[1]}"
     key = hashlib.sha256(repr((WHEEL, PACKAGES, own)).encode() + _BACKEND.read_bytes()).hexdigest()[:12]
+    phases = ["waiting for another process to finish it"]
+    install = functools.partial(_install, report=phases.append)
     try:
-        return Installation(environments.once(settings.cache() / "server" / key, _install, "venv/bin/python"))
+        with progress.step("Installing the Triton server (about 80 MB, once)", lambda: phases[-1]):
+            return Installation(environments.once(settings.cache() / "server" / key, install, "venv/bin/python"))
     except RuntimeError as error:
         raise InvalidState(f"The embedded server could not be installed. {error}") from error
 
 
-def _shared_library(python: str) -> tuple[str, Path] | None:
-    """The interpreter's version and its libpython, which the Python backend links against."""
-    minor, folders = json.loads(interpreters.run([python, "-I", "-c", _DESCRIBE], f"start {python}"))
-    libraries = (Path(folder, f"libpython{minor}.so.1.0") for folder in folders if folder)
-    return next(((minor, library) for library in libraries if minor in PYTHONS and library.exists()), None)
+def _uv(what: str, remedy: str, *arguments: str | Path, keep: tuple[int, ...] = ()) -> str:
+    with failures.with_remedy(remedy):
+        return interpreters.run_uv([uv.find_uv_bin(), *map(str, arguments)], what, keep)
 
 
-def _find_python() -> tuple[str, str, Path]:
-    installed = (python for minor in PYTHONS for python in interpreters.installed_pythons(minor))
-    for group in ([os.path.realpath(sys.executable)], installed):
-        for python in group:
-            if found := _shared_library(python):
-                return python, *found
-    log.info("Installing Python 3.12 for the server.")
-    what = "install Python 3.12. Install a Python 3.10 to 3.12 that has libpython (Debian: libpython3.X)"
-    interpreters.run_uv([uv.find_uv_bin(), "python", "install", "--no-bin", "3.12"], what)
-    python = interpreters.run_uv(
-        [uv.find_uv_bin(), "python", "find", "--system", "--managed-python", "3.12"], what
-    ).strip()
-    if not (found := _shared_library(python)):
-        raise RuntimeError(f"Could not {what}.")
-    return python, *found
+def _python_with_library(program: str) -> _Python | None:
+    minor, folders = json.loads(interpreters.run([program, "-I", "-c", _DESCRIBE], f"start {program}"))
+    for folder in filter(None, folders):
+        library = Path(folder, f"libpython{minor}.so.1.0")
+        if minor in PYTHONS and library.exists():
+            return _Python(program, minor, library)
+    return None
 
 
-def _install(folder: Path, lock: int) -> None:
-    python, minor, library = _find_python()
-    log.info("Installing the Triton server (about 80 MB, once) with Python %s.", minor)
+def _candidate_pythons(report: Callable[[str], None]) -> Iterator[str]:
+    """Ours, then those that are installed, and only then a download."""
+    yield os.path.realpath(sys.executable)
+    for minor in PYTHONS:
+        yield from interpreters.installed_pythons(minor)
+    report("fetching Python 3.12")
+    _uv("install Python 3.12", _GET_PYTHON, "python", "install", "--no-bin", "3.12")
+    yield _uv("find Python 3.12", _GET_PYTHON, "python", "find", "--system", "--managed-python", "3.12").strip()
+
+
+def _find_python(report: Callable[[str], None]) -> _Python:
+    for program in _candidate_pythons(report):
+        python = _python_with_library(program)
+        if python:
+            return python
+    raise RuntimeError(_GET_PYTHON)
+
+
+def _install(folder: Path, lock: int, report: Callable[[str], None]) -> None:
+    report("looking for a Python (step 1 of 3)")
+    python = _find_python(report)
     folder.mkdir()
-    pinned = folder / "wheel.txt"
-    pinned.write_text(WHEEL)
-    install = ["pip", "install", "--python", str(folder / "venv/bin/python")]
-    for arguments in (
-        ["venv", "-q", "--no-project", "--python", python, str(folder / "venv")],
-        [*install, "--compile-bytecode", *PACKAGES],
-        [*install, "--no-deps", "--require-hashes", "--target", str(folder / "wheel"), "-r", str(pinned)],
-    ):
-        # uv draws its progress on our standard error.
-        command, variables = [uv.find_uv_bin(), *arguments], interpreters.installer_environment()
-        if subprocess.run(command, cwd=interpreters.ROOT, env=variables, stdout=2, pass_fds=[lock]).returncode:
-            raise RuntimeError("uv failed, as printed above. Check the network and pip's index settings.")
+    venv = folder / "venv"
+    _uv("create an environment", _GET_PYTHON, "venv", "--no-project", "--python", python.program, venv, keep=(lock,))
+    install = ["pip", "install", "--python", str(venv / "bin/python")]
+
+    report("installing NumPy and onnxruntime (step 2 of 3)")
+    _uv("install NumPy and onnxruntime", _CHECK_INDEX, *install, "--compile-bytecode", *PACKAGES, keep=(lock,))
+
+    report("downloading Triton (step 3 of 3)")
+    (folder / "wheel.txt").write_text(WHEEL)
+    install += ["--no-deps", "--require-hashes", "--target", str(folder / "wheel")]
+    _uv("download Triton", _CHECK_INDEX, *install, "-r", folder / "wheel.txt", keep=(lock,))
+    _add_backends(folder, python)
+
+
+def _add_backends(folder: Path, python: _Python) -> None:
     server = folder / "wheel/pytriton/tritonserver"
     shutil.copytree(server / "backends", folder / "backends")
-    stub = shutil.copy(server / f"python_backend_stubs/{minor}/triton_python_backend_stub", folder / "backends/python")
-    for program in (Path(stub), server / "bin/tritonserver"):
+    stub = folder / "backends/python/triton_python_backend_stub"
+    shutil.copy(server / "python_backend_stubs" / python.minor / stub.name, stub)
+    for program in (stub, server / "bin/tritonserver"):
         program.chmod(0o755)
     (folder / "backends/onnxruntime").mkdir()
     shutil.copy(_BACKEND, folder / "backends/onnxruntime/model.py")
     # Only this one file: the folder around it can hold libraries that would replace the system's.
     (folder / "libpython").mkdir()
-    (folder / "libpython" / library.name).symlink_to(library)
+    (folder / "libpython" / python.library.name).symlink_to(python.library)

@@ -35,7 +35,7 @@ class S3Repository:
     @classmethod
     def prepare(cls, address: str, settings: Settings) -> str:
         with contextlib.closing(cls(address, settings)) as repository:
-            repository.keep_root()
+            repository._keep_root()
         return address
 
     def close(self) -> None:
@@ -59,7 +59,7 @@ class S3Repository:
         names = [folder["Prefix"].removeprefix(self._root).removesuffix("/") for folder in folders]
         return sorted(name for name in names if name)
 
-    def keep_root(self) -> None:
+    def _keep_root(self) -> None:
         """Triton does not start on a prefix that holds nothing."""
         if self._root and not self.names():
             with self._bucket.errors():
@@ -130,7 +130,7 @@ class S3Repository:
         self.prune(name, [])
         self._delete(name, [key for key in self._keys(self._key(name)) if key != self._key(name, JOURNAL)])
         self.remove(name, [JOURNAL])
-        self.keep_root()
+        self._keep_root()
 
     def archive(self, name: str, release: str, files: Files) -> Files:
         with scratch_folder() as folder:

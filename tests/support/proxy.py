@@ -21,7 +21,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
     def do_POST(self):
         self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         self.server.seen.append(Seen(self.path, self.headers, self.body, self.client_address))
-        self.server.handle(self)
+        with contextlib.suppress(BrokenPipeError):  # the client has given up
+            self.server.handle(self)
 
     do_GET = do_POST
 
