@@ -89,10 +89,12 @@ class Session:
         return f"triton://{address_text(self._uri, self.settings.url)}"
 
     def close(self) -> None:
-        server = self._server
+        server, opened = self._server, self._repository
         self._server, self._repository, self._predictors = None, None, {}
         if server:
             server.close()
+        if opened and opened[0] == os.getpid():
+            opened[1].close()
 
 
 def _reopened(uri: str, fields: dict[str, Any]) -> Session:

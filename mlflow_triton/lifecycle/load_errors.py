@@ -38,10 +38,13 @@ def failure(
             f"Triton at {replica.address} has no {model_config.backend(config)!r} backend, which {config.name!r} "
             f"needs. Use a server that has it. Triton said: {reason}"
         )
+    cause = cause.removeprefix("TritonModelException: ")
     if was_not_polled(reason):
         logged_cause = _logged_cause(target, config.name, logged)
         reason += f": {logged_cause}" if logged_cause else ". Triton refused its config; the server's log says why."
-    kind = CannotBatch if cause.removeprefix("TritonModelException: ").startswith(CANNOT_BATCH) else LoadFailed
+    elif state and state[1]:  # Triton's wrapping tells users nothing
+        reason = cause
+    kind = CannotBatch if cause.startswith(CANNOT_BATCH) else LoadFailed
     return kind(f"Triton at {replica.address} could not load {config.name!r}: {reason}")
 
 

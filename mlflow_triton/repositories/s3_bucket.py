@@ -60,7 +60,9 @@ class Bucket:
             message = f"There are no AWS credentials for {self.address}. Set them as for the aws command."
             raise Denied(message) from error
         except BotoCoreError as error:
-            raise Unavailable(f"Cannot reach {self.address}: {error}") from error
+            raise Unavailable(
+                f"Cannot reach {self.address}: {error}. Check that address and the AWS settings."
+            ) from error
         except ClientError as error:
             status = error.response["ResponseMetadata"].get("HTTPStatusCode", 500)
             message = f"{self.address}: {error}. Check that address and the AWS settings."

@@ -36,8 +36,8 @@ def reading(uri: str, otherwise: Callable[[], type[TritonError]] = lambda: Inval
         raise
     except Exception as error:
         kind = class_of(error, callers) or otherwise()
-        text = str(error).replace(uri, public(uri))
-        raise kind(f"Could not read the model {public(uri)}: {text} Check the URI and MLFLOW_TRACKING_URI.") from error
+        text = str(error).replace(uri, public(uri)).rstrip(". \n")
+        raise kind(f"Could not read the model {public(uri)}: {text}. Check the URI and MLFLOW_TRACKING_URI.") from error
 
 
 def class_of(error: BaseException | None, callers: BaseException | None) -> type[TritonError] | None:
