@@ -19,8 +19,6 @@ export MLFLOW_DISABLE_TELEMETRY := true
 unexport PYTHONDONTWRITEBYTECODE
 
 PYTEST := -m pytest -n $(WORKERS) --dist loadgroup --no-loadscope-reorder
-# $(call files_marked,MARK) is the test files that use a mark, for environments that cannot import the others.
-files_marked = $$(grep -rlw --include='test_*.py' 'mark\.$(1)' tests)
 
 .PHONY: demo test test-all test-long test-mlflow2 test-engines test-installs test-server lint docs examples bench clean
 .NOTPARALLEL:
@@ -39,7 +37,7 @@ test-long: .venv-all/.ready
 	.venv-all/bin/python $(PYTEST) -m extended $(TESTS)
 
 test-mlflow2: .venv-mlflow2/.ready
-	.venv-mlflow2/bin/python $(PYTEST) -m core $(call files_marked,core)
+	.venv-mlflow2/bin/python $(PYTEST) -m 'core and not extended' $(TESTS)
 
 test-engines: .venv-all/.ready .venv-flink/.ready
 	.venv-all/bin/python -m pytest tests/engines/spark.py
@@ -100,5 +98,6 @@ endef
 .venv-mlserver/.ready: .venv/.ready
 	$(call environment,'mlserver==1.7.*' 'mlserver-mlflow==1.7.*' $$($(UV) pip freeze -q --python .venv/bin/python | grep -E '^(mlflow|scikit-learn|xgboost-cpu)=='))
 
+# pandas 2 cannot read the time zones of later versions of python-dateutil.
 .venv-mlflow2/.ready: setup.py | $(UV)
-	$(call environment,-e . 'mlflow==2.22.*' 'sqlalchemy<2.1' 'pandas<3' hypothesis onnxruntime Pillow pytest pytest-timeout pytest-xdist skl2onnx trustme)
+	$(call environment,-e '.[test]' 'mlflow==2.22.*' 'sqlalchemy<2.1' 'pandas<3' 'python-dateutil<3')
