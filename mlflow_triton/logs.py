@@ -14,7 +14,8 @@ class _StderrUnlessConfigured(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if logging.getLogger().handlers or sys.stderr is None:
             return
-        start = _ERASE_LINE if sys.stderr.isatty() else ""
+        # A program may have replaced stderr with an object that can only write.
+        start = _ERASE_LINE if hasattr(sys.stderr, "isatty") and sys.stderr.isatty() else ""
         level = "" if record.levelno < logging.WARNING else f"{record.levelname}: "
         print(f"{start}mlflow-triton: {level}{printable(self.format(record))}", file=sys.stderr, flush=True)
 

@@ -21,8 +21,8 @@ REMIND_EVERY_S = 15.0
 REDRAW_EVERY_S = 0.2
 _CLEAR_LINE = "\r\x1b[K"
 
-_drawing: list[_Reporter] = []
-"""The steps that want the terminal's last line. The newest gets it."""
+_drawing: list[float] = []
+"""When each step that wants the terminal's last line started. The newest gets it."""
 
 
 @contextlib.contextmanager
@@ -36,58 +36,53 @@ def step(what: str, detail: Callable[[], str] = str) -> Iterator[None]:
     if not log.isEnabledFor(logging.INFO):
         yield
         return
-    reporter = _Reporter(what, detail)
+    done = threading.Event()
+    reporter = threading.Thread(target=_report, args=(what, detail, time.perf_counter(), done), daemon=True)
     reporter.start()
     try:
         yield
     finally:
-        reporter.done.set()
+        done.set()
         reporter.join()
 
 
-class _Reporter(threading.Thread):
-    def __init__(self, what: str, detail: Callable[[], str]) -> None:
-        super().__init__(daemon=True)
-        self.done = threading.Event()
-        self._what = what
-        self._detail = detail
-        self._started_at = time.monotonic()
-
-    def run(self) -> None:
-        if self.done.wait(ANNOUNCE_AFTER_S):
-            return
-        log.info("%s.", self._what)
-        # A program that has set up logging gets log lines, since its handlers would not erase a drawn line.
-        if sys.stderr is not None and sys.stderr.isatty() and not logging.getLogger().handlers:
-            self._draw()
-        else:
-            self._log()
-
-    def _updates(self) -> Iterator[tuple[float, str]]:
+def _report(what: str, detail: Callable[[], str], started_at: float, done: threading.Event) -> None:
+    def updates() -> Iterator[tuple[float, str]]:
         """The seconds so far and the detail, a few times a second until the step ends."""
-        while not self.done.wait(REDRAW_EVERY_S):
-            yield time.monotonic() - self._started_at, one_line(self._detail())
+        while not done.wait(REDRAW_EVERY_S):
+            yield time.perf_counter() - started_at, one_line(detail())
 
-    def _draw(self) -> None:
-        _drawing.append(self)
-        try:
-            for spinner, (seconds, detail) in zip(itertools.cycle("|/-\\"), self._updates()):
-                if self is max(_drawing, key=lambda reporter: reporter._started_at):
-                    _replace_last_line(f"  {spinner} {seconds:.0f} s  {detail}")
-        finally:
-            _drawing.remove(self)
-            _replace_last_line("")
+    if done.wait(ANNOUNCE_AFTER_S):
+        return
+    log.info("%s.", what)
+    # A program that has set up logging gets log lines, since its handlers would not erase a drawn line.
+    if hasattr(sys.stderr, "isatty") and sys.stderr.isatty() and not logging.getLogger().handlers:
+        _draw(started_at, updates())
+    else:
+        _log(what, updates())
 
-    def _log(self) -> None:
-        logged_at = 0.0
-        logged_word = ""
-        for seconds, detail in self._updates():
-            word = detail.partition(" ")[0]
-            is_news = word != logged_word and seconds >= LOG_DETAIL_AFTER_S
-            if is_news or seconds - logged_at >= REMIND_EVERY_S:
-                log.info("%s: %s (%.0f s)", self._what, detail or "still working", seconds)
-                logged_at = seconds
-                logged_word = word
+
+def _draw(started_at: float, updates: Iterator[tuple[float, str]]) -> None:
+    _drawing.append(started_at)
+    try:
+        for spinner, (seconds, detail) in zip(itertools.cycle("|/-\\"), updates):
+            if started_at == max(_drawing):
+                _replace_last_line(f"  {spinner} {seconds:.0f} s  {detail}")
+    finally:
+        _drawing.remove(started_at)
+        _replace_last_line("")
+
+
+def _log(what: str, updates: Iterator[tuple[float, str]]) -> None:
+    logged_at = 0.0
+    logged_word = ""
+    for seconds, detail in updates:
+        word = detail.partition(" ")[0]
+        is_news = word != logged_word and seconds >= LOG_DETAIL_AFTER_S
+        if is_news or seconds - logged_at >= REMIND_EVERY_S:
+            log.info("%s: %s (%.0f s)", what, detail or "still working", seconds)
+            logged_at = seconds
+            logged_word = word
 
 
 def _replace_last_line(text: str) -> None:

@@ -80,6 +80,19 @@ def test_a_terminal_shows_the_seconds_and_the_detail_as_text(screen):
     assert " s  half\\x1b[2Jway" in screen
 
 
+WITH_ITS_OWN_STDERR = """
+import logging, sys, types
+from mlflow_triton import logs
+logs.show_unless_configured()
+sys.stderr = types.SimpleNamespace(write=sys.stdout.write, flush=sys.stdout.flush)
+logging.getLogger("mlflow_triton").info("Working.")
+"""
+
+
+def test_a_stderr_that_can_only_write_gets_the_log():
+    assert subprocess.check_output([sys.executable, "-c", WITH_ITS_OWN_STDERR]) == b"mlflow-triton: Working.\n"
+
+
 def logged(capsys, name, release, phase):
     phases.reporter(name, release)(phase)
     return capsys.readouterr().err

@@ -20,8 +20,9 @@ if TYPE_CHECKING:
     from .messages import Decoder, Encoder
 
 _MAPPINGS = (collections.Counter, collections.defaultdict, collections.OrderedDict, dict)
-_BUILT_IN = (*_MAPPINGS, list, tuple, set, frozenset, str, bytes, int, float, np.ndarray)
-_FACTORIES = {kind.__name__: kind for kind in (*_MAPPINGS, list, tuple, set, frozenset, str, bytes, int, float, bool)}
+_STANDARD = (*_MAPPINGS, list, tuple, set, frozenset, str, bytes, int, float)
+_BUILT_IN = (*_STANDARD, np.ndarray)
+_FACTORIES = {kind.__name__: kind for kind in (*_STANDARD, bool)}
 
 
 def _bases() -> tuple[Any, ...]:

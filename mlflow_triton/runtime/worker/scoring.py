@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import itertools
 import os
 import traceback
@@ -46,7 +47,7 @@ class Scorer:
         is_one_float_type = {port["kind"] for port in self._ports} in ({"double"}, {"float"})
         self._takes_array = is_one_float_type and fast_paths.takes_array(self.model, list(self._number_types))
         self.empty_result: Any = np.empty(0)
-        self._known_frames: dict[Any, bool] = {}
+        self._matches_signature = functools.lru_cache(maxsize=256)(self._compare_with_signature)
         # MLflow rebuilds a frame column by column to check it, which costs more than most models do.
         self._unchecked = copy.copy(self.model)
         self._unchecked._model_meta = copy.copy(meta)
@@ -61,7 +62,11 @@ class Scorer:
             raise
 
     def _predict(self, data: Any, params: dict[str, Any] | None) -> Any:
-        is_exact = type(data) is pd.DataFrame and not data.attrs and self._matches_signature(data)
+        is_exact = (
+            type(data) is pd.DataFrame
+            and not data.attrs
+            and self._matches_signature(tuple(np.asarray(data.columns).tolist()), tuple(column_types(data)))
+        )
         try:
             data = data if is_exact else self._cast_to_signature(data)
         except DataError:
@@ -82,20 +87,10 @@ class Scorer:
                 raise ValueError(str(error)) from error
             raise
 
-    def _matches_signature(self, frame: pd.DataFrame) -> bool:
-        """Whether names and types alone show that MLflow's check would hand the frame on unchanged."""
-        names = np.asarray(frame.columns).tolist()
-        dtypes = column_types(frame)
-        key = (*names, *dtypes)
-        if key not in self._known_frames:
-            if len(self._known_frames) > 256:
-                self._known_frames.clear()
-            self._known_frames[key] = (
-                bool(names)
-                and names == [port["name"] for port in self._ports]
-                and all(map(_is_exactly, dtypes, self._ports))
-            )
-        return self._known_frames[key]
+    def _compare_with_signature(self, names: tuple[Any, ...], dtypes: tuple[Any, ...]) -> bool:
+        """Whether a frame's names and types alone show that MLflow's check would hand it on unchanged."""
+        wanted = tuple(port["name"] for port in self._ports)
+        return bool(names) and names == wanted and all(map(_is_exactly, dtypes, self._ports))
 
     def _cast_to_signature(self, data: Any) -> Any:
         """Cast numbers to the signature's types where no meaning is lost: JSON has no float32."""
