@@ -88,29 +88,9 @@ def transform(
         Unavailable: The server or S3 cannot be reached. A server that goes away later is waited for, for 10 minutes.
         Denied: The server or the storage refused access.
     """
+    arguments = locals()
     started = time.monotonic()
-    options = TransformOptions.of(
-        name=name,
-        input=input,
-        output=output,
-        target=target,
-        keep=keep,
-        on_error=on_error,
-        params=params,
-        split=split,
-        strategy=strategy,
-        max_payload_mb=max_payload_mb,
-        concurrency=concurrency,
-        content_type=content_type,
-        accept=accept,
-        assemble_with=assemble_with,
-        escape_formulas=escape_formulas,
-        header=header,
-        encoding=encoding,
-        date_format=date_format,
-        scaling=scaling,
-        top_k=top_k,
-    )
+    options = TransformOptions.of(**{field: arguments[field] for field in TransformOptions.model_fields})
     score_files = load_engine(engine)
     with contextlib.closing(TransformRun(options, settings)) as run:
         run.replicas.describe()  # a wrong name or address must fail now, and not be waited for

@@ -15,7 +15,7 @@ from ..errors import InvalidInput, translated
 from ..files import readers
 from ..files.chunks import Chunk, ReadOptions, Rows, skipped_empty_lines
 from ..runtime import DataError
-from .options import WHOLE_FILE_BYTES
+from .options import WHOLE_FILE_BYTES, TransformOptions
 from .results import FileResult
 from .run import TransformRun
 from .scoring import ScoreAgain, Scored, Scorer, with_retries
@@ -79,7 +79,7 @@ def _score(
     result = FileResult(file.path, rows=0, rejected=0, releases=[])
     file_format = options.input_format(file.path) or ""
     scorer = Scorer(run.replicas, run.health, options)
-    read_options = _read_options(run, file_format, scorer, result.warnings.append)
+    read_options = _read_options(options, file_format, scorer, result)
     writer = WRITERS[options.output_format(file_format)](sink, options.assemble_with, options.escape_formulas)
     rejects_path = f"{file.path}.rejects"
     rejects = None
@@ -117,8 +117,7 @@ def _score(
     return result
 
 
-def _read_options(run: TransformRun, file_format: str, scorer: Scorer, warn: Callable[[str], None]) -> ReadOptions:
-    options = run.options
+def _read_options(options: TransformOptions, file_format: str, scorer: Scorer, result: FileResult) -> ReadOptions:
     is_one_request = options.split == "none"
     return ReadOptions(
         model=scorer.model,
@@ -129,7 +128,7 @@ def _read_options(run: TransformRun, file_format: str, scorer: Scorer, warn: Cal
         date_format=options.date_format,
         scaling=options.scaling,
         encoding=options.encoding,
-        warn=warn,
+        warn=result.warnings.append,
         model_takes=scorer.takes,
     )
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import logging
@@ -148,7 +149,7 @@ class Scorer:
                     middle = start + size // 2
                     spans += [(middle, stop), (start, middle)]
                 else:
-                    refused[start] = results.unnumbered(_first_paragraph(error))
+                    refused[start] = results.unnumbered(str(error).partition("\n\n")[0])  # a traceback follows
             else:
                 parts.append(tables.from_answer(answer, size))
                 if self._skips and (len(parts) == 1 or self._health.good_call is None):
@@ -170,20 +171,18 @@ class Scorer:
                 self._health.good_call(predictor)
             except (InvalidInput, ModelFailed) as error:
                 raise _Outage(_outage("now fails on an input that it has answered", error)) from error
-        elif self._is_pyfunc and self._answers_example(predictor):
-            self._health.good_call = self._ask_example
-        elif self._is_pyfunc or isinstance(failure, ModelFailed):  # a pyfunc model's own code can refuse any input
+            return
+        if self._is_pyfunc:
+            # A failure is no proof of an outage: MLflow stores some examples with a loss.
+            with contextlib.suppress(InvalidInput, ModelFailed):
+                self._ask_example(predictor)
+                self._health.good_call = self._ask_example
+                return
+        if self._is_pyfunc or isinstance(failure, ModelFailed):  # a pyfunc model's own code can refuse any input
             self._unproven_failure = failure
             self._health.unproven_failures += 1
             if self._health.unproven_failures >= MAX_UNPROVEN_FAILURES:
                 raise _Outage(_outage(f"failed on the first {MAX_UNPROVEN_FAILURES:,} records", failure)) from failure
-
-    def _answers_example(self, predictor: Predictor) -> bool:
-        try:
-            self._ask_example(predictor)
-        except (InvalidInput, ModelFailed):  # no proof of an outage: MLflow stores some examples with a loss
-            return False
-        return True
 
     def _ask_example(self, predictor: Predictor) -> None:
         if tables.example_answer(predictor, self._options.params) is None:
@@ -206,11 +205,6 @@ def _outage(sign: str, error: Exception) -> str:
         f"The job stops, since the model {sign}. Run it again once the model works. If it does work, and all of "
         f"these records are bad, add a good one. The last error: {error}"
     )
-
-
-def _first_paragraph(error: Exception) -> str:
-    """The model's traceback follows it."""
-    return str(error).partition("\n\n")[0]
 
 
 def _cut(data: Any, start: int, stop: int) -> Any:

@@ -13,17 +13,11 @@ from ..errors import InvalidState
 from ..inference.predictor import Predictor
 from ..inference.results import dumps, jsonable
 from ..runtime import rows
-from ..runtime.mlflow_types import NUMBER_DTYPES
+from ..runtime.mlflow_types import COLUMN_DTYPES
 from ..schema import DTYPES, ModelKind
 
 PREDICTION = "prediction"
-_COLUMN_TYPES = {
-    **{name: pa.from_numpy_dtype(np.dtype(dtype)) for name, dtype in NUMBER_DTYPES.items()},
-    "boolean": pa.bool_(),
-    "string": pa.string(),
-    "binary": pa.binary(),
-    "datetime": pa.timestamp("us"),
-}
+_COLUMN_TYPES = {**COLUMN_DTYPES, "string": "string", "binary": "binary", "datetime": "timestamp[us]"}
 _HALF_FLOATS = ("float16", "bfloat16")
 
 
@@ -132,7 +126,7 @@ def result_schema(predictor: Predictor, params: Mapping[str, Any] | None) -> pa.
     return pa.schema(fields)
 
 
-def _signature_type(entry: dict[str, Any]) -> pa.DataType | None:
+def _signature_type(entry: dict[str, Any]) -> pa.DataType | str | None:
     tensor = entry.get("tensor-spec")
     return _tensor_type(np.dtype(tensor["dtype"]), tensor["shape"]) if tensor else _COLUMN_TYPES.get(entry["type"])
 

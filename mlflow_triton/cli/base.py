@@ -24,20 +24,19 @@ INTERRUPTED = 130  # the shell's status for SIGINT
 _DEBUG = "mlflow_triton.debug"
 
 
-def _debug_option() -> click.Option:
-    def remember(context: click.Context, parameter: click.Parameter, given: bool) -> None:
-        if given:
-            context.meta[_DEBUG] = True
-
-    text = "Show an error whole, with its traceback."
-    return click.Option(["--debug"], is_flag=True, expose_value=False, callback=remember, help=text)
+def _remember_debug(context: click.Context, parameter: click.Parameter, given: bool) -> None:
+    if given:
+        context.meta[_DEBUG] = True
 
 
-class Command(click.Command):
+class _WithDebugOption(click.Command):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.params.append(_debug_option())
+        text = "Show an error whole, with its traceback."
+        click.option("--debug", is_flag=True, expose_value=False, callback=_remember_debug, help=text)(self)
 
+
+class Command(_WithDebugOption):
     def invoke(self, context: click.Context) -> Any:
         from ..session import warn_of_rival_plugins
 
@@ -57,12 +56,8 @@ def _quieten_mlflow() -> None:
             logging.getLogger(name).setLevel(logging.WARNING)
 
 
-class Group(click.Group):
+class Group(_WithDebugOption, click.Group):
     command_class = Command
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self.params.append(_debug_option())
 
     def invoke(self, context: click.Context) -> Any:
         try:

@@ -56,21 +56,18 @@ def reading_options(command: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
-def print_json(value: Any) -> None:
+def print_result(as_json: bool, value: Any, text: str | bytes) -> None:
+    """Print the value for a program, or else the text for a person."""
     from ..inference.results import dumps
 
-    click.echo(dumps(value, indent=2))
+    click.echo(dumps(value, indent=2) if as_json else text)
 
 
-def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
-    click.echo("\n".join(table([header, *rows])))
-
-
-def table(rows: Sequence[Sequence[object]]) -> list[str]:
+def table(rows: Sequence[Sequence[object]]) -> str:
     """One line for each row, with the columns aligned."""
     cells = [[cell_text(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells)]
-    return ["  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip() for row in cells]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
 def cell_text(value: object) -> str:

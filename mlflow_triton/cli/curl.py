@@ -109,5 +109,5 @@ def _saved(file_name: str, body: Body) -> Path:
     folder = settings.cache() / "requests"
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # an example can be someone's real data
     path = folder / file_name
-    path.write_bytes(body.encoded())
+    path.write_bytes(body.json.encode() + body.buffers)
     return path

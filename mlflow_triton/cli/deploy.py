@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import click
 
 from .base import Command
-from .common import dry_run_option, json_option, print_json, target_option
+from .common import dry_run_option, json_option, print_result, target_option
 
 if TYPE_CHECKING:
     from ..settings import Settings
@@ -80,17 +80,13 @@ def deploy(
             _check_model(uri, flavor)
         outcome = lifecycle.deploy(session.target(), name, uri, flavor, config, keep_example=True)
         result = outcome.result()
-        if outcome.plan and as_json:
-            print_json(result)
-        elif outcome.plan:
-            click.echo(plans.as_text(outcome.plan))
+        if outcome.plan:
+            print_result(as_json, result, plans.as_text(outcome.plan))
         else:
             usage = curl.how_to_call(session, name, outcome.example)
-            if as_json:
-                print_json({**result, "curl": usage.curl})
-            else:
-                # As bytes, because the request must stay UTF-8 in any locale.
-                click.echo(f"{name} is at release {result['release']}. {usage}".encode(errors="surrogateescape"))
+            # As bytes, because the request must stay UTF-8 in any locale.
+            text = f"{name} is at release {result['release']}. {usage}".encode(errors="surrogateescape")
+            print_result(as_json, {**result, "curl": usage.curl}, text)
 
 
 def _starts_a_server(target: str, settings: Settings) -> bool:
@@ -131,13 +127,8 @@ def delete(name: str, target: str, dry_run: bool, as_json: bool) -> None:
         opened = session.target()
         existed = opened.repository.read(name, RECORD) is not None
         plan = lifecycle.delete(opened, name, {"dry_run": dry_run})
-    if plan and as_json:
-        print_json({"name": name, "changed": False, "plan": plan})
-    elif plan:
-        click.echo(plans.as_text(plan))
-    elif as_json:
-        print_json({"name": name, "changed": existed})
-    elif existed:
-        click.echo(f"Deleted {name!r}.")
+    if plan:
+        print_result(as_json, {"name": name, "changed": False, "plan": plan}, plans.as_text(plan))
     else:
-        click.echo(f"There is no deployment {name!r}, so nothing was deleted.")
+        text = f"Deleted {name!r}." if existed else f"There is no deployment {name!r}, so nothing was deleted."
+        print_result(as_json, {"name": name, "changed": existed}, text)

@@ -13,6 +13,7 @@ from .. import recipes
 from ..inference import inputs
 from ..inference.spec import ModelSpec
 from ..runtime import REQUEST, DataError, codec, rows
+from ..runtime.mlflow_types import NESTED_TYPES
 from ..schema import DTYPES, ModelKind, TensorSpec
 from ..transports import tensors
 
@@ -28,9 +29,6 @@ class Body:
     buffers: bytes = b""
     """The tensors that JSON cannot hold, which follow it."""
     has_binary_reply: bool = False
-
-    def encoded(self) -> bytes:
-        return self.json.encode() + self.buffers
 
 
 def from_example(model: ModelSpec, example: Any) -> Body:
@@ -102,7 +100,7 @@ def made_up(model: ModelSpec) -> Body | None:
         cell: Any = 0
         if spec.datatype == "BYTES":
             cell = _made_up_value(entries[position]) if entries else "text"
-            if entries and entries[position]["type"] in ("array", "object", "map", "any"):
+            if entries and entries[position]["type"] in NESTED_TYPES:
                 cell = json.dumps(cell)
         shape = [1 if size < 0 else size for size in spec.shape]
         arrays[spec.name] = np.full(shape, cell, DTYPES[spec.datatype])

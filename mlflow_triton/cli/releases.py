@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import click
 
 from .base import Command
-from .common import cell_text, json_option, print_json, print_table, table, target_option, without_middle
+from .common import cell_text, json_option, print_result, table, target_option, without_middle
 
 if TYPE_CHECKING:
     from ..lifecycle.results import Change, DeploymentStatus, FailedAttempt, HistoryEntry
@@ -29,11 +29,9 @@ def status(name: str | None, target: str, as_json: bool) -> None:
 
     with TritonPlugin(target) as client:
         deployments = [client.get_deployment(name)] if name else client.list_deployments()
-    if as_json:
-        print_json(deployments)
-    else:
-        rows = [row for deployment in deployments for row in _status_rows(deployment)]
-        print_table(["NAME", "STATE", "RELEASE", "MODEL", "FLAVOR", "SERVER", "NOTE"], rows)
+    header = ["NAME", "STATE", "RELEASE", "MODEL", "FLAVOR", "SERVER", "NOTE"]
+    rows = [row for deployment in deployments for row in _status_rows(deployment)]
+    print_result(as_json, deployments, table([header, *rows]))
 
 
 def _status_rows(deployment: DeploymentStatus) -> list[list[str | None]]:
@@ -80,25 +78,21 @@ def history(name: str, target: str, as_json: bool) -> None:
 
     with TritonPlugin(target) as client:
         entries = client.deployment_history(name)
-    if as_json:
-        print_json(entries)
-    else:
-        click.echo("\n".join(history_lines(entries)))
+    print_result(as_json, entries, _history_table(entries))
 
 
-def history_lines(entries: list[HistoryEntry]) -> list[str]:
+def _history_table(entries: list[HistoryEntry]) -> str:
     """A table of at most WIDTH columns. A release's options and an attempt's error go below their row."""
     events = [_Event("WHEN (UTC)", "ACTION", "BY", "RELEASE", "MODEL"), *_events(entries)]
-    starts = table(
-        [[event.release, event.time, event.action, without_middle(event.user, MAX_USER_CHARS)] for event in events]
-    )
+    rows = [[event.release, event.time, event.action, without_middle(event.user, MAX_USER_CHARS)] for event in events]
+    starts = table(rows).splitlines()
     model_column = max(map(len, starts)) + 2
     lines = []
     for start, event in zip(starts, events):
         lines.append(start.ljust(model_column) + without_middle(cell_text(event.model), max(WIDTH - model_column, 20)))
         note = without_middle(cell_text(event.note), MAX_NOTE_CHARS)
         lines += textwrap.wrap(note, WIDTH, initial_indent="    ", subsequent_indent="    ")
-    return lines
+    return "\n".join(lines)
 
 
 def _events(entries: list[HistoryEntry]) -> list[_Event]:
@@ -157,7 +151,4 @@ def rollback(name: str, to: str | None, target: str, as_json: bool) -> None:
 
     with TritonPlugin(target) as client:
         result = client.rollback_deployment(name, to)
-    if as_json:
-        print_json(result)
-    else:
-        click.echo(f"{name} is at release {result['release']}")
+    print_result(as_json, result, f"{name} is at release {result['release']}")

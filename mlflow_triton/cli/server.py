@@ -11,7 +11,7 @@ import click
 
 from ..runtime.redaction import printable
 from .base import Group
-from .common import json_option, print_json
+from .common import json_option, print_result
 
 
 @click.group(cls=Group)
@@ -54,11 +54,8 @@ def status(as_json: bool) -> None:
         }
     facts["repository"] = str(home / "repository")
     facts["log"] = str(embedded.log_file(home))
-    if as_json:
-        print_json({"running": bool(state), **facts})
-    else:
-        click.echo("running" if state else "stopped")
-        click.echo("\n".join(f"{key}: {value}" for key, value in facts.items()))
+    lines = ["running" if state else "stopped", *(f"{key}: {value}" for key, value in facts.items())]
+    print_result(as_json, {"running": bool(state), **facts}, "\n".join(lines))
 
 
 @server.command()

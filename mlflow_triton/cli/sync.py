@@ -13,7 +13,7 @@ from pathlib import Path
 import click
 
 from .base import Command, abridged
-from .common import dry_run_option, json_option, print_json
+from .common import dry_run_option, json_option, print_result
 
 
 @click.command(cls=Command)
@@ -44,13 +44,10 @@ def sync(
         return
     logging.getLogger("mlflow_triton.sync.reconcile").setLevel(logging.ERROR)  # the results say it all
     results = run_once(file, target, dry_run, take_over)
-    if as_json:
-        print_json([dataclasses.asdict(result) for result in results])
-    else:
-        for result in results:
-            click.echo(abridged(str(result), "--json"))
-        if dry_run:
-            click.echo("This was a dry run. Nothing was changed.")
+    lines = [abridged(str(result), "--json") for result in results]
+    if dry_run:
+        lines.append("This was a dry run. Nothing was changed.")
+    print_result(as_json, [dataclasses.asdict(result) for result in results], "\n".join(lines))
     if any(result.error or (once and not result.in_step) for result in results):
         sys.exit(1)
 

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from .base import Command
-from .common import json_option, print_json, reading_options, target_option
+from .common import json_option, print_result, reading_options, target_option
 
 ENGINES = ("local", "spark", "flink")  # those of the package batch, which is slow to import
 
@@ -47,7 +47,5 @@ def transform(as_json: bool, **options: Any) -> None:
     from .. import batch
 
     summary = batch.transform(**options)
-    if as_json:
-        print_json({"rows": summary.rows, "rejected": summary.rejected, **dataclasses.asdict(summary)})
-    else:
-        click.echo(summary)
+    counts = {"rows": summary.rows, "rejected": summary.rejected}
+    print_result(as_json, counts | dataclasses.asdict(summary), str(summary))

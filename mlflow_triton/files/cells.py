@@ -17,6 +17,7 @@ from . import dates
 
 _MISSING_WORDS = {"na", "n/a", "n.a.", "nan", "null", "none", "nil", "nat", "<na>", "#n/a"}
 MISSING = _MISSING_WORDS | {"", "-", "--", "–", "—", "?", "\\n"}
+TEXT_TYPES = {"text", "json", "binary"}
 NEVER_MISSING = ("int", "uint", "bool")
 """The types that start with these have no missing value."""
 _BOOLEANS = {

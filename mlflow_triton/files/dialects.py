@@ -14,12 +14,12 @@ from typing import NamedTuple
 
 from ..runtime import DataError
 from . import cells, columns
+from .cells import TEXT_TYPES
 from .chunks import ReadOptions
 from .columns import Column, Columns, without_case
 
 MAX_TITLE_ROWS = 50
 SAMPLE_ROWS = 1000
-_TEXT_TYPES = {"text", "json", "binary"}
 _COMMAS_THEN_POINT = re.compile(r"[+-]?[1-9][0-9]{0,2}(,[0-9]{3})+\.[0-9]+")
 _POINTS_THEN_COMMA = re.compile(r"[+-]?[1-9][0-9]{0,2}(\.[0-9]{3})+,[0-9]+")
 
@@ -89,7 +89,7 @@ def detect(sample: str, wanted: Columns, options: ReadOptions, preferred: str) -
 
     body = [record.row for record in found if record.first_line > skipped_lines]
     texts = {position: [row[position] for row in body if position < len(row)] for position in used}
-    numeric = [position for position in used if used[position].type not in {*_TEXT_TYPES, "datetime", "bool"}]
+    numeric = [position for position in used if used[position].type not in {*TEXT_TYPES, "datetime", "bool"}]
     numbers = [text.strip() for position in numeric for text in texts[position]]
     style = _style(numbers, delimiter, options)
     if not wanted.declared and not wanted.matrix_type:
@@ -205,7 +205,7 @@ def _is_header(row: list[str], below: list[list[str]], wanted: Columns, options:
             return True
         options.warn(f"Its first row, {row[:5]}, was taken for a record. If that is wrong, give --header.")
     types = {column.type for column in wanted.declared} or {wanted.matrix_type}
-    if types <= _TEXT_TYPES and all(columns.find(name, row) is None for name in options.keep):
+    if types <= TEXT_TYPES and all(columns.find(name, row) is None for name in options.keep):
         if row[0].lstrip().startswith(("[", "{")):
             return False
         raise DataError(f"Its first row, {row[:5]}, could be a header or data. Say which with --header or --no-header.")
@@ -243,7 +243,7 @@ def _could_be_record(row: list[str], width: int, named: dict[int, Column]) -> bo
     is_padded_title = width > 1 and len(filled) == 1 and not _is_value(filled[0]) and not is_index_header
     if len(row) != width or is_padded_title:
         return False
-    return all(column.type in _TEXT_TYPES or _is_value(row[position]) for position, column in named.items())
+    return all(column.type in TEXT_TYPES or _is_value(row[position]) for position, column in named.items())
 
 
 def _style(numbers: list[str], delimiter: str, options: ReadOptions) -> cells.Style:

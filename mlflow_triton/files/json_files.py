@@ -169,7 +169,7 @@ def _typed_fields(record: dict[str, Any], used: dict[int, columns.Column], style
     fields = {}
     for number, (position, column) in enumerate(used.items()):
         value = values[position]
-        if isinstance(value, str) and column.type not in ("text", "json", "binary"):
+        if isinstance(value, str) and column.type not in cells.TEXT_TYPES:
             try:
                 value = cells.read(value, column.type, style, column.label(number + 1))
             except dates.MixedOrder:

@@ -150,17 +150,14 @@ class Reconciler:
         except MlflowException as error:
             backoff.note_failure(error.message)
             if not is_reload and plan.model:
-                self._tag_failure(target, plan.name, plan.model, error.message)
+                current = target.record(plan.name)
+                if current is None or current.live.resolved_uri != plan.model:  # else only its new options failed
+                    self._tagger.failed(plan.name, plan.model, error.message)
             return replace(plan, error=error.message)
         del self._backoffs[key]
         if not is_reload:
             self._tagger.live(record)
         return replace(plan, in_step=True, model=record.live.resolved_uri)
-
-    def _tag_failure(self, target: Target, name: str, uri: str, reason: str) -> None:
-        record = target.record(name)
-        if record is None or record.live.resolved_uri != uri:  # else only its new options failed
-            self._tagger.failed(name, uri, reason)
 
     @translated
     def _deploy(self, target: Target, plan: Result, file: SyncFile) -> Record:

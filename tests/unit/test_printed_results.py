@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 import scipy.sparse
 
-from mlflow_triton.cli.common import print_table
+from mlflow_triton.cli.common import table
 from mlflow_triton.errors import InvalidState
 from mlflow_triton.inference import results
 
@@ -31,9 +31,8 @@ def test_to_json_drops_no_value_whose_name_is_taken(value):
         results.Predictions(predictions=value).to_json()
 
 
-def test_table_cells_cannot_drive_the_terminal(capsys):
-    print_table(["NOTE"], [["\x1b]0;title\x07\x9b2J"]])
-    assert capsys.readouterr().out == "NOTE\n\\x1b]0;title\\x07\\x9b2J\n"
+def test_table_cells_cannot_drive_the_terminal():
+    assert table([["NOTE"], ["\x1b]0;title\x07\x9b2J"]]) == "NOTE\n\\x1b]0;title\\x07\\x9b2J"
 
 
 def test_a_models_own_words_about_rows_are_not_rewritten():
