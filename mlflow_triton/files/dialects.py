@@ -127,7 +127,8 @@ def _merit(delimiter: str, found: list[CsvRecord], wanted: Columns, options: Rea
         headers = headers[:1] + [record for record in headers[1:2] + after_gaps if len(record.row) == width]
     best_header = max(_header_merit(record, wanted) for record in headers)
     has_index = len(found[0].row) == width and not found[0].row[0]  # pandas gives it no name
-    fits = len(wanted.declared) in (width, width - len(options.keep), width - int(has_index))
+    needed = len(wanted.declared)
+    fits = needed > 0 and needed in (width, width - len(options.keep), width - int(has_index))
     # Decimal commas split a row evenly too, so the rarer delimiter wins a tie.
     return best_header, fits, width > 1, count, width > 1 and delimiter != ","
 

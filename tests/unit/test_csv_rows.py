@@ -314,3 +314,9 @@ def test_a_date_in_a_json_request_must_be_iso(read):
 def test_times_of_different_zones_in_a_json_request_become_utc(read):
     content = json.dumps([{"d": "2023-01-14T12:00+01:00"}, {"d": "2023-01-14T13:00+02:00"}])
     assert {moment.timestamp() for moment in read(content, DATES, "f.json")["d"]} == {1673694000}
+
+
+@pytest.mark.parametrize("delimiter", [",", ";", "\t"])
+def test_a_kept_column_does_not_hide_the_delimiter_when_the_model_has_no_signature(read, delimiter):
+    frame = read("id,a,b\n7,1,2\n".replace(",", delimiter), {}, keep=["id"])
+    assert frame.to_dict("list") == {"a": [1], "b": [2]}
