@@ -30,14 +30,15 @@ class Session:
         self._has_own_settings = settings is not None
         self._addresses = parse_target(uri, self.settings.url)
         self._server: Server | None = None
-        self._repository: tuple[int, Repository] | None = None
+        self._repositories: dict[int, Repository] = {}  # by process, since boto3's connections must not cross a fork
         self._predictors: dict[tuple[str, str, str | None], Predictor] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Credentials from the environment are not pickled, since a pickle may be stored or sent anywhere."""
         if self._has_own_settings:
             return Session, (self._uri, self.settings)
-        return _reopened, (self._uri, self.settings.model_dump(include={"url", "model_repo", "home"}))
+        uri = LOCAL_TARGET if self._addresses is None else self.portable_target()
+        return _reopened, (uri, self.settings.model_dump(include={"model_repo", "home"}))
 
     def server(self) -> Server:
         """For `triton:/local`, this starts the server if it is not running."""
@@ -63,10 +64,9 @@ class Session:
                 "This needs the model repository. Set TRITON_MODEL_REPO to the folder or bucket that the server "
                 f"reads, or use the target {LOCAL_TARGET}, which has its own."
             )
-        opened = self._repository
-        if opened is None or opened[0] != os.getpid():  # boto3's connections must not cross a fork
-            opened = self._repository = os.getpid(), open_repository(self.settings.model_repo, self.settings)
-        return Target(self.server(), opened[1])
+        repository = self._repositories.get(os.getpid()) or open_repository(self.settings.model_repo, self.settings)
+        self._repositories[os.getpid()] = repository
+        return Target(self.server(), repository)
 
     def predictor(self, name: str, version: str | int | None = None, model_uri: str | None = None) -> Predictor:
         key = (name, "" if version is None else str(version), model_uri)
@@ -89,12 +89,13 @@ class Session:
         return f"triton://{address_text(self._uri, self.settings.url)}"
 
     def close(self) -> None:
-        server, opened = self._server, self._repository
-        self._server, self._repository, self._predictors = None, None, {}
+        server = self._server
+        self._server, self._predictors = None, {}
         if server:
             server.close()
-        if opened and opened[0] == os.getpid():
-            opened[1].close()
+        repository = self._repositories.pop(os.getpid(), None)
+        if repository:
+            repository.close()
 
 
 def _reopened(uri: str, fields: dict[str, Any]) -> Session:

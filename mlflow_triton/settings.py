@@ -69,7 +69,7 @@ class Settings(BaseModel):
     token: str | None = Field(default=None, repr=False, description="A bearer token. It replaces a user name.")
     username: str | None = Field(default=None, description="The user name for basic authentication.")
     password: str | None = Field(default=None, repr=False, description="The password for basic authentication.")
-    headers: dict[str, str | int | float] = Field(
+    headers: dict[str, str | bool | int | float] = Field(
         default={},
         repr=False,
         description="Headers for every call. The variable holds `name=value,name=value` or a JSON object.",

@@ -111,15 +111,6 @@ def _uv(what: str, remedy: str, *arguments: str | Path, keep: tuple[int, ...] = 
         return interpreters.run_uv([uv.find_uv_bin(), *map(str, arguments)], what, keep)
 
 
-def _python_with_library(program: str) -> _Python | None:
-    minor, folders = json.loads(interpreters.run([program, "-I", "-c", _DESCRIBE], f"start {program}"))
-    for folder in filter(None, folders):
-        library = Path(folder, f"libpython{minor}.so.1.0")
-        if minor in PYTHONS and library.exists():
-            return _Python(program, minor, library)
-    return None
-
-
 def _candidate_pythons(report: Callable[[str], None]) -> Iterator[str]:
     """Ours, then those that are installed, and only then a download."""
     yield os.path.realpath(sys.executable)
@@ -132,9 +123,11 @@ def _candidate_pythons(report: Callable[[str], None]) -> Iterator[str]:
 
 def _find_python(report: Callable[[str], None]) -> _Python:
     for program in _candidate_pythons(report):
-        python = _python_with_library(program)
-        if python:
-            return python
+        minor, folders = json.loads(interpreters.run([program, "-I", "-c", _DESCRIBE], f"start {program}"))
+        for folder in filter(None, folders):
+            library = Path(folder, f"libpython{minor}.so.1.0")
+            if minor in PYTHONS and library.exists():
+                return _Python(program, minor, library)
     raise RuntimeError(_GET_PYTHON)
 
 

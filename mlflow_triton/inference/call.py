@@ -11,7 +11,6 @@ import numpy as np
 
 from ..errors import InvalidInput, unknown_name
 from ..transports.access import check_headers
-from ..transports.protocol import CallExtras
 
 _RESERVED = ("sequence_id", "sequence_start", "sequence_end", "priority", "timeout", "headers", "binary_data_output")
 
@@ -67,15 +66,11 @@ class Call:
             self.headers = check_headers(self.headers)
 
     @classmethod
-    def of(cls, params: Mapping[str, Any] | None, options: Mapping[str, Any]) -> Call:
+    def of(cls, options: Mapping[str, Any]) -> Call:
         for key in options:
             if key not in cls.__slots__:
                 raise InvalidInput(unknown_name("option of predict", key, list(PredictOptions.__annotations__)))
-        return cls(params, **options)
-
-    @property
-    def extras(self) -> CallExtras:
-        return CallExtras(self.headers, self.query_params)
+        return cls(**options)
 
     def scheduling(self) -> dict[str, Any]:
         """The request parameters that Triton itself reads."""

@@ -127,13 +127,9 @@ def find(sources: Iterable[str | os.PathLike[str]]) -> list[Path]:
     return found
 
 
-def _call(options: dict[str, Any]) -> Call:
-    return Call.of(None, {key: value for key, value in options.items() if key != "params"})
-
-
 def predict_batch(predictor: Predictor, form: Format, images: list[Any], **options: Any) -> Any:
     """The answers, row by row, to at most `form.batch` images from `form.read`."""
-    model = predictor.describe(call=_call(options))
+    model = predictor.describe(call=Call.of(options))
     array = np.stack(images) if form.channels else np.array(images, object)
     if form.has_batch and form.tensor.shape[0] > len(images):  # a fixed batch size has to be filled
         array = np.concatenate([array, np.zeros((form.tensor.shape[0] - len(images), *array.shape[1:]), array.dtype)])
@@ -147,7 +143,7 @@ def predict_batch(predictor: Predictor, form: Format, images: list[Any], **optio
 
 
 def predict(predictor: Predictor, paths: list[Path], scaling: str, **options: Any) -> Iterator[tuple[Path, Any]]:
-    form = format_of(predictor.describe(call=_call(options)), scaling)
+    form = format_of(predictor.describe(call=Call.of(options)), scaling)
     for start in range(0, len(paths), form.batch):
         batch = paths[start : start + form.batch]
         images = []

@@ -21,9 +21,8 @@ class Predictor(RemoteModel):
     @translated
     def predict(self, data: Any, params: Mapping[str, Any] | None = None, **options: Any) -> Outputs | Predictions:
         """Run the model. The options are those of `TritonPlugin.predict` that do not choose the model."""
-        return self.run(data, Call.of(params, options))
+        return self.run(data, Call.of({"params": params, **options}))
 
-    @translated
     def run(self, data: Any, call: Call) -> Outputs | Predictions:
         data = inputs.normalise(data)
         was_cached = self._spec is not None

@@ -13,7 +13,7 @@ import numpy as np
 from ..errors import InvalidInput, NoMetadata, TooLarge, translated
 from ..runtime import DataError, rows
 from ..transports import Server
-from ..transports.protocol import Json, Request
+from ..transports.protocol import CallExtras, Json, Request
 from ..transports.tensors import Tensor
 from . import results, spec
 from .call import Call
@@ -29,7 +29,7 @@ class RemoteModel:
         self.server = server
         self.name = name
         self.version = version
-        self._model_uri = model_uri
+        self.model_uri = model_uri
         self._spec: ModelSpec | None = None
         self._expires = 0.0
         self._max_bytes: float = min(replica.max_body_bytes for replica in server.replicas)
@@ -42,15 +42,14 @@ class RemoteModel:
             return self._spec
         call = call or Call()
         timeout_s = timeout_s or call.timeout or self.server.settings.timeout
+        extras = CallExtras(timeout_s, call.headers, call.query_params)
         try:
             self._spec = self.server.call(
-                lambda replica: spec.fetch(replica, self.name, self.version, timeout_s, call.extras),
-                time.monotonic() + timeout_s,
+                lambda replica: spec.fetch(replica, self.name, self.version, extras), time.monotonic() + timeout_s
             )
             self._expires = time.monotonic() + SPEC_LIFETIME_S
         except NoMetadata:
-            uri = self._model_uri
-            self._spec = spec.from_model(self.name, uri) if uri else ModelSpec(self.name, {}, {})
+            self._spec = spec.from_model(self.name, self.model_uri) if self.model_uri else ModelSpec(self.name, {}, {})
             self._expires = math.inf
         return self._spec
 

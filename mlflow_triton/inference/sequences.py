@@ -35,7 +35,7 @@ class Sequence:
         self._params = options.pop("params", None)
         self._options = options
         self._predictor = _on_one_replica(predictor)
-        self._model = self._predictor.describe(call=Call.of(None, options))
+        self._model = self._predictor.describe(call=Call.of(options))
         if self._model.config and not self._model.stateful:
             raise InvalidInput(f"{predictor.name!r} has no sequence_batching in its config. Call predict.")
         if sequence_id in (0, ""):
@@ -121,4 +121,4 @@ def _on_one_replica(predictor: Predictor) -> Predictor:
     server = predictor.server
     if not server.has_replicas:
         return predictor
-    return Predictor(server.only(server.call(if_reachable)), predictor.name, predictor.version)
+    return Predictor(server.only(server.call(if_reachable)), predictor.name, predictor.version, predictor.model_uri)

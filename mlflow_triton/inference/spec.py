@@ -17,7 +17,7 @@ from ..recipes import Recipe
 from ..record import CONFIG, content
 from ..runtime import REQUEST, DataError
 from ..schema import ModelKind, Signature, TensorSpec, datatype_of
-from ..transports.protocol import NO_EXTRAS, CallExtras, Json, Transport
+from ..transports.protocol import CallExtras, Json, Transport
 
 
 @dataclass(frozen=True)
@@ -58,11 +58,11 @@ class ModelSpec:
         return f"{self.name!r} expects {', '.join(map(str, self.inputs.values()))}"
 
 
-def fetch(transport: Transport, name: str, version: str, timeout_s: float, extras: CallExtras = NO_EXTRAS) -> ModelSpec:
+def fetch(transport: Transport, name: str, version: str, extras: CallExtras) -> ModelSpec:
     try:
-        return from_config(transport.config(name, version, timeout_s, extras))
+        return from_config(transport.config(name, version, extras))
     except Denied:  # a server can restrict the config and leave the metadata open
-        metadata = transport.metadata(name, version, timeout_s, extras)
+        metadata = transport.metadata(name, version, extras)
     inputs = _from_metadata(metadata["inputs"])
     return ModelSpec(name, inputs, _from_metadata(metadata["outputs"]), model_kind=_kind_by_inputs(inputs))
 

@@ -60,22 +60,18 @@ class Source:
 
 def stored_locally(pinned: Pinned) -> str | None:
     """The model's folder, if it is on this disk. Reading it there saves a copy and shows its symlinks."""
-    with reading(pinned.typed):
-        return _stored_locally(pinned)
-
-
-def _stored_locally(pinned: Pinned) -> str | None:
     uri = pinned.uri
-    if uri.startswith("models:") and mlflow.get_registry_uri().startswith(("databricks", "uc:")):
-        return None
-    if pinned.version:
-        uri = registry_of(uri).get_model_version_download_uri(pinned.registered_name, pinned.version)
-    if uri.startswith("models:") and hasattr(mlflow, "get_logged_model") and uri.count("/") == 1:
-        uri = mlflow.get_logged_model(uri.removeprefix("models:/")).artifact_location
-    elif uri.startswith("runs:"):
-        uri = RunsArtifactRepository.get_underlying_uri(uri)
-    path = local_path(uri)
-    return path if path and (uri == pinned.uri or os.path.isfile(os.path.join(path, "MLmodel"))) else None
+    with reading(pinned.typed):
+        if uri.startswith("models:") and mlflow.get_registry_uri().startswith(("databricks", "uc:")):
+            return None
+        if pinned.version:
+            uri = registry_of(uri).get_model_version_download_uri(pinned.registered_name, pinned.version)
+        if uri.startswith("models:") and hasattr(mlflow, "get_logged_model") and uri.count("/") == 1:
+            uri = mlflow.get_logged_model(uri.removeprefix("models:/")).artifact_location
+        elif uri.startswith("runs:"):
+            uri = RunsArtifactRepository.get_underlying_uri(uri)
+        path = local_path(uri)
+        return path if path and (uri == pinned.uri or os.path.isfile(os.path.join(path, "MLmodel"))) else None
 
 
 @contextlib.contextmanager

@@ -130,9 +130,9 @@ class GrpcTransport:
         return refusal(_STATUSES.get(code, 500), text, self.address)
 
     def _ask(
-        self, method: str, timeout_s: float = CONTROL_TIMEOUT_S, extras: CallExtras = NO_EXTRAS, **fields: Any
+        self, method: str, timeout_s: float = CONTROL_TIMEOUT_S, headers: Mapping[str, str] | None = None, **fields: Any
     ) -> Json:
-        reply = self._call(method, getattr(messages, f"{method}Request")(**fields), timeout_s, extras.headers)
+        reply = self._call(method, getattr(messages, f"{method}Request")(**fields), timeout_s, headers)
         return MessageToDict(reply, preserving_proto_field_name=True)
 
     def infer(self, request: Request) -> dict[str, Output]:
@@ -160,15 +160,11 @@ class GrpcTransport:
             outputs[entry.name] = Output(entry.datatype, shape, array)
         return outputs
 
-    def config(
-        self, model: str, version: str = "", timeout_s: float = CONTROL_TIMEOUT_S, extras: CallExtras = NO_EXTRAS
-    ) -> Json:
-        return self._ask("ModelConfig", timeout_s, extras, name=model, version=version)["config"]
+    def config(self, model: str, version: str = "", extras: CallExtras = NO_EXTRAS) -> Json:
+        return self._ask("ModelConfig", extras.timeout_s, extras.headers, name=model, version=version)["config"]
 
-    def metadata(
-        self, model: str, version: str = "", timeout_s: float = CONTROL_TIMEOUT_S, extras: CallExtras = NO_EXTRAS
-    ) -> Json:
-        return self._ask("ModelMetadata", timeout_s, extras, name=model, version=version)
+    def metadata(self, model: str, version: str = "", extras: CallExtras = NO_EXTRAS) -> Json:
+        return self._ask("ModelMetadata", extras.timeout_s, extras.headers, name=model, version=version)
 
     def server_metadata(self) -> Json:
         return self._ask("ServerMetadata")

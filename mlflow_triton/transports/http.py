@@ -39,24 +39,21 @@ class HttpTransport:
         path = rest.with_query(f"/v2{rest.model_path(request.model, request.version)}/infer", request.query)
         return rest.read_outputs(self._pool.request("POST", path, headers, body, request.timeout_s), self.address)
 
-    def _get(self, path: str, key: str, timeout_s: float = CONTROL_TIMEOUT_S, extras: CallExtras = NO_EXTRAS) -> Json:
+    def _get(self, path: str, key: str, extras: CallExtras = NO_EXTRAS) -> Json:
         """A JSON object, which is Triton's only if it has `key`."""
-        reply = self._pool.request("GET", rest.with_query(path, extras.query), extras.headers or {}, [], timeout_s)
+        path = rest.with_query(path, extras.query)
+        reply = self._pool.request("GET", path, extras.headers or {}, [], extras.timeout_s)
         return rest.read_json(reply, self.address, key)
 
     def _post(self, path: str, payload: Json, timeout_s: float = CONTROL_TIMEOUT_S) -> Any:
         reply = self._pool.request("POST", path, {}, [json.dumps(payload).encode()], timeout_s)
         return rest.read_json(reply, self.address)
 
-    def config(
-        self, model: str, version: str = "", timeout_s: float = CONTROL_TIMEOUT_S, extras: CallExtras = NO_EXTRAS
-    ) -> Json:
-        return self._get(f"/v2{rest.model_path(model, version)}/config", "name", timeout_s, extras)
+    def config(self, model: str, version: str = "", extras: CallExtras = NO_EXTRAS) -> Json:
+        return self._get(f"/v2{rest.model_path(model, version)}/config", "name", extras)
 
-    def metadata(
-        self, model: str, version: str = "", timeout_s: float = CONTROL_TIMEOUT_S, extras: CallExtras = NO_EXTRAS
-    ) -> Json:
-        return self._get(f"/v2{rest.model_path(model, version)}", "inputs", timeout_s, extras)
+    def metadata(self, model: str, version: str = "", extras: CallExtras = NO_EXTRAS) -> Json:
+        return self._get(f"/v2{rest.model_path(model, version)}", "inputs", extras)
 
     def ready(self, timeout_s: float = CONTROL_TIMEOUT_S) -> bool:
         return self._pool.request("GET", "/v2/health/ready", {}, [], timeout_s).status == 200
@@ -65,10 +62,10 @@ class HttpTransport:
         return self._get("/v2", "version")
 
     def statistics(self, timeout_s: float) -> list[Json]:
-        return self._get("/v2/models/stats", "model_stats", timeout_s)["model_stats"]
+        return self._get("/v2/models/stats", "model_stats", CallExtras(timeout_s))["model_stats"]
 
     def trace_frequency(self, timeout_s: float) -> int:
-        return int(self._get("/v2/trace/setting", "log_frequency", timeout_s)["log_frequency"])
+        return int(self._get("/v2/trace/setting", "log_frequency", CallExtras(timeout_s))["log_frequency"])
 
     def set_trace_frequency(self, value: int) -> None:
         self._post("/v2/trace/setting", {"log_frequency": str(value)})
@@ -78,9 +75,8 @@ class HttpTransport:
 
     def load(self, model: str, config: str, files: Mapping[str, bytes], timeout_s: float) -> None:
         sent = {f"file:{path}": base64.b64encode(data).decode() for path, data in files.items()}
-        self._post(
-            f"/v2/repository{rest.model_path(model)}/load", {"parameters": {"config": config, **sent}}, timeout_s
-        )
+        path = f"/v2/repository{rest.model_path(model)}/load"
+        self._post(path, {"parameters": {"config": config, **sent}}, timeout_s)
 
     def unload(self, model: str, timeout_s: float) -> None:
         self._post(f"/v2/repository{rest.model_path(model)}/unload", {}, timeout_s)

@@ -44,8 +44,9 @@ class Address:
 
 @dataclass(frozen=True, slots=True)
 class CallExtras:
-    """The headers and query of one call. A gateway may need them on every request that the call leads to."""
+    """The timeout, headers and query of one call. A gateway may need the last two on every request of the call."""
 
+    timeout_s: float = CONTROL_TIMEOUT_S
     headers: Mapping[str, str] | None = None
     query: Mapping[str, Any] | None = None
 
@@ -87,10 +88,10 @@ class Transport(Protocol):
 
     def infer(self, request: Request) -> dict[str, Output]: ...
 
-    def config(self, model: str, version: str = "", timeout_s: float = ..., extras: CallExtras = ...) -> Json:
+    def config(self, model: str, version: str = "", extras: CallExtras = ...) -> Json:
         """The model's config. Raises NoMetadata if there is no route for it."""
 
-    def metadata(self, model: str, version: str = "", timeout_s: float = ..., extras: CallExtras = ...) -> Json:
+    def metadata(self, model: str, version: str = "", extras: CallExtras = ...) -> Json:
         """The model's versions and tensors. Raises NoMetadata if there is no route for them."""
 
     def ready(self, timeout_s: float = ...) -> bool: ...

@@ -48,7 +48,7 @@ class SageMakerTransport:
         arguments = {_ARGUMENTS[name]: value for name, value in headers.items()}
         return rest.read_outputs(self._invoke(b"".join(body), arguments, request.timeout_s), self.address)
 
-    def config(self, model: str, version: str = "", timeout_s: float = 0, extras: CallExtras = NO_EXTRAS) -> Json:
+    def config(self, model: str, version: str = "", extras: CallExtras = NO_EXTRAS) -> Json:
         raise NoMetadata(f"{self.address} can only predict, and does not describe its model.")
 
     metadata = config

@@ -33,29 +33,23 @@ class VertexTransport:
         body = bodies.write(request)
         headers = {"Content-Type": bodies.cloud_content_type("vertex-ai", body), **(request.headers or {})}
         route = f"{rest.model_path(request.model, request.version)}/infer"
-        reply = self._send(route, body, request.timeout_s, CallExtras(headers, request.query))
+        reply = self._send(route, body, CallExtras(request.timeout_s, headers, request.query))
         return rest.read_outputs(reply, self.address)
 
-    def config(
-        self, model: str, version: str = "", timeout_s: float = CONTROL_TIMEOUT_S, extras: CallExtras = NO_EXTRAS
-    ) -> Json:
-        reply = self._send(f"{rest.model_path(model, version)}/config", [], timeout_s, extras)
+    def config(self, model: str, version: str = "", extras: CallExtras = NO_EXTRAS) -> Json:
+        reply = self._send(f"{rest.model_path(model, version)}/config", [], extras)
         return rest.read_json(reply, self.address, "name")
 
-    def metadata(
-        self, model: str, version: str = "", timeout_s: float = CONTROL_TIMEOUT_S, extras: CallExtras = NO_EXTRAS
-    ) -> Json:
-        return rest.read_json(
-            self._send(rest.model_path(model, version), [], timeout_s, extras), self.address, "inputs"
-        )
+    def metadata(self, model: str, version: str = "", extras: CallExtras = NO_EXTRAS) -> Json:
+        return rest.read_json(self._send(rest.model_path(model, version), [], extras), self.address, "inputs")
 
     def ready(self, timeout_s: float = CONTROL_TIMEOUT_S) -> bool:
-        return self._send("/health/ready", [], timeout_s, NO_EXTRAS).status == 200
+        return self._send("/health/ready", [], CallExtras(timeout_s)).status == 200
 
-    def _send(self, route: str, body: list[Any], timeout_s: float, extras: CallExtras) -> Reply:
+    def _send(self, route: str, body: list[Any], extras: CallExtras) -> Reply:
         ours = {"Authorization": f"Bearer {self._token()}", "X-Vertex-Ai-Triton-Redirect": f"v2{route}"}
         path = rest.with_query(f"/v1/{self.address.host}:rawPredict", extras.query)
-        return self._pool.request("POST", path, {**(extras.headers or {}), **ours}, body, timeout_s)
+        return self._pool.request("POST", path, {**(extras.headers or {}), **ours}, body, extras.timeout_s)
 
     def _token(self) -> str:
         try:

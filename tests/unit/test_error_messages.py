@@ -3,10 +3,11 @@
 import traceback
 
 import pytest
+from support.servers import free_port
 
 from mlflow_triton import sources
 from mlflow_triton.deployments import TritonPlugin
-from mlflow_triton.errors import InvalidInput, TritonError, without_traceback
+from mlflow_triton.errors import InvalidInput, NotFound, TritonError, without_traceback
 from mlflow_triton.transports.addresses import parse_target
 
 pytestmark = pytest.mark.core
@@ -75,6 +76,22 @@ def test_an_at_sign_that_is_no_password_is_taken(addresses):
 @pytest.mark.parametrize("target", ["triton:/prod:8000", "triton://prod:8000"])
 def test_the_target_that_other_processes_get_names_the_same_server(target):
     assert TritonPlugin(target).portable_target() == "triton://prod:8000"
+
+
+def test_an_unforeseen_error_names_the_method_that_was_called():
+    class Table:
+        def to_pandas(self):
+            raise ZeroDivisionError
+
+    with pytest.raises(TritonError, match="^predict failed: ZeroDivisionError"):
+        TritonPlugin(f"triton://127.0.0.1:{free_port()}").predict("m", Table())
+
+
+def test_a_sequence_over_replicas_without_metadata_looks_for_its_model(tmp_path, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{free_port()}")
+    client = TritonPlugin("triton://sagemaker://a,sagemaker://b")
+    with pytest.raises(NotFound, match="There is no model at"):
+        client.sequence("m", model_uri=str(tmp_path / "missing"))
 
 
 def test_a_quoted_traceback_is_cut_to_its_exceptions():

@@ -29,6 +29,11 @@ def test_a_variable_sets_its_field(monkeypatch, variable, text, field, value):
     assert getattr(Settings(), field) == value
 
 
+def test_a_header_that_is_true_in_json_does_not_become_a_number(monkeypatch):
+    monkeypatch.setenv("TRITON_HEADERS", '{"a": true}')
+    assert Settings().headers["a"] is True
+
+
 def test_a_client_reads_its_variables_once(monkeypatch):
     monkeypatch.setenv("TRITON_TOKEN", "first")
     client = TritonPlugin()
@@ -79,6 +84,12 @@ def test_a_pickle_holds_no_credential_from_the_environment(monkeypatch):
     monkeypatch.setenv("TRITON_TOKEN", "hunter2")
     copy = pickle.loads(pickle.dumps(TritonPlugin()))
     assert b"hunter2" not in pickle.dumps(copy)
+
+
+@pytest.mark.parametrize("target", ["triton://127.0.0.1:8000", "triton:/local"])
+def test_a_pickle_holds_no_password_of_another_server(monkeypatch, target):
+    monkeypatch.setenv("TRITON_URL", "me:hunter2@other:8000")
+    assert b"hunter2" not in pickle.dumps(TritonPlugin(target))
 
 
 def test_a_pickled_client_takes_the_credentials_of_its_new_environment(monkeypatch):
