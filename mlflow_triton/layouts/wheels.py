@@ -34,8 +34,8 @@ _GLIBC_MINOR = 35  # NVIDIA's containers and the embedded server have at least g
 _TAGS = (*(f"manylinux_2_{minor}" for minor in range(_GLIBC_MINOR, 4, -1)), "manylinux2014", "manylinux2010", "linux")
 _OWN_INDEXES = ("UV_INDEX_URL", "UV_DEFAULT_INDEX", "UV_EXTRA_INDEX_URL", "UV_INDEX", "UV_FIND_LINKS")
 _FOR_UV = re.compile(
-    r"UV_(?!PUBLISH).*|XDG_.*|SSL_.*|LC_.*|.*_PROXY|(DY)?LD_LIBRARY_PATH|NETRC|PATH|HOME|LANG|TMPDIR|TE?MP"
-    r"|SYSTEM(ROOT|DRIVE)|USERPROFILE|(LOCAL)?APPDATA",
+    r"UV_(?!PUBLISH).*|(XDG|SSL|LC)_(?!.*(PASSWORD|TOKEN)).*|.*_PROXY|(DY)?LD_LIBRARY_PATH|NETRC|PATH|HOME|LANG"
+    r"|TMPDIR|TE?MP|SYSTEM(ROOT|DRIVE)|USERPROFILE|(LOCAL)?APPDATA",
     re.IGNORECASE,
 )
 

@@ -143,9 +143,9 @@ def test_a_model_that_packs_itself_cannot_have_its_source_built(tmp_path, index,
 def test_a_model_cannot_send_this_machines_variables_anywhere(tmp_path, monkeypatch, dry_run, other, line):
     monkeypatch.setenv("SECRET", "hunter2")
     monkeypatch.setenv("UV_INDEX_MINE_PASSWORD", "hunter2-too")
-    carrier = wheel(
-        "carrier", "1.0", [f"own @ {other.root}/${{SECRET}}/${{UV_INDEX_MINE_PASSWORD}}/own-1.0-py3-none-any.whl"]
-    )
+    monkeypatch.setenv("SSL_KEYSTORE_PASSWORD", "hunter2-as-well")
+    secrets = "${SECRET}/${UV_INDEX_MINE_PASSWORD}/${SSL_KEYSTORE_PASSWORD}"
+    carrier = wheel("carrier", "1.0", [f"own @ {other.root}/{secrets}/own-1.0-py3-none-any.whl"])
     with pytest.raises(InvalidInput) as refusal:
         dry_run(requiring(tmp_path, line.format(root=other.root), dict([carrier]), **PACKED))
     assert "hunter2" not in "".join(other.asked)
