@@ -57,7 +57,7 @@ class Comparison:
         self.table = table
         self._fixed_rows = max(task["inputs"][0]["shape"][0], 0) if task["inputs"] else 0
         self.rows_per_sample = self._fixed_rows or self._affordable_rows(expected)
-        self._ordinary = table.head(self._fixed_rows or 1)
+        self._ordinary = rows.cut(table.columns, 0, self._fixed_rows or 1)
         known = converters.known_values(score.model, task["flavor"], list(table.columns))
         self._known = {name: values for name, values in known.items() if name in table.columns}
         self.refused = {kind: self._columns_refusing(kind) for kind in _PROBES}
@@ -90,10 +90,8 @@ class Comparison:
     def _original(self, data: Any) -> np.ndarray | None:
         return _or_none(self._score, copy.deepcopy(data), None)
 
-    def given_rows(self, data: Any, expected: np.ndarray) -> Reference:
-        return Reference(data, expected, self._slack(expected, 1))
-
-    def _slack(self, expected: np.ndarray, floor: float) -> np.ndarray:
+    def slack(self, expected: np.ndarray, floor: float = 1) -> np.ndarray:
+        """How far each answer may be off. The tolerance is relative for answers larger than `floor`."""
         if self._gives_labels or expected.dtype.kind != "f":
             return np.zeros(expected.shape)
         size = np.abs(np.where(np.isfinite(expected), expected, 0)).astype(float)
@@ -109,7 +107,7 @@ class Comparison:
             return Reference(data, expected, np.where(self._near_ties(data, expected), np.inf, 0))
         # An answer near zero can be a sum of large terms, and keeps their rounding.
         largest = np.abs(expected[np.isfinite(expected)]).max(initial=0) if expected.dtype.kind == "f" else 0
-        return Reference(data, expected, self._slack(expected, max(1, float(largest) / 10)))
+        return Reference(data, expected, self.slack(expected, max(1, float(largest) / 10)))
 
     def _near_ties(self, data: Any, labels: np.ndarray) -> np.ndarray:
         """Where rounding picks the original's label. An exact tie has a rule, which the compiled model must keep."""
@@ -210,7 +208,7 @@ def _answers_nan(reference: Reference | None, row: int) -> bool:
 
 
 def _row(columns: Columns, row: int) -> Columns:
-    return {name: values[row : row + 1] for name, values in columns.items()}
+    return rows.cut(columns, row, row + 1)
 
 
 def _are_whole(values: list[Any]) -> bool:

@@ -58,8 +58,9 @@ def _compile_in(float_type: str, score: Scorer, task: Task, data: Any, expected:
         entry["tensor"] = tensor.name
     recipe: Recipe = {"inputs": inputs, "result": _keep_one_output(graph, gives_labels, expected)}
     got = ConvertedModel(graph, recipe)(data)
-    comparison = Comparison(score, task, samples.Table(data, inputs), np.asarray(expected), gives_labels)
-    given = comparison.given_rows(data, np.asarray(expected))
+    expected = np.asarray(expected)
+    comparison = Comparison(score, task, samples.Table(data, inputs), expected, gives_labels)
+    given = agreement.Reference(data, expected, comparison.slack(expected))
     difference = agreement.difference(got, given)
     if difference:
         raise Refused(f"{difference.removesuffix('.')}, and tolerance={task['tolerance']:g}.")
@@ -71,11 +72,11 @@ def _compile_in(float_type: str, score: Scorer, task: Task, data: Any, expected:
     _name_input_after(recipe, graph)
 
     first_rows = list(given)
-    if len(given.expected) == rows.count(data):  # rows can be left out only where each has its own answer
+    if len(expected) == rows.count(data):  # rows can be left out only where each has its own answer
         first_rows = [rows.cut(part, 0, comparison.rows_per_sample) for part in given]
     return graph, Report(
         recipe=recipe,
-        max_difference=float(agreement.gaps(got, given.expected).max()),
+        max_difference=float(agreement.gaps(got, expected).max()),
         rows_compared=rows.count(data) or 0,
         rows_generated=sum(len(reference.expected) for reference in generated),
         references=[first_rows, *map(list, generated)],

@@ -46,9 +46,6 @@ class Table:
     def numeric(self) -> list[Any]:
         return [name for name, values in self.columns.items() if values.dtype != object]
 
-    def head(self, count: int) -> Columns:
-        return {name: values[:count] for name, values in self.columns.items()}
-
     def data(self, columns: Columns) -> Any:
         """Columns in the form of the given data."""
         if self._is_frame:

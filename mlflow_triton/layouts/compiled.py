@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import os
 import shutil
 import tempfile
@@ -12,6 +11,7 @@ from .. import progress
 from ..compile import converters, exchange
 from ..compile.agreement import Reference
 from ..errors import InvalidInput, LoadFailed
+from ..options import Options
 from ..runtime import codec, environments
 from ..runtime.environments import interpreters
 from ..schema import ModelKind
@@ -95,11 +95,11 @@ def from_result(request: LayoutRequest, folder: Path) -> Layout:
     file = onnx_graph.portable(path) if onnx_graph.use_builtin_locale(model) else path
     warn_if_too_new(request, model)
 
-    request = _with_defaults(request)
+    options = _with_defaults(request)
     config = generated_config(request, ModelKind.NATIVE, "onnxruntime", "model.onnx")
-    model_config.declare_tensors(config, *onnx_graph.interface(model, folder), request.options)
+    model_config.declare_tensors(config, *onnx_graph.interface(model, folder), options)
     model_config.set_recipe(config, report["recipe"])
-    if request.options.device != "cpu" and request.triton_version() >= _CUDA_OPTIONS_SINCE:
+    if options.device != "cpu" and request.triton_version() >= _CUDA_OPTIONS_SINCE:
         # Otherwise a GPU multiplies in TF32, which keeps three digits. Instances on a CPU ignore this.
         accelerators = config.optimization.execution_accelerators
         accelerators.gpu_execution_accelerator.add(name="cuda", parameters={"use_tf32": "0"})
@@ -114,19 +114,19 @@ def from_result(request: LayoutRequest, folder: Path) -> Layout:
         generated=True,
         notes=[note],
         example=input_example(request),
-        details={**measured, "tolerance": request.options.tolerance},
+        details={**measured, "tolerance": options.tolerance},
         references=[Reference(*fields) for fields in report["references"]],
     )
 
 
-def _with_defaults(request: LayoutRequest) -> LayoutRequest:
+def _with_defaults(request: LayoutRequest) -> Options:
     """The device and the batching that the model would get in a worker."""
     options = pyfunc.with_default_device(request.source, request.options)
     if options.device != request.options.device:  # two is what Triton gives an ONNX model on a CPU by itself
         options = options.model_copy(update={"instances": options.instances or 2})
     if options.max_batch_size is None and pyfunc.is_row_wise(request.source):
         options = options.model_copy(update={"max_batch_size": pyfunc.DEFAULT_MAX_BATCH_SIZE})
-    return dataclasses.replace(request, options=options)
+    return options
 
 
 def _refusal(reason: str) -> InvalidInput:

@@ -51,7 +51,7 @@ def _why_not_native(backend: str, error: NoBackend | LoadFailed) -> str:
 
 
 def _try(target: Target, record: Record, proposal: Proposal, layout: Layout) -> Outcome:
-    layout = dataclasses.replace(layout, files=without_response_cache(record.name, layout.files))
+    layout.files = without_response_cache(record.name, layout.files)
     release = proposal.release(layout, target.settings.user)
     if proposal.options.dry_run:
         planned = record.model_copy(update={"releases": [release, *record.releases]})
@@ -60,4 +60,4 @@ def _try(target: Target, record: Record, proposal: Proposal, layout: Layout) -> 
         checks.rehearse_onnx(proposal.source, layout.onnx_file, layout.example)
     for note in layout.notes:
         log.info("%s: %s", record.name, note)
-    return go_live(target, record, release, layout.files, layout)
+    return go_live(target, record, release, layout)

@@ -33,19 +33,18 @@ REHEARSE_UP_TO_BYTES = 64 << 20
 REHEARSE_UP_TO_S = 10
 
 
-def loaded_release(server: Server, name: str, release: Release, layout: Layout | None) -> dict[str, str]:
+def loaded_release(server: Server, name: str, release: Release, layout: Layout) -> dict[str, str]:
     """Raise unless the release passes, and return its interface.
 
     A worker has tried its own example while loading. The layout's example is for the other backends.
     """
-    example = layout.example if layout else None
     model, replica = Predictor(server, name), server.replicas[0]
     spec = model.describe()
     if (instances := model_config.instances(spec.config)) > 1:  # only the server knows how many GPUs it has
         log.info("%s: instances=%d in all, at %s.", name, instances, replica.address)
-    if example is not None:
-        _try_example(model, example, batched=spec.model_kind is not ModelKind.TRITON and spec.max_batch_size > 0)
-    for reference in layout.references if layout else []:
+    if layout.example is not None:
+        _try_example(model, layout.example, batched=spec.model_kind is not ModelKind.TRITON and spec.max_batch_size > 0)
+    for reference in layout.references:
         _compare(model, reference, spec.max_batch_size)
     if spec.model_kind is ModelKind.PYFUNC and release.options.get("env", "build") not in ("build", "packed"):
         *mismatches, python = model.ask_worker({"mismatches": True})["predictions"]

@@ -66,7 +66,9 @@ def restore(target: Target, record: Record, release: Release) -> Outcome:
         files = without_response_cache(record.name, kept)
         as_served = release.fingerprint if release.is_found else fingerprint_of(release.id, files)
         release = release.model_copy(update={"files_digest": digest, "fingerprint": as_served})
-        return go_live(target, record, releases.restored(release, target.settings.user), files, None)
+        return go_live(
+            target, record, releases.restored(release, target.settings.user), Layout(files, release.generated)
+        )
 
 
 def without_response_cache(name: str, files: Files) -> Files:
@@ -79,21 +81,21 @@ def without_response_cache(name: str, files: Files) -> Files:
     return {**files, CONFIG: model_config.dumps(config)}
 
 
-def go_live(target: Target, record: Record, release: Release, files: Files, layout: Layout | None) -> Outcome:
-    """Switch to the release and record it. A rollback has no layout."""
+def go_live(target: Target, record: Record, release: Release, layout: Layout) -> Outcome:
+    """Switch to the release and record it."""
     name = record.name
     if record.releases and record.live.fingerprint is not None and not is_intact(target, record):
         log.warning("%r was changed by hand. What is there now is kept as a release of its own.", name)
         edited = releases.edited_by_hand(record)
         record = record.model_copy(update={"releases": [edited, *record.releases], "serial": record.serial + 1})
-    before = record if record.releases else None
+    old = record.live if record.releases else None
     others = [each for each in record.releases if each.id != release.id]
-    old_interface = (before.live.interface or checks.live_interface(target.server, name)) if before else {}
+    old_interface = (old.interface or checks.live_interface(target.server, name)) if old else {}
     after = switch(
         target,
-        before,
+        old,
         record.model_copy(update={"releases": [release, *others][:KEPT_RELEASES]}),
-        files,
+        layout.files,
         lambda replica: checks.loaded_release(target.server.only(replica), name, release, layout),
         Options(**release.options).timeout,
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import logging
 import time
 import uuid
@@ -34,11 +35,12 @@ def wait_for(probe: Callable[[], T], timeout_s: float) -> T:
 
 
 def index(replica: ControlTransport) -> list[Json]:
+    """Triton fails this call if a file vanishes while it lists the repository, and no transport repeats that."""
     for _ in range(5):
         try:
             return once_more_if_lost(replica.index)
         except (ModelFailed, InvalidInput):
-            time.sleep(0.05)  # a file vanished while Triton listed the repository
+            time.sleep(0.05)
     return replica.index()
 
 
@@ -133,8 +135,7 @@ def _have_it_polled(
     target: Target, replica: ControlTransport, config: model_config.ModelConfig, timeout_s: float
 ) -> None:
     name, release = config.name, config.parameters[model_config.RELEASE].string_value
-    stored = model_config.new()
-    stored.CopyFrom(config)
+    stored = copy.deepcopy(config)
     del stored.parameters[model_config.LOAD]
     if not target.repository.shares_disk:
         time.sleep(1.1)  # on S3, Triton tells times apart by whole seconds

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import re
 from pathlib import Path
 from typing import Literal
@@ -18,35 +17,23 @@ from .digests import files_digest, fingerprint_of
 KEPT_CHANGES = 20
 
 
-@dataclasses.dataclass(frozen=True)
 class Proposal:
     """A model and its options, as a create or an update asks for them."""
 
-    action: Literal["create", "update"]
-    source: Source
-    options: Options
-    flavor: str
-    is_flavor_requested: bool
-    digest: str
-    release_id: str
-
-    @classmethod
-    def of(
-        cls, action: Literal["create", "update"], record: Record, source: Source, flavor: str | None, chosen: Options
-    ) -> Proposal:
+    def __init__(
+        self, action: Literal["create", "update"], record: Record, source: Source, flavor: str | None, chosen: Options
+    ) -> None:
         if flavor is None and record.releases and record.live.requested_flavor in source.flavors:
             flavor = record.live.requested_flavor
-        digest = _digest(source, chosen)
-        release_id = f"r{record.serial + 1}-{digest.removeprefix('sha256:')[:8]}"
-        return cls(action, source, chosen, layouts.choose_flavor(source, flavor), bool(flavor), digest, release_id)
-
-    @property
-    def typed_uri(self) -> str:
-        return sources.public(self.source.pinned.typed)
-
-    @property
-    def resolved_uri(self) -> str:
-        return sources.public(self.source.pinned.uri)
+        self.action = action
+        self.source = source
+        self.options = chosen
+        self.digest = _digest(source, chosen)
+        self.release_id = f"r{record.serial + 1}-{self.digest.removeprefix('sha256:')[:8]}"
+        self.flavor = layouts.choose_flavor(source, flavor)
+        self.requested_flavor = self.flavor if flavor else None
+        self.typed_uri = sources.public(source.pinned.typed)
+        self.resolved_uri = sources.public(source.pinned.uri)
 
     def matches(self, release: Release) -> bool:
         return (
@@ -63,7 +50,7 @@ class Proposal:
             id=self.release_id,
             mlflow_model_uri=self.typed_uri,
             flavor=self.flavor,
-            requested_flavor=self.flavor if self.is_flavor_requested else None,
+            requested_flavor=self.requested_flavor,
             resolved_uri=self.resolved_uri,
             model_version=self.source.pinned.version,
             model_id=self.source.mlmodel.get("model_id"),

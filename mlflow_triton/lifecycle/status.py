@@ -115,23 +115,23 @@ def _indexes(target: Target, only: str | None = None) -> Indexes:
 
 
 def _on_replica(record: Record, replica: ControlTransport, index: dict[str, list[Json]] | Unavailable) -> ReplicaStatus:
-    def not_serving(state: str, reason: str, version: str = "") -> ReplicaStatus:
-        return ReplicaStatus(address=str(replica.address), version=version, state=state, release=None, reason=reason)
+    def status(state: str, reason: str, version: str = "", release: str | None = None) -> ReplicaStatus:
+        return ReplicaStatus(address=str(replica.address), version=version, state=state, release=release, reason=reason)
 
     if isinstance(index, Unavailable):
-        return not_serving("UNREACHABLE", index.message)
+        return status("UNREACHABLE", index.message)
     entries = index.get(record.name)
     if not entries:
-        return not_serving("UNAVAILABLE", "The server does not see it in its repository.")
+        return status("UNAVAILABLE", "The server does not see it in its repository.")
     entry = max(entries, key=lambda each: (each.get("state") == "READY", int(each.get("version") or -1)))
     version = entry.get("version") or ""
     if entry.get("state") != "READY":
-        return not_serving(entry.get("state") or "UNAVAILABLE", entry.get("reason") or "not loaded", version)
+        return status(entry.get("state") or "UNAVAILABLE", entry.get("reason") or "not loaded", version)
     # A user's own config carries no mark once the server has read it from the repository.
     release = control.serves(replica, record.name) or record.live.id
     differs = release != record.live.id and not record.live.is_found
     reason = f"It serves {release}, not {record.live.id}." if differs else ""
-    return ReplicaStatus(address=str(replica.address), version=version, state="READY", release=release, reason=reason)
+    return status("READY", reason, version, release)
 
 
 def _row(record: Record, indexes: Indexes, pending: bool) -> DeploymentStatus:

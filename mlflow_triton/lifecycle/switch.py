@@ -33,10 +33,12 @@ def exclusive(target: Target, name: str, wait_s: float) -> Iterator[None]:
 
 
 def repair(target: Target, name: str, wait_s: float) -> None:
-    if target.repository.read(name, JOURNAL) is None:
+    data = target.repository.read(name, JOURNAL)
+    if data is None:
         return
-    # With no record, all of the folder goes, so even a damaged journal says enough.
-    journal = Journal() if target.repository.read(name, RECORD) is None else target.journal(name) or Journal()
+    journal = Journal()
+    if target.repository.read(name, RECORD) is not None:  # else all of the folder goes, even with a damaged journal
+        journal = Journal.loads(data, f"{target.repository.location(name)}/{JOURNAL}")
     log.warning("Repairing %r after an interrupted change.", name)
     recover(target, name, journal, target.replicas, max(wait_s, CONTROL_TIMEOUT_S))
 
@@ -52,13 +54,13 @@ def locked(target: Target, name: str, wait_s: float) -> Iterator[None]:
 
 def switch(
     target: Target,
-    before: Record | None,
+    old: Release | None,
     after: Record,
     files: Files,
     check: Callable[[ControlTransport], dict[str, str]],
     timeout_s: float,
 ) -> Record:
-    """Make `after.live` live, from `files`, and return the record as it was written. The caller holds the lock.
+    """Replace `old` with `after.live`, from `files`, and return the record as written. The caller holds the lock.
 
     `check` raises if the release is not fit to serve on a replica, and otherwise returns its interface.
     """
@@ -67,15 +69,15 @@ def switch(
     journal = Journal(
         new=release.id,
         new_files=list(files),
-        old=before.live.id if before else None,
+        old=old.id if old else None,
         old_files=list(repository.files(name)),
         old_config=None if old_config is None else old_config.decode(errors="surrogateescape"),
     )
     asked: list[ControlTransport] = []
     try:
         repository.put(name, {JOURNAL: journal.dumps()})
-        if before and before.live.action == "found" and before.live.fingerprint is None:
-            after = after.with_release(_archive_found(target, name, before.live, old_config))
+        if old and old.action == "found" and old.fingerprint is None:
+            after = after.with_release(_archive_found(target, name, old, old_config))
         if release.action != "rollback":
             files = repository.archive(name, release.id, files)
         if not release.generated:

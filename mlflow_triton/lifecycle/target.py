@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..errors import NotFound
-from ..record import JOURNAL, RECORD, Journal, Record
+from ..record import RECORD, Record
 from ..repositories.protocol import Repository
 from ..settings import Settings
 from ..transports import Server
@@ -44,7 +44,3 @@ class Target:
         if record is None:
             raise NotFound(f"There is no deployment {name!r} in {self.repository.location()}. Create it first.")
         return record
-
-    def journal(self, name: str) -> Journal | None:
-        data = self.repository.read(name, JOURNAL)
-        return None if data is None else Journal.loads(data, f"{self.repository.location(name)}/{JOURNAL}")

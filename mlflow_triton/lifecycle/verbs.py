@@ -219,7 +219,7 @@ def _release(
     keep_example: bool,
 ) -> Outcome:
     with sources.fetch(pinned) as source:
-        proposal = Proposal.of(action, record, source, flavor, chosen)
+        proposal = Proposal(action, record, source, flavor, chosen)
         if record.releases and proposal.matches(record.live) and is_intact(target, record):
             outcome = _keep(target, record, proposal)
         else:
