@@ -43,7 +43,7 @@ class TritonPlugin(BaseDeploymentClient):
     Args:
         uri: The target: `triton`, `triton://ADDRESS`, or `triton:/local` for the embedded server.
         settings: The credentials, the repository and the defaults. Without it, they are read from the environment
-            now, and a pickled copy reads its credentials from the environment in which it is opened.
+            now. A pickled copy then keeps the address, and reads the other credentials where it is opened.
 
     Raises:
         InvalidInput: The target or a variable is not valid.

@@ -35,6 +35,7 @@ def scaled_classifier(frame, labels):
     return make_pipeline(StandardScaler(), LogisticRegression()).fit(frame, labels)
 
 
+@pytest.mark.extended
 class TestInItsOwnEnvironmentOnAUsersFile:
     NAME = "own_environment"
 

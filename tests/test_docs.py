@@ -32,6 +32,7 @@ def newcomer(tmp_path):
     embedded.stop(tmp_path / "home")
 
 
+@pytest.mark.extended
 def test_the_readmes_python(newcomer):
     done = newcomer(sys.executable, "-c", blocks("README.md", "python")[0])
     assert done.stdout == "[0 1 2]\n", done.stderr

@@ -21,7 +21,7 @@ def checked(name: Any) -> str:
 def encode(zone: Any) -> str | float:
     """The zone's name, or its offset in seconds if that is all there is to it."""
     name = getattr(zone, "key", None) or getattr(zone, "zone", None)
-    if name:
+    if name and not hasattr(zone, "_filename"):  # the zones of dateutil 4 have a key too
         return checked(str(name))
     name = DATEUTIL + getattr(zone, "_filename", "").rpartition("zoneinfo/")[2]
     if _NAME.fullmatch(name):
