@@ -28,13 +28,13 @@ demo: .venv-demo/.ready
 
 # Needs only Python, make and a package index.
 test: .venv/.ready
-	.venv/bin/python $(PYTEST) -m 'not extended' $(TESTS)
+	.venv/bin/python $(PYTEST) -m 'not slow and not extended' $(TESTS)
 
 # Also needs Java 17, git, unshare, and Python 3.10 and 3.13 (which uv downloads if they are missing).
 test-all: $(filter-out $(SKIP),test test-long test-mlflow2 test-engines test-installs)
 
 test-long: .venv-all/.ready
-	.venv-all/bin/python $(PYTEST) -m extended $(TESTS)
+	.venv-all/bin/python $(PYTEST) -m 'slow or extended' $(TESTS)
 
 test-mlflow2: .venv-mlflow2/.ready
 	.venv-mlflow2/bin/python $(PYTEST) -m 'core and not extended' $(TESTS)

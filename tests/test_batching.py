@@ -103,6 +103,7 @@ def test_batching_that_was_asked_for_is_refused_if_rows_interact(client, name, c
         client.create_deployment(name, centring, config={**THIS_PYTHON, "max_batch_size": 8})
 
 
+@pytest.mark.slow
 def test_batching_by_default_is_turned_off_if_rows_interact(client, name, centring, caplog):
     client.create_deployment(name, centring, config=THIS_PYTHON)
     assert "not independent, so dynamic batching is off" in caplog.text
@@ -133,6 +134,7 @@ def onnx_config(client, tmp_path_factory):
     return client.predictor("tuned_onnx").describe().config
 
 
+@pytest.mark.slow
 def test_the_batching_options_reach_an_onnx_config(onnx_config):
     assert onnx_config["max_batch_size"] == 32
     assert onnx_config["dynamic_batching"]["max_queue_delay_microseconds"] == 50

@@ -43,6 +43,7 @@ def test_an_older_version_answers_by_its_number(client, two_versions):
     assert client.predictor(two_versions["name"], 1).predict(X)["outputs"]["OUTPUT0"].tolist() == X.tolist()
 
 
+@pytest.mark.slow
 def test_a_folder_with_no_config_and_another_publishers_path(client, triton, name, tmp_path):
     mlmodel = yaml.safe_dump({"flavors": {"triton": {"data": "model/net"}}})
     write_files(tmp_path, {"MLmodel": mlmodel, "model/net/1/model.onnx": onnx_file(2)})
@@ -80,6 +81,7 @@ def test_publish_registers_each_model_of_a_repository(published):
     assert published.split()[-2:] == ["models:/ensemble/1", "models:/ensemble_step/1"]
 
 
+@pytest.mark.slow
 def test_an_ensemble_answers(client, ensemble):
     assert factor_of(client, ensemble) == 9
 

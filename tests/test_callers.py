@@ -97,6 +97,7 @@ def test_where_only_http_is_left_there_is_a_warning(server, name, tmp_path, capl
     assert caplog.text.count("over HTTP, so its HTTP callers may wait") == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("named", ["{port}", "grpc://127.0.0.1:{port}"])
 def test_a_grpc_port_that_is_named_is_used(server, name, tmp_path, named):
     with proxy(server.address, port=free_port(2)) as front:

@@ -140,6 +140,7 @@ def test_one_client_in_threads_and_after_a_fork(caller):
     assert [child.exitcode for child in children] == [0, 0, 0]
 
 
+@pytest.mark.slow
 def test_new_inputs_that_someone_else_deploys_are_followed(triton, client, name, tmp_path):
     other = triton.client()
     other.deploy(scaler(tmp_path, "onnx", 2)[0], name)
@@ -160,6 +161,7 @@ def test_a_change_of_kind_that_someone_else_makes_is_followed(triton, client, na
     assert factor_of(client, name) == 2
 
 
+@pytest.mark.slow
 def test_a_deployment_over_grpc(triton, name, tmp_path):
     client = triton.client(triton.grpc_address)
     with pytest.raises(LoadFailed):

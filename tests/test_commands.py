@@ -165,6 +165,7 @@ def test_an_error_of_boto_is_a_few_lines(run):
     assert_short_error(done, "profile (absent) could not be found")
 
 
+@pytest.mark.slow
 def test_a_long_error_is_cut_in_the_middle(run, name, tmp_path):
     code = "raise ValueError('\\n'.join(f'line {number}' for number in range(100)))"
     broken = save_bundle(tmp_path, {"config.pbtxt": scale_config(backend="python"), "1/model.py": code})

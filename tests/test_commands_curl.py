@@ -85,6 +85,7 @@ def test_a_model_of_columns(deploy_pyfunc, shell, tmp_path, flags):
     assert values(shell(line))[0] == pytest.approx(3, abs=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.core
 def test_text_stays_text(deploy_pyfunc, shell, tmp_path):
     example = pd.DataFrame({"it's": [AWKWARD], "when": [pd.Timestamp("2024-02-29 12:00")], "flag": [True]})
@@ -93,6 +94,7 @@ def test_text_stays_text(deploy_pyfunc, shell, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.slow
 def test_a_model_of_nested_values(deploy_pyfunc, shell, tmp_path):
     example = {"messages": [{"role": "user", "content": "Hello"}]}
     path = save_pyfunc(tmp_path, "return {'said': model_input['messages'][0][0]['content']}", input_example=example)
@@ -153,6 +155,7 @@ def test_a_model_with_no_example_gets_made_up_values(deploy, shell, tmp_path):
     assert values(shell(deploy(scaler(tmp_path, "bundle", 2)[0]))) == [0, 0, 0, 0]
 
 
+@pytest.mark.slow
 def test_a_large_example_goes_to_a_file(deploy, shell, tmp_path):
     example = np.arange(5000, dtype=np.float32)[None]
     path = save_onnx(tmp_path, scale_graph(2, width=5000), input_example=example)

@@ -76,6 +76,7 @@ class TestInItsOwnEnvironmentOnAUsersFile:
             client.predict(self.NAME, IRIS.iloc[:, 1:])
 
 
+@pytest.mark.slow
 def test_a_client_follows_someone_elses_update_to_other_columns_and_labels(client, triton, name, tmp_path):
     first = save_sklearn(tmp_path, scaled_classifier(IRIS, NAMES), input_example=IRIS)
     client.create_deployment(name, first, config=COMPILE)
@@ -119,6 +120,7 @@ class TestPyTorchInMLflowsDefaultForm:
         assert accelerators["gpu_execution_accelerator"] == [{"name": "cuda", "parameters": {"use_tf32": "0"}}]
 
 
+@pytest.mark.slow
 def test_a_refusal_leaves_nothing_behind(client, triton, name, tmp_path):
     model = make_pipeline(FunctionTransformer(np.log1p), LogisticRegression()).fit(IRIS, SPECIES)
     with pytest.raises(InvalidInput, match="cannot take this model"):
@@ -196,6 +198,7 @@ class TestValuesThatTheOriginalRefuses:
             plain.infer(self.NAME, tensors)
 
 
+@pytest.mark.slow
 def test_a_server_that_computes_less_exactly_gets_no_release(name, tmp_path):
     model = LogisticRegression(max_iter=500).fit(IRIS, SPECIES)
     path = save_sklearn(tmp_path, model, input_example=IRIS[:5], pyfunc_predict_fn="predict_proba")

@@ -140,6 +140,7 @@ def test_a_path_is_refused_as_a_name_in_the_same_words(change, path):
     assert str(caught.value) == f"Path traversal is not allowed in model's name: {path}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "odd",
     [
@@ -154,6 +155,7 @@ def test_a_name_may_have_dots(client, tmp_path, odd):
     client.delete_deployment(odd)
 
 
+@pytest.mark.slow
 def test_a_rival_plugin_is_named(tmp_path):
     files = {
         "METADATA": "Metadata-Version: 2.1\nName: other-triton\nVersion: 1\n",
@@ -164,6 +166,7 @@ def test_a_rival_plugin_is_named(tmp_path):
     assert "other-triton also claims the target 'triton'" in said
 
 
+@pytest.mark.slow
 def test_importing_the_plugin_loads_nothing_heavy():
     script = (
         "import sys, mlflow.deployments; before = set(sys.modules); mlflow.deployments.get_deploy_client('triton');"

@@ -141,6 +141,7 @@ class TestARunningServer:
         assert embedded.running(home) == state
 
 
+@pytest.mark.slow
 class TestTheEndOfAServer:
     @pytest.fixture(scope="class")
     @classmethod

@@ -69,6 +69,7 @@ def failed_build(client, tmp_path_factory):
     return caught.value.message
 
 
+@pytest.mark.slow
 def test_a_failed_build_gives_the_cause_and_the_remedy_in_three_lines(failed_build):
     what, why, remedy = without_traceback(failed_build).splitlines()
     assert what.endswith("Could not install the model's requirements:")
@@ -81,11 +82,13 @@ def test_the_phases_of_a_build_are_in_the_servers_log(failed_build, triton):
     assert phases[-2:] == [f"finding Python {OWN}", "resolving the requirements"]
 
 
+@pytest.mark.slow
 def test_a_python_that_the_server_lacks_is_refused(client, name, tmp_path):
     with pytest.raises(LoadFailed, match="env=/no/python is not a Python on the server"):
         client.create_deployment(name, str(requiring(tmp_path, "")), config={"env": "/no/python"})
 
 
+@pytest.mark.slow
 def test_another_interpreter_is_used_with_a_warning(client, name, tmp_path, caplog):
     client.create_deployment(name, reporter(tmp_path, "six==1.10.0", "3.9"), config={"env": sys.executable})
     assert client.predict(name, "?")["predictions"][2] == sys.prefix

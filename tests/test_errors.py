@@ -117,6 +117,7 @@ def test_names_that_triton_cannot_load(client, model, bad):
     fails("INVALID_PARAMETER_VALUE", "cannot name a model", client.create_deployment, bad, model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "text", ["unable to find backend library", "failed to poll", "The model cannot be batched: its rows"]
 )

@@ -40,6 +40,7 @@ def updated(replicas, tmp_path_factory):
     return "m"
 
 
+@pytest.mark.slow
 class TestReplicas:
     def test_an_update_reaches_all(self, replicas, updated):
         assert factors(replicas, updated) == [2, 2]
@@ -105,6 +106,7 @@ class TestARollbackOfReplicas:
         assert live["model_version"] == "1"
 
 
+@pytest.mark.slow
 class TestPollMode:
     @pytest.fixture(scope="class")
     @classmethod

@@ -17,6 +17,7 @@ def local_client(tmp_path, monkeypatch):
     embedded.stop(tmp_path / "home")
 
 
+@pytest.mark.slow
 def test_the_phase_of_a_slow_load_reaches_the_user(local_client, tmp_path, caplog):
     hold = tmp_path / "hold"
     path = save_pyfunc(tmp_path, "return 1", load=f"while os.path.exists({str(hold)!r}): time.sleep(0.05)")

@@ -90,6 +90,7 @@ def rankless_config(dims):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("max_batch_size", [None, 16])
 def test_an_output_of_unknown_rank(client, name, tmp_path, max_batch_size):
     data = np.arange(6, dtype=np.float32).reshape(2, 3)
@@ -98,12 +99,14 @@ def test_an_output_of_unknown_rank(client, name, tmp_path, max_batch_size):
     assert_same(client.predict(name, data)["outputs"]["OUTPUT0"], data)
 
 
+@pytest.mark.slow
 @pytest.mark.embedded_only
 def test_the_embedded_backend_refuses_other_dims_for_an_unknown_rank(client, name, tmp_path):
     with pytest.raises(LoadFailed, match=r"unknown rank, so it needs dims \[1\]"):
         client.create_deployment(name, save_unchecked(tmp_path, rankless(), {"config.pbtxt": rankless_config("[-1]")}))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "beside",
     [{}, pytest.param({"config.pbtxt": rankless_config("[1]")}, marks=pytest.mark.extended)],
@@ -158,6 +161,7 @@ def test_a_dry_run_does_not_run_the_model(client, name, tmp_path, capsys):
     assert "Nothing was changed" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_rows_that_interact_cannot_be_batched(client, name, tmp_path):
     model = graph([helper.make_node("Softmax", ["INPUT0"], ["OUTPUT0"], axis=0)], {"INPUT0": ROWS}, {"OUTPUT0": ROWS})
     path = save_onnx(tmp_path, model, input_example=np.concatenate([X, 2 * X]))
@@ -194,6 +198,7 @@ def test_a_label_file_is_attached_to_the_output(client, triton, name, tmp_path):
     assert (triton.repository / name / labels).read_text() == "a\nb\nc\nd\n"
 
 
+@pytest.mark.slow
 def test_a_config_logged_beside_the_model_is_deployed_byte_for_byte(client, triton, name, tmp_path):
     """On MLflow 3, log_artifact puts it on the run and not in the model."""
     text = scale_config(name).replace("dims: [4] }]\n", "dims: [4] }]\r\n", 1).encode()
@@ -211,6 +216,7 @@ def test_a_config_logged_beside_the_model_is_deployed_byte_for_byte(client, trit
     assert factor_of(client, name) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.embedded_only
 def test_a_model_too_new_for_the_container_gets_a_warning(client, name, tmp_path, caplog):
     path = save_onnx(tmp_path, scale_graph(1))
@@ -223,6 +229,7 @@ def test_a_model_too_new_for_the_container_gets_a_warning(client, name, tmp_path
 SLOW = pytest.mark.extended  # each failed load takes seconds
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("old", "new", "said"),
     [
@@ -253,6 +260,7 @@ def test_the_embedded_backend_refuses_an_output_with_a_pinned_shape(client, name
         client.create_deployment(name, save_bundle(tmp_path, pinned))
 
 
+@pytest.mark.slow
 @pytest.mark.embedded_only
 def test_the_embedded_backend_refuses_maps(client, name, tmp_path):
     with pytest.raises(LoadFailed, match="only tensors"):

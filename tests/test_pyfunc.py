@@ -118,6 +118,7 @@ class TestAPipelineWithTextAndGaps:
             call_plainly(triton, model, tensors)
 
 
+@pytest.mark.slow
 @pytest.mark.core
 class TestAWrongOutputSignature:
     @pytest.fixture(scope="class")
@@ -217,6 +218,7 @@ class TestEveryKindOfColumnAndParam:
             model.predict(self.FRAME, {"cut": "high"})
 
 
+@pytest.mark.slow
 class TestNamedTensors:
     @pytest.fixture(scope="class")
     def data(self):
@@ -252,6 +254,7 @@ class TestAMask:
         assert encoded_predictions(reply).tolist() == [1, None]
 
 
+@pytest.mark.slow
 @pytest.mark.core
 class TestTypeHintsWithPydantic:
     @pytest.fixture(scope="class")
@@ -330,6 +333,7 @@ def test_a_model_that_reads_its_index_deploys_with_a_warning(client, triton, tmp
     assert b"the input example is not checked: MLflow stored it without its index" in triton.log.read_bytes()
 
 
+@pytest.mark.slow
 def test_unnamed_columns_and_one_answer_for_all_rows(client, tmp_path):
     signature = ModelSignature(Schema([ColSpec("double"), ColSpec("string")]))
     path = save_pyfunc(tmp_path, "return f'{model_input.iloc[:, 0].sum()} {list(model_input)}'", signature=signature)
@@ -338,6 +342,7 @@ def test_unnamed_columns_and_one_answer_for_all_rows(client, tmp_path):
     model.assert_as_local([[1.5, "a"]])
 
 
+@pytest.mark.slow
 def test_xgboost_with_a_category_column(client, tmp_path):
     import xgboost
 

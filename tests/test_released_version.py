@@ -18,7 +18,7 @@ from mlflow_triton.batch import transform
 from mlflow_triton.deployments import TritonPlugin
 from mlflow_triton.errors import NotFound
 
-pytestmark = pytest.mark.starts_early
+pytestmark = [pytest.mark.slow, pytest.mark.starts_early]
 
 START = """
 import json, os, signal, sys, threading, time

@@ -98,6 +98,7 @@ class TestChangesUnderTraffic:
         assert seen.factors == {1, 2}
 
 
+@pytest.mark.slow
 class TestChangesBetweenLayouts:
     LATER_KINDS = ("bundle", "onnx", "configured", "bundle", "onnx")
 
@@ -274,6 +275,7 @@ class TestUpdatesAndOptions:
         assert seen.options == {"instances": 2, "threads": 1}
 
 
+@pytest.mark.slow
 class TestSeveralProcessesAtOnce:
     @pytest.fixture(scope="class")
     @classmethod
@@ -325,6 +327,7 @@ class TestAFolderWithoutARecord:
         assert name not in [row["name"] for row in site.client().list_deployments()]
 
 
+@pytest.mark.slow
 class TestNamesThatStartAlike:
     @pytest.fixture(scope="class")
     @classmethod
@@ -400,6 +403,7 @@ def as_nvidias_plugin_writes(name, flavor):
     return {f"{name}/{path}": content for path, content in files.items()}
 
 
+@pytest.mark.slow
 class TestADeploymentOfNvidiasPlugin:
     @pytest.fixture(scope="class", params=["onnx", extended("triton")])
     @classmethod
@@ -450,6 +454,7 @@ class TestADeploymentOfNvidiasPlugin:
         assert seen.after_delete == {}
 
 
+@pytest.mark.slow
 def test_an_edit_by_hand_is_kept_as_a_release(site, name, deploy):
     client = site.client()
     deploy(client.create_deployment, name, "bundle", 1)

@@ -190,6 +190,7 @@ def warmed_up(client):
     return client
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("failure", [TimedOut, ConnectionLost])
 def test_a_region_that_the_server_may_still_write_to_is_not_reused_and_is_freed_later(server, gate, failure):
     def handle(request):

@@ -37,6 +37,7 @@ def deploy_large(client, name, tmp_path):
     return deploy
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "beside",
     [None, pytest.param({"config.pbtxt": scale_config()}, marks=pytest.mark.extended)],
@@ -50,6 +51,7 @@ def test_copying_over_the_live_model_leaves_the_kept_release_alone(client, trito
     assert factor_of(client, name) == 2
 
 
+@pytest.mark.slow
 def test_a_kept_release_that_was_changed_is_refused(client, triton, name, deploy_large):
     first = deploy_large(client.create_deployment, 2)
     deploy_large(client.update_deployment, 3)
@@ -59,6 +61,7 @@ def test_a_kept_release_that_was_changed_is_refused(client, triton, name, deploy
     assert factor_of(client, name) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "journal",
     ["{", pytest.param("", marks=pytest.mark.extended), pytest.param('{"new_files": 3}', marks=pytest.mark.extended)],
@@ -125,6 +128,7 @@ def test_a_dry_overwrite_changes_no_file(client, triton, name, tmp_path, kind):
     assert Disk(triton.repository).traces(name) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["onnx", pytest.param("bundle", marks=pytest.mark.extended)])
 def test_a_failed_overwrite_changes_nothing(client, triton, name, tmp_path, kind):
     before = leave_behind(triton, name)

@@ -138,6 +138,7 @@ def followed(request, server, triton, client, models, tmp_path_factory):
         return {**seen, "log": running.log.read_text(), "status": running.process.exitcode}
 
 
+@pytest.mark.slow
 class TestRunning:
     def test_it_follows_the_alias(self, followed):
         assert followed["after a move"] == 2
@@ -191,6 +192,7 @@ def test_a_missing_alias_is_an_error_of_its_deployment_alone(champion):
     assert sound["in_step"]
 
 
+@pytest.mark.slow
 class TestReadOnlyRegistry:
     @pytest.fixture(scope="class")
     def passes(self, server, triton, models, tmp_path_factory):
@@ -221,6 +223,7 @@ class TestReadOnlyRegistry:
         assert passes[1].downloads == []
 
 
+@pytest.mark.slow
 class TestRollbackByHand:
     @pytest.fixture(scope="class")
     def held(self, server, triton, client, models, tmp_path_factory):
@@ -250,6 +253,7 @@ class TestRollbackByHand:
         assert factor_of(client, held["name"]) == 2
 
 
+@pytest.mark.slow
 def test_an_unloaded_model_is_reloaded_while_the_registry_is_down(champion, client):
     champion.once()
     unload(client, champion.name)
@@ -258,6 +262,7 @@ def test_an_unloaded_model_is_reloaded_while_the_registry_is_down(champion, clie
     assert factor_of(client, champion.name) == 1
 
 
+@pytest.mark.slow
 def test_a_removed_folder_is_created_again(run_once, triton, models, name, tmp_path):
     run_once(tmp_path / "f", f"deployments: {{{name}: {models[1]}}}")
     shutil.rmtree(triton.repository / name)
@@ -274,6 +279,7 @@ def test_pruning_removes_the_deployment_and_its_tag(champion, triton):
     assert champion.tags() == ["", "", ""]
 
 
+@pytest.mark.slow
 def test_a_deployment_made_by_hand_is_pruned_only_after_a_take_over(run_once, client, models, name, tmp_path):
     prune = f"owner: {name}\nprune: true\ndeployments: {{}}"
     client.create_deployment(name, models[1])
@@ -282,6 +288,7 @@ def test_a_deployment_made_by_hand_is_pruned_only_after_a_take_over(run_once, cl
     assert run_once(tmp_path / "f", prune) == [sync.Result(name, "delete", True, models[1])]
 
 
+@pytest.mark.slow
 def test_two_copies_at_once_make_one_release(run_once, client, models, name, tmp_path):
     (tmp_path / "f").write_text(f"deployments: {{{name}: {models[1]}}}")
     with ThreadPoolExecutor() as pool:
@@ -371,6 +378,7 @@ def test_a_dry_run_repairs_nothing(triton, client, models, name, tmp_path):
     cli("mlflow-triton", "sync", file, "--once", env=triton.env)
 
 
+@pytest.mark.slow
 def test_a_failures_tag_is_short_plain_text(server, triton, name, tmp_path):
     code = "raise ValueError('\\x1b[2J' + 'é' * 3000)"
     broken = save_bundle(tmp_path, {"config.pbtxt": scale_config(backend="python"), "1/model.py": code})
@@ -384,6 +392,7 @@ def test_a_failures_tag_is_short_plain_text(server, triton, name, tmp_path):
     assert "\x1b" not in tag + done.stdout + done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("uri", "status", "kind"),
     [

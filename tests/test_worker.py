@@ -71,6 +71,7 @@ def test_a_lost_worker_fails_its_request_and_is_replaced(moody, what, said):
     assert not psutil.pid_exists(before)
 
 
+@pytest.mark.slow
 def test_a_worker_killed_while_idle_costs_no_request(moody):
     before = moody("pid")[0]
     worker = psutil.Process(before)
@@ -79,6 +80,7 @@ def test_a_worker_killed_while_idle_costs_no_request(moody):
     assert moody("pid")[0] != before
 
 
+@pytest.mark.slow
 @pytest.mark.core
 def test_a_failed_load_shows_the_traceback(client, triton, name, tmp_path):
     load = f"assert os.getpid() == {os.getpid()}, 'the weights are missing'"

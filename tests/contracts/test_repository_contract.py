@@ -34,7 +34,7 @@ def s3_address(s3_endpoint):
     return Bucket(s3_endpoint).address
 
 
-@pytest.fixture(params=SCHEMES)
+@pytest.fixture(params=[pytest.param(name, marks=[pytest.mark.slow] if name == "s3" else []) for name in SCHEMES])
 def address(request):
     return request.getfixturevalue(f"{request.param}_address")
 

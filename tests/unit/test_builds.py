@@ -76,6 +76,7 @@ def failure_of(model, minor=OWN):
     return what, why, remedy
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("requirements", "cause"),
     [

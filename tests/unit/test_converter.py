@@ -98,6 +98,7 @@ def test_a_difference_on_generated_rows_names_the_column(tmp_path):
         compile_here(path, frame[1:12])
 
 
+@pytest.mark.slow
 def test_the_converters_process_runs_apart_from_the_current_folder(tmp_path, monkeypatch):
     path = save_sklearn(tmp_path, Ridge().fit(IRIS, SPECIES), input_example=IRIS[:5])
     write_files(Path(path), {f"{module}.py": "raise SystemExit(3)" for module in ("importlib", "onnx", "json")})

@@ -183,6 +183,7 @@ TYPES = ["<U400000000", "|S0", "|V999999999", "O", "csc_matrix", "dia_array", "9
 REPLACEMENTS = st.sampled_from([*NUMBERS, *TYPES, None, "", [], {}, labels(10**9), labels(10**6)])
 
 
+@pytest.mark.slow
 @settings(max_examples=600)
 @given(st.data())
 def test_a_mutated_message_stays_within_the_memory_limit(data):

@@ -68,6 +68,7 @@ def build(model):
 # Trust
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("versions", ["build", "packed"], indirect=True)
 def test_no_tool_runs_code_or_takes_settings_from_the_models_folder(tmp_path, monkeypatch, versions, proof, other):
     code = f"open({str(proof)!r}, 'w')"
@@ -191,6 +192,7 @@ def test_a_model_cannot_set_the_options_that_are_the_users(tmp_path, dry_run, op
 # What a model carries
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "line",
     [
@@ -215,6 +217,7 @@ def test_a_logged_wheel_is_packed_in_place_of_the_indexes_own(tmp_path):
         assert wheels.collect(source, needs.read(model), OWN, "x86_64")[name].read_bytes() == content
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("line", ["-e code/own", "-f code/wheels\nown"])
 def test_models_that_carry_different_code_under_one_name_get_their_own(tmp_path, proof, line):
     found = []
@@ -248,6 +251,7 @@ def test_requirements_past_the_limits_are_refused(tmp_path, dry_run, text, limit
 # Indexes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
@@ -337,6 +341,7 @@ def test_a_later_build_does_not_move_a_model_to_another_environment(tmp_path):
 # python_env.yaml and conda.yaml
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("listed", "required", "expected"),
     [("lib==2.0", "", "2.0"), ("lib==2.0", "lib<2", "1.0"), ("lib==1.0.post20231020", "", "1.0"), ("lib", "", "1.0")],
@@ -384,6 +389,7 @@ def test_the_guess_of_the_servers_architecture(host, system, machine, expected):
     assert wheels.architecture_for(host, system, machine) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("architecture", "expected"), [("x86_64", "1.0"), ("aarch64", "2.0")])
 def test_wheels_are_packed_for_the_architecture_that_is_named(tmp_path, dry_run, index, architecture, expected):
     for version, machine in (("1.0", "x86_64"), ("2.0", "aarch64")):

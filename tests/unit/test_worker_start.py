@@ -30,10 +30,12 @@ def failed_load(folder, body):
     return str(caught.value)
 
 
+@pytest.mark.slow
 def test_a_load_says_first_that_rows_interact(tmp_path):
     assert failed_load(tmp_path, "return model_input - model_input.mean()").startswith(CANNOT_BATCH)
 
 
+@pytest.mark.slow
 def test_a_models_own_error_cannot_pass_for_that(tmp_path):
     error = failed_load(tmp_path, f"raise RuntimeError('{CANNOT_BATCH}: {ROWS_INTERACT}.')")
     assert error.startswith("The model did not load.")
