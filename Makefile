@@ -5,7 +5,7 @@ TESTS ?=
 # Parts of test-all to leave out, such as test-engines.
 SKIP ?=
 # More workers than cores pay off, since Triton pauses for a second in each load and unload.
-WORKERS ?= 4
+WORKERS ?= 3
 
 # uv does not read pip's settings, which is where a mirror or a wheel folder is usually named.
 ifdef PIP_INDEX_URL

@@ -4,6 +4,7 @@ import base64
 import hmac
 import json
 import shutil
+import select
 import socket
 import time
 import urllib.error
@@ -338,10 +339,11 @@ class TestSilentRegistry:
             socket.create_server(("127.0.0.1", 0)) as silent,
             Sync(file, triton, f"http://127.0.0.1:{silent.getsockname()[1]}", free_port()) as running,
         ):
-            eventually(lambda: client.get_deployment(name)["state"] == "READY")
+            eventually(lambda: select.select([silent], [], [], 0)[0])  # sync has begun to ask it
             yield running
 
-    def test_the_reload_does_not_wait_for_it(self, running):
+    def test_the_reload_does_not_wait_for_it(self, running, client, name):
+        assert client.get_deployment(name)["state"] == "READY"
         assert running.metric("passes_total") == 0
 
     def test_a_pass_gives_up_on_it_and_the_next_one_reloads(self, running, client, name):

@@ -12,7 +12,6 @@ import pytest
 from .models import factor_of, write_files
 from .servers import Triton, tree
 
-LONGEST_WAIT_S = 5  # above what two busy cores cause, and below the load of a worker
 # The parameters of a fixture that runs on both. What has passed on a disk is repeated on S3 by `make test-all`.
 DISK_AND_S3 = ["disk", pytest.param("s3", marks=[pytest.mark.extended, pytest.mark.xdist_group("s3")])]
 
@@ -85,13 +84,16 @@ def open_site(request, kind):
 
 @contextlib.contextmanager
 def traffic(client, name):
-    """Call a scaling model without pause. Yields the set of factors seen; a failed or held request fails the test."""
+    """Call a scaling model without pause. Yields the set of factors seen. A failed request fails the test.
+
+    test_callers.py shows that no request waits for a load, which a timeout here could not tell from a busy machine.
+    """
     seen = set()
     done = threading.Event()
 
     def call():
         while not done.wait(0.01):
-            seen.add(factor_of(client, name, timeout=LONGEST_WAIT_S))
+            seen.add(factor_of(client, name))
 
     with ThreadPoolExecutor(2) as pool:
         callers = [pool.submit(call) for _ in range(2)]
