@@ -3,8 +3,8 @@
 import base64
 import hmac
 import json
-import shutil
 import select
+import shutil
 import socket
 import time
 import urllib.error
