@@ -35,21 +35,6 @@ def doubler(zoo, tmp_path_factory):
     return zoo.client().create_deployment("doubler", path, config=THIS_PYTHON)["name"]
 
 
-@pytest.fixture
-def out(tmp_path):
-    return tmp_path / "out"
-
-
-@pytest.fixture
-def run(zoo, tmp_path, out):
-    """Adds files to the input folder, and scores that folder into `out`."""
-
-    def run(name, files, target=f"triton://{zoo.address}", **options):
-        return transform(name, write_files(tmp_path / "in", files), out, target=target, **options)
-
-    return run
-
-
 def strict_json(content):
     return json.loads(content, parse_constant=lambda word: pytest.fail(f"{word} is not JSON"))
 

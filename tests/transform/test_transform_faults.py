@@ -35,21 +35,6 @@ def first_column(path):
     return [int(line.partition(",")[0]) for line in path.read_text().splitlines()]
 
 
-@pytest.fixture
-def out(tmp_path):
-    return tmp_path / "out"
-
-
-@pytest.fixture
-def run(zoo, tmp_path, out):
-    """Adds files to the input folder, and scores that folder into `out`."""
-
-    def run(name, files, target=f"triton://{zoo.address}", **options):
-        return transform(name, write_files(tmp_path / "in", files), out, target=target, **options)
-
-    return run
-
-
 @contextlib.contextmanager
 def around_requests(server, before=None, after=None):
     """A target that runs `before[n]` and `after[n]` around the nth inference, counted from 1."""
