@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+import io
 import json
 import logging
 import re
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -69,9 +71,14 @@ def lay_out(request: LayoutRequest) -> Layout:
 
 
 def runtime_files() -> Files:
-    """A release's own copy of the runtime package."""
-    files = sorted(set(_RUNTIME.rglob("*.py")) - {_ENTRY_FILE})
-    return {f"{runtime.PACKAGE}/{file.relative_to(_RUNTIME).as_posix()}": file for file in files}
+    """A release's own copy of the runtime package, as one file: Triton asks S3 about each file a dozen times."""
+    packed = io.BytesIO()
+    with zipfile.ZipFile(packed, "w") as archive:
+        for file in sorted(set(_RUNTIME.rglob("*.py")) - {_ENTRY_FILE}):
+            # A ZipInfo has a fixed date, so that the same code gives the same bytes.
+            entry = zipfile.ZipInfo(f"{runtime.PACKAGE}/{file.relative_to(_RUNTIME).as_posix()}")
+            archive.writestr(entry, file.read_bytes())
+    return {f"{runtime.PACKAGE}.zip": packed.getvalue()}
 
 
 def _needs(source: Source) -> needs.Needs:

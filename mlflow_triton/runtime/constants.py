@@ -4,7 +4,7 @@ FORMAT = 1
 """Version of a release's manifest.json and of the encoding."""
 
 PACKAGE = "mlflow_triton_runtime"
-"""The name of this package inside a release."""
+"""The name of this package inside a release, which holds it as a zip file."""
 
 REQUEST = "mlflow_request"
 RESPONSE = "mlflow_response"

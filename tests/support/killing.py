@@ -17,9 +17,9 @@ from mlflow.deployments import get_deploy_client
 
 from .forks import PROCESSES
 
-# A pyfunc release has dozens of files, and its MLmodel stands for them all. A lock is no part of a deployment, and
+# A pyfunc model has many files, and its MLmodel stands for them all. A lock is no part of a deployment, and
 # neither is the object that keeps an empty repository on S3, whose path is empty.
-_NOT_A_STEP = re.compile(r"_runtime(/|$)|/model/(?!MLmodel$)|\.lock$|^$")
+_NOT_A_STEP = re.compile(r"/model/(?!MLmodel$)|\.lock$|^$")
 _S3_CHANGES = {"PutObject": "write", "DeleteObject": "remove", "DeleteObjects": "remove"}
 _SERVER_CHANGES = {"RepositoryModelLoad": "load", "RepositoryModelUnload": "unload"}
 

@@ -9,21 +9,16 @@ import pytest
 from support.models import save_pyfunc, write_files
 
 from mlflow_triton.layouts.pyfunc import runtime_files
-from mlflow_triton.runtime import CANNOT_BATCH, PACKAGE, ROWS_INTERACT
+from mlflow_triton.runtime import CANNOT_BATCH, ROWS_INTERACT
 from mlflow_triton.runtime.host import supervisor
 
 MANIFEST = {"format": 1, "inputs": [], "max_batch_size": 8, "check_example": True, "device": "cpu"}
 MANIFEST |= {"load_timeout_s": 300, "predict_timeout_s": 60, "threads": 1, "inter_op_threads": None}
 
 
-def release_without_a_model(folder):
-    code = {name: path.read_bytes() for name, path in runtime_files().items()}
-    return write_files(folder / "release", {**code, "manifest.json": json.dumps(MANIFEST)})
-
-
 def failed_load(folder, body):
     model = save_pyfunc(folder, body, input_example=pd.DataFrame({"x": [1.0, 2.0]}))
-    release = release_without_a_model(folder)
+    release = write_files(folder / "release", {**runtime_files(), "manifest.json": json.dumps(MANIFEST)})
     shutil.copytree(model, release / "model")
     with pytest.raises(supervisor.WorkerFailed) as caught:
         supervisor.Worker(sys.executable, "m", release, MANIFEST, None)
@@ -39,15 +34,6 @@ def test_a_load_says_first_that_rows_interact(tmp_path):
 def test_a_models_own_error_cannot_pass_for_that(tmp_path):
     error = failed_load(tmp_path, f"raise RuntimeError('{CANNOT_BATCH}: {ROWS_INTERACT}.')")
     assert error.startswith("The model did not load.")
-
-
-def test_a_worker_keeps_numpys_bytecode_for_its_next_start(tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHONPYCACHEPREFIX", str(tmp_path / "bytecode"))
-    release = release_without_a_model(tmp_path)
-    (release / PACKAGE / "worker/handler.py").unlink()  # it would compile all of MLflow too
-    with pytest.raises(supervisor.WorkerFailed, match="ModuleNotFoundError"):
-        supervisor.Worker(sys.executable, "m", release, MANIFEST, None)
-    assert list(tmp_path.glob("bytecode/**/numpy/__init__.*.pyc"))
 
 
 def test_a_manifest_of_a_newer_format_is_refused(tmp_path):

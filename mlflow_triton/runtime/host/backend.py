@@ -12,7 +12,7 @@ import triton_python_backend_utils as pb_utils
 from .. import REQUEST, RESPONSE, environments, phases
 from . import supervisor
 
-_RELEASE = Path(__file__).parents[2]
+_RELEASE = Path(__file__).parents[3]
 
 
 class TritonPythonModel:

@@ -3,7 +3,6 @@
 import os
 import sys
 
-sys.dont_write_bytecode = True  # new files in the repository make a polling server reload
-sys.path.insert(0, os.path.abspath(__file__).removesuffix(".py"))
+sys.path.insert(0, os.path.join(os.path.abspath(__file__).removesuffix(".py"), "mlflow_triton_runtime.zip"))
 
-from mlflow_triton_runtime.host.backend import TritonPythonModel  # noqa: E402, F401
+from mlflow_triton_runtime.host.backend import TritonPythonModel  # noqa: F401

@@ -14,11 +14,10 @@ from typing import Any
 from .. import CANNOT_BATCH, FORMAT, PACKAGE, ROWS_INTERACT, wire
 from ..environments.interpreters import child_environment
 
-# The release's folder is on the path only for this import, so that the model cannot import from it by accident.
+# The first entry of the path is the working folder, which the model must not import from by accident.
 _START_WORKER = (
-    "import sys; sys.path[0] = sys.argv[1]; sys.dont_write_bytecode = True;"
-    f"from {PACKAGE}.worker import main; del sys.path[0]; sys.dont_write_bytecode = False;"
-    "main.run(*sys.argv[1:])"
+    f"import sys; sys.path[0] = sys.argv[1] + '/{PACKAGE}.zip';"
+    f"from {PACKAGE}.worker import main; del sys.path[0]; main.run(*sys.argv[1:])"
 )
 _THREAD_POOLS = (
     "OMP_NUM_THREADS",

@@ -11,7 +11,7 @@ import socket
 from pathlib import Path
 from typing import Any
 
-from .. import phases
+from .. import phases, wire
 from ..errors import with_traceback
 
 _PR_SET_PDEATHSIG = 1
@@ -21,8 +21,6 @@ def run(release: str, name: str, descriptor: str) -> None:
     with contextlib.suppress(AttributeError):  # only Linux has it
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # a hung model would never see the socket close
     _write_no_bytecode_under(release)
-    from .. import wire  # no bytecode is written while this module is imported, and NumPy's should be
-
     sock = socket.socket(fileno=int(descriptor))
     sock.set_inheritable(False)
     report = phases.reporter(name, Path(release).name)
