@@ -21,7 +21,6 @@ unexport PYTHONDONTWRITEBYTECODE
 PYTEST := -m pytest -n $(WORKERS) --dist loadgroup --no-loadscope-reorder
 
 .PHONY: demo test test-all test-long test-mlflow2 test-engines test-installs test-server lint docs examples bench clean
-.NOTPARALLEL:
 
 demo: .venv-demo/.ready
 	.venv-demo/bin/python examples/sklearn_pipeline.py

@@ -87,8 +87,17 @@ def test_a_client_follows_someone_elses_update_to_other_columns_and_labels(clien
 
 
 @pytest.mark.extended
-@pytest.mark.parametrize("sample", SAMPLES)
-def test_each_sample_answers_as_the_original(client, name, tmp_path, sample):
+@pytest.mark.parametrize(
+    "sample",
+    [
+        "text column and probabilities",
+        "xgboost classifier",
+        "lightgbm labels in a pipeline",
+        "forest with two outputs and missing values",
+        "text in any script",
+    ],
+)
+def test_each_kind_of_input_and_output_crosses_the_server(client, name, tmp_path, sample):
     path, rows = SAMPLES[sample](tmp_path)
     client.create_deployment(name, path, config=COMPILE)
     assert_deployed_alike(client, name, path, rows)

@@ -4,6 +4,7 @@ Each fixture makes the kills on a server of its own and notes what it then finds
 """
 
 import dataclasses
+import functools
 import math
 from concurrent.futures import ThreadPoolExecutor
 
@@ -22,6 +23,7 @@ LOAD = "load NAME"
 SELECT = "write NAME/config.pbtxt"
 COMMIT = "write NAME/mlflow-meta.json"
 END = "remove NAME/mlflow-pending.json"
+ONE_INSTANCE = {"instances": 1}  # Triton would start two processes for an ONNX model
 
 
 @dataclasses.dataclass
@@ -121,9 +123,8 @@ def killed_updates(request, storage, tmp_path_factory):
     new, _ = scaler(tmp_path_factory.mktemp("new"), kind, 2, version=1)
     with open_site(request, storage) as site:
         client = site.client()
-        kills = kill_at_each_step(
-            site, "update_deployment", new, prepare=lambda name: client.create_deployment(name, old)
-        )
+        create = functools.partial(client.create_deployment, model_uri=old, config=ONE_INSTANCE)
+        kills = kill_at_each_step(site, "update_deployment", new, prepare=create)
         if kind == "onnx":  # with a generated config, a fresh server starts even before any repair
             with Triton(site.repository) as fresh:
                 for kill in kills:
@@ -313,18 +314,20 @@ def kill_until_committed(site, verb, *arguments):
     kills = []
     while not kills or not kills[-1].committed:
         kill = kill_once(site, len(kills) + 1, verb, "worker", *arguments)
-        site.store.expire_lock("worker")
         look_after_repair(site, [kill])
         kills.append(kill)
     return kills
 
 
 @pytest.fixture(scope="module")
-def pyfunc_kills(request, storage, tmp_path_factory):
-    """The kills of a create with the factor 1, and then those of an update to the factor 2."""
+def pyfunc_kills(request, tmp_path_factory):
+    """The kills of a create with the factor 1, and then those of an update to the factor 2.
+
+    On a disk only. A repository takes the same steps for them as for the ONNX models, which are killed on S3 too.
+    """
     old, config = scaler(tmp_path_factory.mktemp("old"), "pyfunc", 1)
     new, _ = scaler(tmp_path_factory.mktemp("new"), "pyfunc", 2)
-    with open_site(request, storage) as site:
+    with open_site(request, "disk") as site:
         creates = kill_until_committed(site, "create_deployment", old, None, config)
         updates = kill_until_committed(site, "update_deployment", new)
         look_after_restart(site, updates[-1:])

@@ -42,9 +42,6 @@ class Disk(Store):
     def contents(self):
         return tree(self.folder)
 
-    def expire_lock(self, name):
-        """A lock on a file ends with its holder."""
-
 
 class Bucket(Store):
     def __init__(self, endpoint):
@@ -64,10 +61,6 @@ class Bucket(Store):
         pages = self.s3.get_paginator("list_objects_v2").paginate(Bucket=self.bucket)
         items = [item for page in pages for item in page.get("Contents", ())]
         return {item["Key"].removeprefix("models/"): item["ETag"] for item in items}
-
-    def expire_lock(self, name):
-        """Spare the next command its wait for a dead holder's lease to run out."""
-        self.s3.delete_object(Bucket=self.bucket, Key=f"models/.mlflow-triton.{name}.lock")
 
 
 @contextlib.contextmanager
