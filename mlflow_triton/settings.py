@@ -85,6 +85,10 @@ class Settings(BaseModel):
         default=None, description="Set it to `poll` if the server polls its repository, since Triton does not say so."
     )
     vertex_url: str | None = Field(default=None, repr=False, description="A dedicated or private host for Vertex AI.")
+    vertex_key: FullPath | None = Field(
+        default=None,
+        description="A service account's key file for Vertex AI. Without it, Google's default credentials apply.",
+    )
     aws_profile: str | None = Field(
         default=None,
         description="The AWS profile for S3 and SageMaker. Without it or the keys below, boto3's usual sources apply.",

@@ -172,3 +172,28 @@ def test_each_client_signs_for_sagemaker_with_its_own_key(zoo):
 
     with clouds.sagemaker(zoo.address, lambda request: request.forward("/v2/models/rows/infer")) as front:
         assert [key_of(client) for client in aws_clients(url=clouds.SAGEMAKER) * 2] == [{"red"}, {"blue"}] * 2
+
+
+def test_each_client_calls_vertex_ai_as_its_own_account(zoo, tmp_path):
+    def client_of(account):
+        key = json.loads((tmp_path / "account.json").read_text()) | {"client_email": account}
+        (tmp_path / account).write_text(json.dumps(key))
+        return client_with({"url": clouds.VERTEX}, vertex_key=tmp_path / account)
+
+    def forward(request):
+        tokens.append(request.headers["Authorization"].removeprefix("Bearer granted to "))
+        return 200, b"", {}
+
+    tokens = []
+    with clouds.vertex(zoo.address, forward, tmp_path):
+        for client in [client_of("red"), client_of("blue")] * 2:
+            client.server().replicas[0].ready()
+    assert tokens == ["red", "blue"] * 2
+
+
+@pytest.mark.parametrize("content", [None, "no JSON", "{}"])
+def test_a_key_file_for_vertex_ai_that_cannot_be_read(zoo, tmp_path, content):
+    if content:
+        (tmp_path / "key").write_text(content)
+    with clouds.vertex(zoo.address, None, tmp_path), pytest.raises(Denied, match="no valid Google credentials"):
+        client_with({"url": clouds.VERTEX}, vertex_key=tmp_path / "key").predict("rows", {"in": np.ones((1, 3))})

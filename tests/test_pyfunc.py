@@ -303,6 +303,10 @@ class TestCodeAndArtifacts:
         model.predict(pd.DataFrame({"n": [1]}))
         assert list((triton.repository / model.name).glob("1/*/**/__pycache__")) == []
 
+    def test_the_runtime_beside_them_is_one_file(self, triton, model):
+        ours = sorted(path.name for path in (triton.repository / model.name).glob("1/r1-*/*"))
+        assert ours == ["manifest.json", "mlflow_triton_runtime.zip", "model"]
+
 
 @pytest.mark.extended
 class TestPyTorch:

@@ -13,6 +13,8 @@ from .addresses import parse_address
 from .connections import Pool, Reply
 from .protocol import CONTROL_TIMEOUT_S, NO_EXTRAS, Address, CallExtras, Json, Output, Request
 
+_SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
+
 
 class VertexTransport:
     max_body_bytes = 1_500_000
@@ -22,6 +24,7 @@ class VertexTransport:
         location = address.host.split("/")[3]
         gateway = parse_address(settings.vertex_url or f"https://{location}-aiplatform.googleapis.com")
         self._pool = Pool(gateway, dataclasses.replace(Access.to(address, settings), headers={}))
+        self._key_file = settings.vertex_key
         self._credentials: Any = None
 
     def close(self) -> None:
@@ -55,13 +58,18 @@ class VertexTransport:
         try:
             import google.auth
             import google.auth.transport.requests
+            from google.oauth2 import service_account
         except ImportError as error:
             raise InvalidState("Vertex AI needs google-auth: install mlflow-triton[vertex].") from error
         try:
-            if self._credentials is None:
-                self._credentials, _ = google.auth.default(["https://www.googleapis.com/auth/cloud-platform"])
+            if self._credentials is None and self._key_file:
+                self._credentials = service_account.Credentials.from_service_account_file(
+                    self._key_file, scopes=_SCOPES
+                )
+            elif self._credentials is None:
+                self._credentials, _ = google.auth.default(_SCOPES)
             if not self._credentials.valid:
                 self._credentials.refresh(google.auth.transport.requests.Request())
-        except google.auth.exceptions.GoogleAuthError as error:
+        except (google.auth.exceptions.GoogleAuthError, OSError, ValueError) as error:
             raise Denied(f"There are no valid Google credentials for {self.address}: {error}") from error
         return self._credentials.token

@@ -5,7 +5,9 @@
 
 import contextlib
 import json
+import urllib.parse
 
+import google.auth.jwt
 import pytest
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
@@ -39,10 +41,12 @@ def sagemaker(upstream, forward):
 def vertex(upstream, forward, folder):
     def gateway(request):
         if request.path == "/token":
-            request.reply(200, b'{"access_token": "granted", "expires_in": 3600}')
+            (assertion,) = urllib.parse.parse_qs(request.body.decode())["assertion"]
+            account = google.auth.jwt.decode(assertion, verify=False)["iss"]
+            request.reply(200, json.dumps({"access_token": f"granted to {account}", "expires_in": 3600}).encode())
             return
         assert request.path == f"/v1/{VERTEX_ENDPOINT}:rawPredict"
-        assert request.headers["Authorization"] == "Bearer granted"
+        assert request.headers["Authorization"].startswith("Bearer granted to ")
         request.reply(*forward(request))
 
     key = rsa.generate_private_key(65537, 2048).private_bytes(

@@ -7,7 +7,7 @@ import re
 import textwrap
 from collections.abc import Iterator
 
-NO_UV = "Install uv on the server, or set env=packed."
+NO_UV = "Install uv on the server."
 NO_PYTHON = "Install it, or set env=<a Python that has the model's requirements>."
 BAD_REQUIREMENTS = "Correct the model's requirements or the package index, or set env=<a Python that has them>."
 _NO_INDEX = "Check that the package index can be reached, or set env=packed to send the wheels with the model."
