@@ -11,7 +11,7 @@ from typing import Any, Literal, NoReturn, TypeVar
 from mlflow.deployments import BaseDeploymentClient
 from typing_extensions import Self, Unpack
 
-from . import lifecycle, logs, options
+from . import lifecycle, options
 from .errors import InvalidInput, Unavailable, translated
 from .inference import futures, images, json_requests
 from .inference.call import Call, PredictOptions
@@ -23,14 +23,13 @@ from .lifecycle import plans, status
 from .lifecycle.results import DeploymentResult, DeploymentStatus, HistoryEntry, Plan
 from .lifecycle.target import Target
 from .record import check_name
-from .session import Session
+from .session import Session, from_first_version
 from .session import warn_of_rival_plugins as warn_of_rival_plugins
 from .settings import Settings
 from .transports import Server
 from .transports.addresses import LOCAL_TARGET
 
 log = logging.getLogger(__name__)
-logs.show_unless_configured()
 T = TypeVar("T")  # no aliases such as dict[str, Any] here: on Python 3.10, MLflow trips over them
 
 
@@ -43,7 +42,7 @@ class TritonPlugin(BaseDeploymentClient):
     Args:
         uri: The target: `triton`, `triton://ADDRESS`, or `triton:/local` for the embedded server.
         settings: The credentials, the repository and the defaults. Without it, they are read from the environment
-            now. A pickled copy then keeps the address, and reads the other credentials where it is opened.
+            now. A pickled copy keeps the address and what you passed, and reads the rest where it is opened.
 
     Raises:
         InvalidInput: The target or a variable is not valid.
@@ -52,6 +51,11 @@ class TritonPlugin(BaseDeploymentClient):
     def __init__(self, uri: str = "triton", settings: Settings | None = None) -> None:
         super().__init__(uri)
         self._session = Session(uri, settings)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        if "_session" not in state:
+            self._session = from_first_version(state)
 
     @property
     def settings(self) -> Settings:

@@ -38,7 +38,7 @@ T = TypeVar("T")
 
 # Python's own tracebacks, and the list of frames that Triton's Python backend appends.
 _FRAMES = re.compile(
-    r"Traceback \(most recent call last\):\n(?:[ \t].*\n)*"
+    r"Traceback \(most recent call last\):\n(?:[ \t].*(?:\n|\Z))*"
     r"|^(?:During handling of the above exception|The above exception was the direct cause).*\n"
     r"|^At:\n(?:[ \t].*(?:\n|\Z))+;?",
     re.MULTILINE,

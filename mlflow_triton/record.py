@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
+from typing_extensions import Self
 
 from .errors import InvalidInput, InvalidState
 
@@ -123,37 +124,32 @@ class Failure(BaseModel):
     live_release: str
 
 
-class Failures(BaseModel):
-    """A deployment's failed attempts, the latest first. They lie outside its folder, which a failure must not alter."""
-
+class _JsonFile(BaseModel):
     format_version: int = FORMAT_VERSION
-    attempts: list[Failure] = []
 
     def dumps(self) -> bytes:
         return json.dumps(self.model_dump(), indent=2).encode()
 
     @classmethod
-    def loads(cls, data: bytes, where: str) -> Failures:
+    def loads(cls, data: bytes, where: str) -> Self:
         return _validate(cls, _parse(data, where), where)
 
 
-class Journal(BaseModel):
+class Failures(_JsonFile):
+    """A deployment's failed attempts, the latest first. They lie outside its folder, which a failure must not alter."""
+
+    attempts: list[Failure] = []
+
+
+class Journal(_JsonFile):
     """Enough to finish or undo a change. The record tells which: writing it is the commit."""
 
-    format_version: int = FORMAT_VERSION
     new: str | None = None
     new_files: list[str] = []
     old: str | None = None
     old_files: list[str] = []
     old_config: str | None = None
     overwrites: bool = False
-
-    def dumps(self) -> bytes:
-        return json.dumps(self.model_dump()).encode()
-
-    @classmethod
-    def loads(cls, data: bytes, where: str) -> Journal:
-        return _validate(cls, _parse(data, where), where)
 
 
 def check_name(name: object, ours: bool = True) -> str:

@@ -7,8 +7,9 @@ import importlib.metadata
 import logging
 import os
 from typing import Any
+from urllib.parse import quote
 
-from . import embedded
+from . import embedded, logs
 from .errors import InvalidState
 from .inference.predictor import Predictor
 from .lifecycle.target import Target
@@ -16,9 +17,10 @@ from .record import check_name
 from .repositories import Repository, open_repository
 from .settings import Settings
 from .transports import Server
-from .transports.addresses import LOCAL_TARGET, address_text, parse_target
+from .transports.addresses import LOCAL_TARGET, Address, address_text, parse_target
 
 log = logging.getLogger(__name__)
+logs.show_unless_configured()
 
 
 class Session:
@@ -27,18 +29,15 @@ class Session:
     def __init__(self, uri: str, settings: Settings | None = None) -> None:
         self.settings = settings or Settings()
         self._uri = uri
-        self._has_own_settings = settings is not None
         self._addresses = parse_target(uri, self.settings.url)
         self._server: Server | None = None
         self._repositories: dict[int, Repository] = {}  # by process, since boto3's connections must not cross a fork
         self._predictors: dict[tuple[str, str, str | None], Predictor] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Credentials from the environment are not pickled, since a pickle may be stored or sent anywhere."""
-        if self._has_own_settings:
-            return Session, (self._uri, self.settings)
+        """A copy has the same server and repository, whatever its own variables say."""
         uri = LOCAL_TARGET if self._addresses is None else self.portable_target()
-        return _reopened, (uri, self.settings.model_dump(include={"model_repo", "home"}))
+        return Session, (uri, self.settings.model_copy(update=self.settings.model_dump(include={"model_repo", "home"})))
 
     def server(self) -> Server:
         """For `triton:/local`, this starts the server if it is not running."""
@@ -98,10 +97,14 @@ class Session:
             repository.close()
 
 
-def _reopened(uri: str, fields: dict[str, Any]) -> Session:
-    session = Session(uri, Settings(**fields))
-    session._has_own_settings = False
-    return session
+def from_first_version(state: dict[str, Any]) -> Session:
+    """The session of a client that version 1.0 pickled."""
+    texts = []
+    for stored in state["_addresses"] or ():
+        login = f"{quote(stored.login, safe=':')}@" if stored.login else ""
+        texts.append(str(Address(**vars(stored))).replace("://", f"://{login}", 1))
+    uri = f"triton://{','.join(texts)}" if texts else LOCAL_TARGET
+    return Session(uri, Settings(model_repo=state["_repository"] or None, home=state["_home"]))
 
 
 @functools.cache

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import getpass
 import json
 import os
+import re
 import socket
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -15,7 +17,8 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationErr
 from .errors import InvalidInput, unknown_name
 
 _ABOUT_THIS_PACKAGE = ("home", "user", "webhook_secret")
-_LOGIN = {"token", "username", "password"}
+_LOGIN = {"token", "username", "password", "headers"}
+_CERTIFICATE = {"client_cert", "client_key"}
 _AWS_LOGIN = {"aws_profile", "aws_access_key_id", "aws_secret_access_key", "aws_session_token"}
 _KEEPS_SPACES = ("username", "password", "webhook_secret")
 
@@ -48,7 +51,8 @@ class Settings(BaseModel):
     """The address, the credentials and the defaults of one client.
 
     Each field that you do not pass is read from its environment variable, once, when the object is made. If you
-    pass any part of a login, no other part of it is taken from the environment.
+    pass any part of a login, no other part of it is taken from the environment. A pickle holds only the fields that
+    you passed, and the others are read where it is opened.
 
     Raises:
         InvalidInput: A field is unknown, or its value is not valid.
@@ -91,12 +95,13 @@ class Settings(BaseModel):
     )
     aws_profile: str | None = Field(
         default=None,
-        description="The AWS profile for S3 and SageMaker. Without it or the keys below, boto3's usual sources apply.",
+        description="The AWS profile for the repository, a transform's files and SageMaker. Without it or the keys "
+        "below, boto3's usual sources apply.",
     )
-    aws_access_key_id: str | None = Field(default=None, description="The AWS key id for S3 and SageMaker.")
+    aws_access_key_id: str | None = Field(default=None, description="The AWS key id for the same.")
     aws_secret_access_key: str | None = Field(default=None, repr=False, description="The secret of that key.")
     aws_session_token: str | None = Field(default=None, repr=False, description="The session token of that key.")
-    aws_region: str | None = Field(default=None, description="The AWS region for S3 and SageMaker.")
+    aws_region: str | None = Field(default=None, description="The AWS region for the same.")
     home: FullPath = Field(
         default_factory=home,
         description="The folder of the embedded server, with its repository and its log. The default is "
@@ -118,6 +123,10 @@ class Settings(BaseModel):
                 super().__init__(**{**_from_environment(given), **given})
             except ValidationError as error:
                 raise _bad_setting(error, given) from None  # the cause would show a secret's value
+            self.model_fields_set.intersection_update(given)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial(Settings, **self.model_dump(exclude_unset=True)), ()
 
     @staticmethod
     def variable(field: str) -> str:
@@ -128,6 +137,11 @@ class Settings(BaseModel):
         """The arguments of a boto3 session."""
         keys = self.model_dump(include=_AWS_LOGIN - {"aws_profile"})
         return {**keys, "profile_name": self.aws_profile, "region_name": self.aws_region}
+
+    @field_validator("model_repo", mode="before")
+    @classmethod
+    def _path_as_text(cls, given: Any) -> Any:
+        return os.fspath(given) if isinstance(given, os.PathLike) else given
 
     @field_validator("headers", mode="before")
     @classmethod
@@ -155,7 +169,9 @@ class Settings(BaseModel):
 
 def _from_environment(given: dict[str, Any]) -> dict[str, str]:
     """The fields whose variables are set. An empty variable counts as unset."""
-    left_out = {field for login in (_LOGIN, _AWS_LOGIN) if login & given.keys() for field in login}
+    left_out = {field for login in (_LOGIN, _CERTIFICATE, _AWS_LOGIN) if login & given.keys() for field in login}
+    if re.search(r"[^/]@", str(given.get("url"))):  # a login in the address
+        left_out |= _LOGIN
     found = {}
     for field in Settings.model_fields.keys() - left_out:
         text = os.environ.get(Settings.variable(field), "")
@@ -172,3 +188,7 @@ def _bad_setting(error: ValidationError, given: dict[str, Any]) -> InvalidInput:
     source = f"The setting {field}" if field in given else Settings.variable(field)
     value = f", not {first['input']!r}" if Settings.model_fields[field].repr else ""
     return InvalidInput(f"{source} is not valid: {first['msg']}{value}.")
+
+
+class Address:
+    """Holds the fields of an address in a client that version 1.0 pickled, which names this class."""

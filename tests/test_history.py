@@ -3,11 +3,11 @@
 import json
 
 import pytest
-from support.models import factor_of, register, scaler
+from support.models import factor_of, register, save_bundle, scale_config, scaler
 from support.servers import tree
 
 from mlflow_triton import Settings, TritonPlugin
-from mlflow_triton.errors import LoadFailed, NotFound
+from mlflow_triton.errors import InvalidInput, LoadFailed, NotFound
 
 pytestmark = pytest.mark.core
 
@@ -116,7 +116,7 @@ def test_a_real_run_has_no_plan(story):
 def failed_once(client, name, tmp_path):
     """A deployment whose update has failed on a URI with a password. Returns the list of failed attempts."""
     client.deploy(scaler(tmp_path, "bundle", 1)[0], name)
-    with pytest.raises(Exception, match="unknown://"):
+    with pytest.raises(InvalidInput, match="unknown://"):
         client.deploy("://".join(["unknown", "me:hunter2@127.0.0.1/model"]), name)
     return client.target().repository.location(f".mlflow-triton.{name}.failures.json")
 
@@ -134,3 +134,18 @@ def test_a_damaged_list_of_attempts_hides_no_release_and_goes_with_the_delete(fa
     assert len(client.deployment_history(name)) == 1
     client.delete_deployment(name)
     assert files_of(triton, name) == {}
+
+
+def test_the_next_failure_replaces_a_damaged_list(failed_once, client, name, tmp_path):
+    with open(failed_once, "w") as file:
+        file.write("{")
+    with pytest.raises(NotFound):
+        client.deploy(str(tmp_path / "missing"), name)
+    assert len(client.deployment_history(name)[0]["failed_attempts"]) == 1
+
+
+def test_a_long_error_keeps_its_end(failed_once, client, name, tmp_path):
+    code = "raise ValueError('detail ' * 500 + 'the cause')"
+    with pytest.raises(LoadFailed):
+        client.deploy(save_bundle(tmp_path, {"config.pbtxt": scale_config(backend="python"), "1/model.py": code}), name)
+    assert "the cause" in client.deployment_history(name)[0]["failed_attempts"][0]["error"]

@@ -27,7 +27,7 @@ from support.models import (
     scale_graph,
     scaler,
 )
-from support.stores import Bucket, traffic, unused_name
+from support.stores import Bucket, Disk, traffic, unused_name
 
 from mlflow_triton.errors import AlreadyExists, InvalidInput, LoadFailed, NotFound, TritonError
 
@@ -452,6 +452,14 @@ class TestADeploymentOfNvidiasPlugin:
 
     def test_a_delete_leaves_no_file(self, seen):
         assert seen.after_delete == {}
+
+
+def test_nvidias_name_with_a_space_is_refused_where_the_load_would_hang(client, triton, name, deploy):
+    spaced = f"{name} v2"
+    Disk(triton.repository).write(as_nvidias_plugin_writes(spaced, "onnx"))
+    with pytest.raises(InvalidInput, match="because of the space"):
+        deploy(client.update_deployment, spaced, "onnx", 2)
+    client.delete_deployment(spaced)
 
 
 @pytest.mark.slow

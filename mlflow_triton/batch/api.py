@@ -8,7 +8,6 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
-from .. import logs
 from ..errors import InvalidState, translated
 from ..repositories.protocol import Busy
 from ..settings import Settings
@@ -16,8 +15,6 @@ from .engines import load_engine
 from .options import TransformOptions
 from .results import Summary
 from .run import TransformRun
-
-logs.show_unless_configured()
 
 
 @translated

@@ -12,10 +12,10 @@ from .results import FileResult, log_warnings
 from .run import TransformRun
 from .storage import File
 
-Outcome: TypeAlias = FileResult | MlflowException
+TaskResult: TypeAlias = FileResult | MlflowException
 
 
-def score_in_task(run: TransformRun, file: File) -> Outcome:
+def score_in_task(run: TransformRun, file: File) -> TaskResult:
     """An error is returned, since the engine would retry it and bury its message."""
     try:
         return score_file(run, file, run.options.concurrency, lambda size: None)
@@ -23,7 +23,7 @@ def score_in_task(run: TransformRun, file: File) -> Outcome:
         return error
 
 
-def collect_on_driver(outcomes: Iterable[Outcome]) -> list[FileResult]:
+def collect_on_driver(outcomes: Iterable[TaskResult]) -> list[FileResult]:
     results = []
     for outcome in outcomes:
         if isinstance(outcome, MlflowException):

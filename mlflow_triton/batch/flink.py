@@ -96,7 +96,7 @@ class _ScoreFile(MapFunction):
     def open(self, context: Any) -> None:
         self._run = self._open_run()
 
-    def map(self, file: File) -> cluster.Outcome:
+    def map(self, file: File) -> cluster.TaskResult:
         return cluster.score_in_task(self._run, file)
 
 

@@ -18,7 +18,7 @@ from ..runtime import DataError
 from .options import WHOLE_FILE_BYTES, TransformOptions
 from .results import FileResult
 from .run import TransformRun
-from .scoring import ScoreAgain, Scored, Scorer, with_retries
+from .scoring import FileScorer, ScoreAgain, Scored, with_retries
 from .storage import STATE_FOLDER, File, Storage
 from .writers import WRITERS
 
@@ -78,7 +78,7 @@ def _score(
         )
     result = FileResult(file.path, rows=0, rejected=0, releases=[])
     file_format = options.input_format(file.path) or ""
-    scorer = Scorer(run.replicas, run.health, options)
+    scorer = FileScorer(run.replicas, run.health, options)
     read_options = _read_options(options, file_format, scorer, result)
     writer = WRITERS[options.output_format(file_format)](sink, options.assemble_with, options.escape_formulas)
     rejects_path = f"{file.path}.rejects"
@@ -117,7 +117,7 @@ def _score(
     return result
 
 
-def _read_options(options: TransformOptions, file_format: str, scorer: Scorer, result: FileResult) -> ReadOptions:
+def _read_options(options: TransformOptions, file_format: str, scorer: FileScorer, result: FileResult) -> ReadOptions:
     is_one_request = options.split == "none"
     return ReadOptions(
         model=scorer.model,
@@ -146,7 +146,7 @@ def _try_other_files(run: TransformRun, file: File, read_options: ReadOptions) -
                 return
 
 
-def _in_order(chunks: Iterator[Chunk], scorer: Scorer, concurrency: int) -> Iterator[tuple[Rows, Scored]]:
+def _in_order(chunks: Iterator[Chunk], scorer: FileScorer, concurrency: int) -> Iterator[tuple[Rows, Scored]]:
     """Parse and score side by side, holding only a few chunks at a time."""
 
     def work(chunk: Chunk) -> tuple[Rows, Scored]:

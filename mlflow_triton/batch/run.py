@@ -22,7 +22,6 @@ log = logging.getLogger(__name__)
 class TransformRun:
     def __init__(self, options: TransformOptions, settings: Settings | None) -> None:
         self.options = options
-        self._given_settings = settings
         self._session = Session(options.target, settings)
         self.input = open_storage(options.input, self._session.settings, is_input=True)
         self.output = open_storage(options.output, self._session.settings, is_input=False)
@@ -31,11 +30,13 @@ class TransformRun:
 
     def close(self) -> None:
         self._session.close()
+        self.input.close()
+        self.output.close()
 
     def opener(self) -> Callable[[], TransformRun]:
         """A function that can be pickled, and opens this run in an engine's task."""
         portable = self.options.model_copy(update={"target": self._session.portable_target()})
-        return functools.partial(TransformRun, portable, self._given_settings)
+        return functools.partial(TransformRun, portable, self._session.settings)
 
     def input_files(self) -> list[File]:
         """The files to score. Each one of an unknown format gets a warning."""

@@ -70,7 +70,7 @@ class Scored(NamedTuple):
     releases: list[str]
 
 
-class Scorer:
+class FileScorer:
     """Scores the chunks of one file."""
 
     def __init__(self, replicas: Replicas, health: ModelHealth, options: TransformOptions) -> None:

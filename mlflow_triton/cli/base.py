@@ -11,10 +11,8 @@ from typing import Any
 
 import click
 
-from .. import logs
 from ..runtime import DataError
-from ..runtime.redaction import printable, redact
-from .common import without_middle
+from ..runtime.redaction import printable, redact, without_middle
 
 FIRST_LINES = 3
 LAST_LINES = 6
@@ -42,7 +40,6 @@ class Command(_WithDebugOption):
 
         if not context.meta.get(_DEBUG):
             _quieten_mlflow()
-        logs.show_unless_configured()
         warn_of_rival_plugins()
         return super().invoke(context)
 

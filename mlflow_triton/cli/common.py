@@ -72,13 +72,3 @@ def table(rows: Sequence[Sequence[object]]) -> str:
 
 def cell_text(value: object) -> str:
     return printable(" ".join(str(value or "").split()))
-
-
-def without_middle(text: str, limit: int) -> str:
-    """The text, cut down to `limit` characters."""
-    if len(text) <= limit:
-        return text
-    kept = limit - len("...")
-    head = kept // 2
-    tail = kept - head
-    return f"{text[:head]}...{text[-tail:]}"

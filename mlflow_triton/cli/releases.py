@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING
 
 import click
 
+from ..runtime.redaction import without_middle
 from .base import Command
-from .common import cell_text, json_option, print_result, table, target_option, without_middle
+from .common import cell_text, json_option, print_result, table, target_option
 
 if TYPE_CHECKING:
     from ..lifecycle.results import Change, DeploymentStatus, FailedAttempt, HistoryEntry

@@ -30,6 +30,7 @@ def until_live(target: Target, record: Record, proposal: Proposal) -> Outcome:
     )
     while True:  # only a load can show these faults, and each is put right once
         layout = layouts.lay_out(request, proposal.flavor)
+        checks.name_can_load(request, layout)
         try:
             return _try(target, record, proposal, layout)
         except CannotBatch:

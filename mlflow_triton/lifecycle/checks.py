@@ -19,7 +19,7 @@ from ..inference import inputs
 from ..inference.predictor import Predictor
 from ..inference.spec import ModelSpec, TensorSpec
 from ..layouts import model_config
-from ..layouts.base import Layout, signature
+from ..layouts.base import EMBEDDED, Layout, LayoutRequest, signature
 from ..options import Options
 from ..record import Release
 from ..runtime import CANNOT_BATCH, ROWS_INTERACT, DataError, rows
@@ -31,6 +31,16 @@ log = logging.getLogger(__name__)
 
 REHEARSE_UP_TO_BYTES = 64 << 20
 REHEARSE_UP_TO_S = 10
+
+
+def name_can_load(request: LayoutRequest, layout: Layout) -> None:
+    """A space in the name hangs Triton's Python backend, on which the embedded server runs every model."""
+    if " " not in request.name:
+        return
+    if any(path.endswith(".py") for path in layout.files) or request.server_metadata().get("name") == EMBEDDED:
+        raise InvalidInput(
+            f"This server cannot load this model as {request.name!r}, because of the space. Deploy it under a new name."
+        )
 
 
 def loaded_release(server: Server, name: str, release: Release, layout: Layout) -> dict[str, str]:

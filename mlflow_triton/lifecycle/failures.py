@@ -10,7 +10,7 @@ from mlflow.exceptions import MlflowException
 
 from ..errors import InvalidState, without_traceback
 from ..record import Failure, Failures, Record, now
-from ..runtime.redaction import redact
+from ..runtime.redaction import redact, without_middle
 from ..text import one_line
 from .target import Target
 
@@ -22,16 +22,12 @@ MAX_ERROR_CHARS = 1000
 
 def read(target: Target, name: str) -> list[Failure]:
     """A damaged list counts as empty: it must not stand in the way of a rollback."""
-    try:
-        return _stored(target, name)
-    except InvalidState:
-        log.warning("The list of failed attempts on %r is damaged or too new to be read, so it is left out.", name)
-        return []
-
-
-def _stored(target: Target, name: str) -> list[Failure]:
     data = target.repository.read_failures(name)
-    return [] if data is None else Failures.loads(data, f"The list of failed attempts on {name!r}").attempts
+    try:
+        return [] if data is None else Failures.loads(data, "The list of failed attempts").attempts
+    except InvalidState:
+        log.warning("The list of failed attempts on %r is damaged. The next failure starts a new one.", name)
+        return []
 
 
 def clear(target: Target, name: str) -> None:
@@ -62,7 +58,7 @@ def recording(target: Target, record: Record, action: str, model_uri: str) -> It
 
 
 def _add(target: Target, name: str, failure: Failure) -> None:
-    attempts = _stored(target, name)
+    attempts = read(target, name)
     what_failed = {"action", "model_uri", "error", "live_release"}
     if attempts and attempts[0].model_dump(include=what_failed) == failure.model_dump(include=what_failed):
         failure.times += attempts.pop(0).times  # sync's retries must not push the others out
@@ -73,4 +69,4 @@ def _reason(error: BaseException) -> str:
     if not isinstance(error, Exception):
         return "It was interrupted."
     text = error.message if isinstance(error, MlflowException) else f"{type(error).__name__}: {error}"
-    return one_line(" ".join(without_traceback(redact(text)).split()))[:MAX_ERROR_CHARS]
+    return without_middle(one_line(" ".join(without_traceback(redact(text)).split())), MAX_ERROR_CHARS)

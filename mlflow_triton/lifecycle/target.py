@@ -42,5 +42,8 @@ class Target:
     def existing(self, name: str) -> Record:
         record = self.record(name)
         if record is None:
-            raise NotFound(f"There is no deployment {name!r} in {self.repository.location()}. Create it first.")
+            raise NotFound(
+                f"There is no deployment {name!r} in {self.repository.location()}. "
+                "Create it first, or look its name up with `mlflow-triton status`."
+            )
         return record

@@ -16,7 +16,7 @@ from .protocol import Repository
 
 
 @dataclass(frozen=True)
-class Scheme:
+class RepositoryKind:
     form: str
     """How an address is written, for error messages."""
     implementation: Callable[[], type[Repository]]
@@ -32,12 +32,12 @@ def _s3() -> type[Repository]:
 
 
 SCHEMES = {
-    "file": Scheme("a path", lambda: LocalRepository),
-    "s3": Scheme("s3://...", _s3, ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_DEFAULT_REGION")),
+    "file": RepositoryKind("a path", lambda: LocalRepository),
+    "s3": RepositoryKind("s3://...", _s3, ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_DEFAULT_REGION")),
 }
 
 
-def scheme_of(address: str) -> Scheme:
+def scheme_of(address: str) -> RepositoryKind:
     """The row for an address. One without a scheme is a path."""
     name = address.partition("://")[0] if "://" in address else "file"
     if name not in SCHEMES:

@@ -10,5 +10,9 @@ class DataError(ValueError):
 
 
 def with_traceback(error: BaseException) -> str:
+    """The exception first, and then its frames. A client can tell those by their heading, so a cut keeps it."""
     trace = "".join(traceback.format_exception(type(error), error, error.__traceback__))
-    return f"{type(error).__name__}: {str(error)[:MAX_ERROR_CHARS]}\n\n{trace[-MAX_ERROR_CHARS:]}"
+    trace = trace.removesuffix("".join(traceback.format_exception_only(type(error), error)))
+    if len(trace) > MAX_ERROR_CHARS:
+        trace = f"Traceback (most recent call last):\n  ...{trace[-MAX_ERROR_CHARS:]}"
+    return f"{type(error).__name__}: {str(error)[:MAX_ERROR_CHARS]}\n\n{trace}"

@@ -1,4 +1,4 @@
-"""Making text fit for an error, a log or a record: no secrets, and nothing that a terminal would obey."""
+"""Making text fit for an error, a log or a record: no secrets, nothing that a terminal obeys, a bounded length."""
 
 from __future__ import annotations
 
@@ -31,3 +31,13 @@ def _without_login(found: re.Match[str]) -> str:
 def printable(text: str) -> str:
     """The text with each control character spelt out, apart from tabs and line ends."""
     return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
+
+
+def without_middle(text: str, limit: int) -> str:
+    """The text, cut down to `limit` characters."""
+    if len(text) <= limit:
+        return text
+    kept = limit - len("...")
+    head = kept // 2
+    tail = kept - head
+    return f"{text[:head]}...{text[-tail:]}"

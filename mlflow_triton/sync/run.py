@@ -10,7 +10,6 @@ import time
 
 from mlflow.exceptions import MlflowException
 
-from .. import logs
 from ..errors import translated
 from ..settings import Settings
 from . import file as sync_file
@@ -20,7 +19,6 @@ from .result import Result
 from .webhooks import SECRET_VARIABLE
 
 log = logging.getLogger(__name__)
-logs.show_unless_configured()
 
 TICK_S = 0.25
 

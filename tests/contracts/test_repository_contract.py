@@ -4,11 +4,14 @@ Each row of `SCHEMES` needs a fixture `<scheme>_address` here, which gives the a
 """
 
 import contextlib
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from support.forks import PROCESSES
+from support.killing import die_holding_the_lock
 from support.servers import Triton
 from support.stores import Bucket
 
@@ -141,6 +144,16 @@ class TestFiles:
         repository.put("m", {"config.pbtxt": b"new"})
         assert repository.read("m", "config.pbtxt") == b"new"
 
+    def test_a_reader_sees_a_file_whole_while_it_is_replaced(self, repository, rival):
+        versions = [bytes([number]) * (1 << 20) for number in range(8)]
+        repository.put("m", {"file": versions[0]})
+        with ThreadPoolExecutor(1) as pool:
+            writes = [pool.submit(repository.put, "m", {"file": version}) for version in versions]
+            while not writes[-1].done():
+                is_whole = rival.read("m", "file") in versions
+                assert is_whole
+        assert rival.read("m", "file") == versions[-1]
+
     def test_put_leaves_the_other_files(self, repository):
         repository.put("m", FILES)
         repository.put("m", {"more": b""})
@@ -248,6 +261,14 @@ class TestLock:
             raise ZeroDivisionError
         with rival.lock("m", 0):
             rival.check_lock("m")
+
+    def test_a_dead_holders_name_becomes_free(self, repository, address):
+        holder = PROCESSES.Process(target=die_holding_the_lock, args=[address, "m"])
+        holder.start()
+        holder.join()
+        assert holder.exitcode == -signal.SIGKILL
+        with repository.lock("m", 60):
+            repository.check_lock("m")
 
     def test_threads_take_turns(self, repository):
         repository.put("m", {"count": b"0"})

@@ -6,6 +6,7 @@ A row is held to everything, unless one of the three sets below names it.
 
 import contextlib
 import json
+import multiprocessing
 import re
 import ssl
 from concurrent.futures import ThreadPoolExecutor
@@ -214,6 +215,18 @@ class TestInference:
         echo(transport, 0)
         with ThreadPoolExecutor(4) as pool:
             assert list(pool.map(echo, [transport] * 40, range(40))) == list(range(40))
+
+    @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+    def test_a_forked_child_and_its_parent_get_their_own_replies(self, transport):
+        def own_replies(numbers):
+            assert [echo(transport, number) for number in numbers] == list(numbers)
+
+        echo(transport, 0)
+        child = multiprocessing.get_context("fork").Process(target=own_replies, args=[range(100, 110)], daemon=True)
+        child.start()
+        own_replies(range(10))
+        child.join(60)
+        assert child.exitcode == 0
 
     def test_close_leaves_no_connection(self, transport, site):
         before = connections_to(site.port)

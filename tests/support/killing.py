@@ -15,6 +15,9 @@ import threading
 
 from mlflow.deployments import get_deploy_client
 
+from mlflow_triton.repositories import open_repository
+from mlflow_triton.settings import Settings
+
 from .forks import PROCESSES
 
 # A pyfunc model has many files, and its MLmodel stands for them all. A lock is no part of a deployment, and
@@ -152,3 +155,8 @@ def run(triton, verb, name, *arguments, kill_after=0, max_file_bytes=0):
 def in_process(triton, verb, *arguments):
     """The exception of a call in a process of its own, or None."""
     return run(triton, verb, *arguments).error
+
+
+def die_holding_the_lock(address, name):
+    with open_repository(address, Settings()).lock(name, 0):
+        os.kill(os.getpid(), signal.SIGKILL)

@@ -8,6 +8,7 @@ from support.servers import free_port
 from mlflow_triton import sources
 from mlflow_triton.deployments import TritonPlugin
 from mlflow_triton.errors import InvalidInput, NotFound, TritonError, without_traceback
+from mlflow_triton.runtime.errors import with_traceback
 from mlflow_triton.transports.addresses import parse_target
 
 pytestmark = pytest.mark.core
@@ -104,3 +105,16 @@ def test_a_quoted_traceback_is_cut_to_its_exceptions():
         quoted = traceback.format_exc()
     said = without_traceback(f"It did not load. {quoted}\nAt:\n  model.py(3): initialize\n\nFix it.")
     assert said == "It did not load. KeyError: 'x'\nValueError: no column x\nFix it."
+
+
+@pytest.mark.parametrize("depth", [1, 200])
+def test_a_workers_error_is_cut_to_one_line_however_deep_it_was(depth):
+    def even(left):
+        return odd(left - 1) if left else int("x")
+
+    def odd(left):  # two functions, since Python folds the frames of one that calls itself
+        return even(left)
+
+    with pytest.raises(ValueError) as caught:
+        even(depth)
+    assert without_traceback(with_traceback(caught.value).strip()) == f"ValueError: {caught.value}"

@@ -3,6 +3,7 @@
 import ast
 import inspect
 import json
+import pickle
 import pkgutil
 import re
 from pathlib import Path
@@ -18,14 +19,6 @@ TESTS = Path(__file__).parent.parent
 PACKAGE = Path(mlflow_triton.__file__).parent
 # The released version gave these no underscore, but they were helpers of its own, and its manual did not name them.
 INTERNAL = {"options.unknown"}
-# Its manual named no module for these classes. They are exported at the top now.
-MOVED = {
-    "inference.results.Outputs": "Outputs",
-    "inference.results.Predictions": "Predictions",
-    "inference.sequences.Sequence": "Sequence",
-    "inference.spec.ModelSpec": "ModelSpec",
-    "inference.spec.TensorSpec": "TensorSpec",
-}
 
 
 @pytest.fixture(scope="module")
@@ -39,8 +32,6 @@ def offered(released):
 
 
 def ours(dotted):
-    for old, new in MOVED.items():
-        dotted = dotted.replace(old, new)
     return pkgutil.resolve_name(f"mlflow_triton.{dotted}")
 
 
@@ -147,3 +138,17 @@ def test_the_flavor_keeps_the_name_that_nvidias_scripts_import():
     import triton_flavor
 
     assert triton_flavor.log_model is mlflow_triton.flavor.log_model
+
+
+def test_the_clients_that_it_pickled_open(released):
+    program = """
+import os, pickle
+from mlflow_triton.deployments import TritonPlugin
+os.environ.update(TRITON_URL="me:p%40s:s@127.0.0.1:1/v,grpc://[::1]:2", TRITON_MODEL_REPO="/models")
+os.environ["MLFLOW_TRITON_HOME"] = "/there"
+print(pickle.dumps([TritonPlugin("triton"), TritonPlugin("triton:/local")]).hex())
+"""
+    remote, local = pickle.loads(bytes.fromhex(released.run(program)))
+    assert remote.portable_target() == "triton://http://me:p%40s:s@127.0.0.1:1/v,grpc://[::1]:2"
+    assert remote.settings.model_repo == "/models"
+    assert local.settings.home == Path("/there")

@@ -50,12 +50,20 @@ def test_a_passed_setting_leaves_the_other_variables_in_force(monkeypatch):
     ("variable", "field", "passed"),
     [
         ("TRITON_TOKEN", "token", {"username": "me"}),
+        ("TRITON_TOKEN", "token", {"headers": {"Authorization": "Bearer mine"}}),
+        ("TRITON_TOKEN", "token", {"url": "me:mine@staging"}),
+        ("TRITON_HEADERS", "headers", {"token": "mine"}),
+        ("TRITON_CLIENT_KEY", "client_key", {"client_cert": "mine.pem"}),
         ("TRITON_AWS_SESSION_TOKEN", "aws_session_token", {"aws_access_key_id": "mine"}),
     ],
 )
 def test_a_passed_login_takes_no_part_of_the_environments(monkeypatch, variable, field, passed):
-    monkeypatch.setenv(variable, "theirs")
-    assert getattr(Settings(**passed), field) is None
+    monkeypatch.setenv(variable, "key=theirs")
+    assert not getattr(Settings(**passed), field)
+
+
+def test_the_repository_may_be_a_path(tmp_path):
+    assert Settings(model_repo=tmp_path).model_repo == str(tmp_path)
 
 
 def test_a_bad_variable_is_named(monkeypatch):
@@ -80,9 +88,15 @@ def test_a_bad_secret_is_not_shown():
     assert "hunter2" not in str(caught.value)
 
 
-def test_a_pickle_holds_no_credential_from_the_environment(monkeypatch):
-    monkeypatch.setenv("TRITON_TOKEN", "hunter2")
-    copy = pickle.loads(pickle.dumps(TritonPlugin()))
+@pytest.mark.parametrize(
+    "make",
+    [TritonPlugin, lambda: TritonPlugin("triton", Settings(timeout=5)), lambda: Settings(timeout=5)],
+    ids=["a client", "a client with settings", "settings"],
+)
+def test_a_pickle_holds_no_credential_from_the_environment(monkeypatch, make):
+    for variable in ("TRITON_TOKEN", "TRITON_HEADERS", "TRITON_AWS_SECRET_ACCESS_KEY", "MLFLOW_TRITON_WEBHOOK_SECRET"):
+        monkeypatch.setenv(variable, "key=hunter2")
+    copy = pickle.loads(pickle.dumps(make()))
     assert b"hunter2" not in pickle.dumps(copy)
 
 
@@ -106,5 +120,5 @@ def test_a_pickled_client_keeps_its_server(monkeypatch):
 
 
 def test_a_pickled_client_keeps_settings_that_were_passed():
-    settings = Settings(token="mine")
-    assert pickle.loads(pickle.dumps(TritonPlugin("triton", settings))).settings == settings
+    client = TritonPlugin("triton", Settings(token="mine"))
+    assert pickle.loads(pickle.dumps(client)).settings.token == "mine"

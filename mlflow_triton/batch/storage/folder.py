@@ -21,6 +21,9 @@ class FolderStorage:
         self._single_file = given.name if given.is_file() else None
         self._root = (given.parent if self._single_file else given).resolve()
 
+    def close(self) -> None:
+        """It holds nothing open."""
+
     def address(self, path: str = "") -> str:
         return str(self._root / path)
 

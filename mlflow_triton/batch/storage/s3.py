@@ -29,6 +29,9 @@ class S3Storage:
             self._address, _, self._single_file = self._address.rpartition("/")
             self._root = key.removesuffix(self._single_file)
 
+    def close(self) -> None:
+        self._bucket.client.close()
+
     def address(self, path: str = "") -> str:
         return f"{self._address}/{path}".rstrip("/")
 
