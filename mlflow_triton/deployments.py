@@ -42,7 +42,7 @@ class TritonPlugin(BaseDeploymentClient):
     Args:
         uri: The target: `triton`, `triton://ADDRESS`, or `triton:/local` for the embedded server.
         settings: The credentials, the repository and the defaults. Without it, they are read from the environment
-            now. A pickled copy keeps the address and what you passed, and reads the rest where it is opened.
+            now. A pickle of the client holds its address and the settings that you passed, but no others.
 
     Raises:
         InvalidInput: The target or a variable is not valid.
@@ -75,7 +75,7 @@ class TritonPlugin(BaseDeploymentClient):
     @translated
     def deploy(
         self,
-        model_uri: str,
+        model_uri: str | os.PathLike[str],
         name: str | None = None,
         flavor: str | None = None,
         config: Mapping[str, Any] | None = None,
@@ -101,7 +101,7 @@ class TritonPlugin(BaseDeploymentClient):
     def create_deployment(
         self,
         name: str,
-        model_uri: str,
+        model_uri: str | os.PathLike[str],
         flavor: str | None = None,
         config: Mapping[str, Any] | None = None,
         endpoint: str | None = None,
@@ -133,7 +133,7 @@ class TritonPlugin(BaseDeploymentClient):
     def update_deployment(
         self,
         name: str,
-        model_uri: str | None = None,
+        model_uri: str | os.PathLike[str] | None = None,
         flavor: str | None = None,
         config: Mapping[str, Any] | None = None,
         endpoint: str | None = None,
@@ -391,15 +391,15 @@ class TritonPlugin(BaseDeploymentClient):
 
     @translated
     def predictor(self, name: str, model_version: str | int | None = None, model_uri: str | None = None) -> Predictor:
-        """Return the cached caller of one model. The arguments are those of `predict`."""
+        """Return the cached caller of one model, an internal object. The arguments are those of `predict`."""
         return self._session.predictor(name, model_version, model_uri)
 
     def server(self) -> Server:
-        """Return the target's replicas. For `triton:/local`, this starts the server if it is not running."""
+        """Return the target's replicas, an internal object. This starts `triton:/local` if it is not running."""
         return self._session.server()
 
     def target(self) -> Target:
-        """Return the server together with its model repository."""
+        """Return the server together with its model repository, an internal object."""
         return self._session.target()
 
     def portable_target(self) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import sys
 
@@ -17,7 +18,8 @@ class _StderrUnlessConfigured(logging.Handler):
         # A program may have replaced stderr with an object that can only write.
         start = _ERASE_LINE if hasattr(sys.stderr, "isatty") and sys.stderr.isatty() else ""
         level = "" if record.levelno < logging.WARNING else f"{record.levelname}: "
-        print(f"{start}mlflow-triton: {level}{printable(self.format(record))}", file=sys.stderr, flush=True)
+        with contextlib.suppress(OSError):  # a closed pipe must not abort a change
+            print(f"{start}mlflow-triton: {level}{printable(self.format(record))}", file=sys.stderr, flush=True)
 
 
 _HANDLER = _StderrUnlessConfigured()

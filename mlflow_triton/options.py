@@ -47,16 +47,20 @@ class Options(BaseModel):
         default=None,
         ge=0,
         lt=2**63,
-        description="The microseconds that a request may wait for others to join its batch.",
+        description="The microseconds that a request may wait for others to join its batch. By default, none.",
     )
     max_queue_size: int | None = Field(
         default=None,
         ge=0,
         lt=2**32,
-        description="The requests that may wait for a batch. Any more get 503. 0 is no limit.",
+        description="The requests that may wait for a batch. Any more get 503. The default, 0, is no limit.",
     )
     instances: int | None = Field(
-        default=None, ge=1, le=1024, description="The copies of the model that run at once, on the CPU or on each GPU."
+        default=None,
+        ge=1,
+        le=1024,
+        description="The copies of the model that run at once, on the CPU or on each GPU. By default, Triton decides: "
+        "usually 1, and 2 for onnxruntime on the CPU.",
     )
     device: Literal["auto", "cpu", "gpu"] = Field(
         default="auto",
@@ -66,7 +70,12 @@ class Options(BaseModel):
     gpus: list[Annotated[int, Field(ge=0, lt=2**31)]] | None = Field(
         default=None, min_length=1, description="The GPUs to use, as the server numbers them, such as 0,1."
     )
-    threads: int | None = Field(default=None, ge=1, le=4096, description="The threads inside one operation.")
+    threads: int | None = Field(
+        default=None,
+        ge=1,
+        le=4096,
+        description="The threads inside one operation. By default, the model's library decides.",
+    )
     inter_op_threads: int | None = Field(
         default=None, ge=1, le=4096, description="The operations that run side by side."
     )
@@ -79,7 +88,10 @@ class Options(BaseModel):
         default=None, description="A file of rows on which to check a compiled model, instead of the input example."
     )
     tolerance: float = Field(
-        default=1e-4, ge=0, description="How far a compiled model's numbers may differ. Above 1, the bound is relative."
+        default=1e-4,
+        ge=0,
+        description="How far a compiled model's numbers may differ. For a number larger than 1, it is a share of that "
+        "number.",
     )
     config: str | None = Field(
         default=None, description="The path of a config.pbtxt to use instead of the generated one."
@@ -99,8 +111,8 @@ class Options(BaseModel):
     check_example: bool = Field(default=True, description="Refuse a model that fails on its own input example.")
     overwrite: bool = Field(
         default=False,
-        description="Let a create take over a folder that has no record, keeping it as a release. An update does not "
-        "inherit it.",
+        description="Let a create replace a model that was put into the repository by hand. The old model is kept for "
+        "a rollback.",
     )
     dry_run: bool = Field(default=False, description="Print and return the plan, and change nothing.")
     version: Any = Field(default=None, description="It is ignored. Scripts for NVIDIA's plugin pass it.")
@@ -134,7 +146,7 @@ def parse(given: Mapping[str, Any] | None, inherited: Mapping[str, Any] | None =
     for key in given:
         if key not in Options.model_fields:
             raise InvalidInput(
-                f"{unknown_name('option', key, list(Options.model_fields))} See `mlflow deployments help -t triton`."
+                f"{unknown_name('option', key, list(Options.model_fields))} See `mlflow-triton deploy --list-options`."
             )
     if "version" in given and inherited is None:
         log.warning("The option 'version' is ignored. Put the version in the model URI: models:/NAME/VERSION.")

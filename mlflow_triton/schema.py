@@ -48,16 +48,21 @@ class ModelKind(enum.Enum):
 
 @dataclass(frozen=True)
 class TensorSpec:
-    """One input or output of a model."""
+    """One input or output of a model.
+
+    Attributes:
+        name: The tensor's name.
+        datatype: Triton's name for its type, such as FP32.
+        shape: Its shape, with the batch dimension if there is one. A free dimension is -1.
+        optional: Whether a request may leave it out.
+        padded: Whether the last dimension is one that Triton needs and the model does not have.
+    """
 
     name: str
     datatype: str
-    """Triton's name for its type, such as FP32."""
     shape: tuple[int, ...]
-    """With the batch dimension, if there is one. A free dimension is -1."""
     optional: bool = False
     padded: bool = False
-    """Whether the last dimension is one that Triton needs and the model does not have."""
 
     def __str__(self) -> str:
         return f"{self.name} {self.datatype} {list(self.shape)}{' (optional)' if self.optional else ''}"

@@ -10,7 +10,7 @@ from typing import Any
 from urllib.parse import quote
 
 from . import embedded, logs
-from .errors import InvalidState
+from .errors import InvalidInput, InvalidState
 from .inference.predictor import Predictor
 from .lifecycle.target import Target
 from .record import check_name
@@ -27,6 +27,8 @@ class Session:
     """Everything is opened on first use, and again after `close`."""
 
     def __init__(self, uri: str, settings: Settings | None = None) -> None:
+        if not isinstance(uri, str) or not isinstance(settings, Settings | None):
+            raise InvalidInput('Give a target and then Settings, as in TritonPlugin("triton", Settings(token=...)).')
         self.settings = settings or Settings()
         self._uri = uri
         self._addresses = parse_target(uri, self.settings.url)

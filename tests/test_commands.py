@@ -3,11 +3,12 @@
 import json
 import os
 import signal
+import subprocess
 
 import pytest
 from support.forks import cli, spawn
 from support.models import factor_of, gated, register, save_bundle, scale_config, scaler
-from support.servers import eventually, free_port
+from support.servers import BIN, eventually, free_port
 from support.stores import Disk, unused_name
 
 from mlflow_triton import embedded
@@ -63,6 +64,10 @@ def test_the_json_of_deploy_has_the_curl_line(story):
 def test_a_failed_deploy_leaves_the_old_release_serving(story):
     assert story["failure"].returncode == 1
     assert story["factor after the failure"] == 2
+
+
+def test_a_failed_deploy_says_which_release_stays(story):
+    assert f"'{story['name']}' is still at release r2-" in story["failure"].stderr
 
 
 def test_a_failed_load_gives_the_models_exception_without_its_frames(story):
@@ -138,6 +143,10 @@ def assert_short_error(done, remedy):
     ("words", "variables", "remedy"),
     [
         pytest.param(["deploy", "models:/absent/1"], {}, "Check the URI", id="no model"),
+        pytest.param(["deploy", "models:/iris"], {}, "models:/NAME@ALIAS", id="no version"),
+        pytest.param(["deploy", "models:/iris", "--name", "x"], {}, "models:/NAME@ALIAS", id="no version, but a name"),
+        pytest.param(["deploy", "models://iris/1"], {}, "models:/NAME@ALIAS", id="two slashes"),
+        pytest.param(["deploy", "iris@champion"], {}, "models:/NAME@ALIAS", id="no scheme"),
         pytest.param(["deploy", "runs:/abc/model"], {}, "--name", id="no name"),
         pytest.param(["deploy", "m", "-C", "instance=2"], {}, "The nearest is 'instances'", id="misspelt option"),
         pytest.param(["history", "absent"], {}, "Create it first", id="no deployment"),
@@ -157,6 +166,26 @@ def test_an_error_of_mlflow_is_a_few_lines_with_its_remedy(run, tmp_path):
     registry = f"http://127.0.0.1:{free_port()}"
     done = run("publish", tmp_path, check=False, MLFLOW_TRACKING_URI=registry, **NO_RETRIES)
     assert_short_error(done, "Check MLFLOW_TRACKING_URI")
+
+
+def test_a_registry_that_is_down_is_named_while_it_is_awaited(run):
+    registry = f"http://127.0.0.1:{free_port()}"
+    done = run("deploy", "models:/m@a", check=False, MLFLOW_TRACKING_URI=registry, MLFLOW_HTTP_REQUEST_MAX_RETRIES="2")
+    assert "mlflow-triton: Looking up models:/m@a." in done.stderr
+    assert_short_error(
+        done, f"Connection refused. Check the URI, and that MLFLOW_TRACKING_URI is right: it is {registry}"
+    )
+
+
+@pytest.mark.slow
+def test_a_closed_pipe_does_not_stop_a_deploy(triton, client, model, name):
+    reader, writer = os.pipe()
+    os.close(reader)
+    words = [BIN / "mlflow-triton", "deploy", model, "--name", name]
+    done = subprocess.run(words, env={**os.environ, **triton.env}, stdout=writer, stderr=writer)
+    os.close(writer)
+    assert done.returncode == 141
+    assert factor_of(client, name) == 2
 
 
 def test_an_error_of_boto_is_a_few_lines(run):

@@ -121,6 +121,14 @@ def test_a_model_of_texts_with_a_type_hint(deploy_pyfunc, shell, tmp_path):
 
 
 @extended
+def test_a_row_with_a_gap_is_passed_over(deploy_pyfunc, shell, tmp_path):
+    example = pd.DataFrame({"x": [np.nan, 2.5]})
+    line = deploy_pyfunc(save_pyfunc(tmp_path, "return model_input", input_example=example), "-C", "max_batch_size=8")
+    assert '"data":[2.5]' in line
+    assert values(shell(line)) == [2.5]
+
+
+@extended
 def test_an_example_with_bytes_and_gaps(deploy_pyfunc, shell, tmp_path):
     example = pd.DataFrame({"raw": [b"\xff\0"], "x": [np.nan]})
     path = save_pyfunc(tmp_path, "return {'gaps': int(model_input['x'].isna().sum())}", input_example=example)

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import shlex
 import subprocess
 import sys
@@ -51,7 +50,8 @@ def test_the_tutorial(newcomer, tmp_path):
         done = newcomer("bash", "-c", exports + line)
         assert done.returncode == int(line.endswith("# fails")), f"{line}\n{done.stderr}"
         assert "Traceback" not in done.stderr
-        assert re.sub(r".*# prints |.*", "", line, count=1) in done.stdout
+        if "# prints " in line:
+            assert done.stdout.startswith(line.partition("# prints ")[2].removesuffix("..."))
 
 
 @pytest.fixture(scope="module")

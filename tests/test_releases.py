@@ -197,6 +197,7 @@ class TestAFailedCreate:
 
     def test_a_result_names_the_release_that_followed(self, seen):
         assert seen.result.attrs["release"] == seen.retry["release"]
+        assert seen.result.release == seen.retry["release"]
 
 
 def failing_on_its_example(parent, kind):

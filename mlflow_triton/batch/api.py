@@ -52,8 +52,8 @@ def transform(
         input: A file, a folder or an `s3://` prefix.
         output: A folder or an `s3://` prefix.
         target: The server: `triton`, `triton://ADDRESS` or `triton:/local`.
-        settings: The credentials for the server and for S3. Spark and Flink send them to their tasks. Without it,
-            each process reads them from its own environment.
+        settings: The credentials for the server and for S3. Spark and Flink send those that you passed to their
+            tasks, which read any others from their own environment.
         engine: What spreads the files: `local`, `spark` or `flink`.
         keep: The columns to copy to the output, as a list or with commas between. Without a header, give numbers.
         on_error: What a bad record does: `stop` the job, or `skip` it and write it to `<path>.rejects`.
@@ -61,7 +61,7 @@ def transform(
         split: What a record is. With `none`, a file is one request. The default follows the format.
         strategy: Whether a request holds as many records as fit, or one. The default is `multi`, unless the model
             takes one row.
-        max_payload_mb: The most of a file in one request. The default is 6, and 0 means 1 GB.
+        max_payload_mb: How many MB of a file go into one request. The default is 6, and 0 means 1 GB.
         concurrency: The number of requests at once.
         content_type: The inputs' format, as a media type or an extension. The default follows each file's name.
         accept: The outputs' format. The default is the input's, or JSON Lines for images and RecordIO.

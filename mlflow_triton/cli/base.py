@@ -19,6 +19,7 @@ LAST_LINES = 6
 MAX_LINE_CHARS = 600
 MAX_CHARS = 1500
 INTERRUPTED = 130  # the shell's status for SIGINT
+PIPE_CLOSED = 141  # and for SIGPIPE
 _DEBUG = "mlflow_triton.debug"
 
 
@@ -59,15 +60,19 @@ class Group(_WithDebugOption, click.Group):
     def invoke(self, context: click.Context) -> Any:
         try:
             return super().invoke(context)
-        except (click.exceptions.Exit, BrokenPipeError):  # click ends these quietly
+        except click.exceptions.Exit:
             raise
+        except BrokenPipeError:  # click would exit with 1, which says that the work failed
+            for stream in (sys.stdout, sys.stderr):  # Python flushes them once more as it exits
+                os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+            sys.exit(PIPE_CLOSED)
         except click.ClickException as error:
             # It may quote an argument.
             error.message = printable(redact(error.message))  # type: ignore[misc]
             raise
         except KeyboardInterrupt:
             _print_traceback_if_asked(context)
-            click.echo("\nInterrupted. Run the command again to finish it.", err=True)
+            click.echo("\nInterrupted. It is safe to run the command again.", err=True)
             sys.exit(INTERRUPTED)
         except Exception as error:
             _print_traceback_if_asked(context)

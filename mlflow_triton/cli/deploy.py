@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from typing import TYPE_CHECKING
 
 import click
 
 from .base import Command
-from .common import dry_run_option, json_option, print_result, target_option
+from .common import completing, dry_run_option, json_option, print_result, target_option
 
 if TYPE_CHECKING:
     from ..settings import Settings
@@ -26,6 +27,12 @@ def _pairs(context: click.Context, parameter: click.Parameter, given: tuple[str,
     return config
 
 
+def _option_keys(context: click.Context, parameter: click.Parameter, start: str) -> list[str]:
+    from ..options import Options
+
+    return [f"{key}=" for key in Options.model_fields if key.startswith(start)]
+
+
 def _list_options(context: click.Context, parameter: click.Parameter, asked: bool) -> None:
     if asked and not context.resilient_parsing:
         from .. import options
@@ -35,15 +42,22 @@ def _list_options(context: click.Context, parameter: click.Parameter, asked: boo
 
 
 @click.command(cls=Command)
-@click.argument("uri")
+@click.argument("uri", shell_complete=click.Path(file_okay=False).shell_complete)
 @click.option("--name", metavar="NAME", help="The deployment. Default: the registered model's or the folder's name.")
-@click.option("-f", "--flavor", metavar="FLAVOR", help="onnx, triton or python_function. Default: detected.")
+@click.option(
+    "-f",
+    "--flavor",
+    metavar="FLAVOR",
+    shell_complete=completing("onnx", "triton", "python_function"),
+    help="onnx, triton or python_function. Default: detected.",
+)
 @click.option(
     "-C",
     "--config",
     multiple=True,
     metavar="KEY=VALUE",
     callback=_pairs,
+    shell_complete=_option_keys,
     help="An option, such as instances=2, compile=onnx or env=packed. Repeat -C for more. An update keeps the options "
     "that it does not name, and KEY= resets one.",
 )
@@ -71,6 +85,7 @@ def deploy(
     from ..session import Session
     from . import curl
 
+    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "3")  # by default, a registry that is down takes 4 minutes
     if dry_run:
         config["dry_run"] = "true"
     options.parse(config, inherited={})  # a misspelt option should not start a server
@@ -100,7 +115,7 @@ def _check_model(uri: str, flavor: str | None) -> None:
     """Find the mistakes that need no download, so that they leave no server running."""
     from .. import layouts, sources
 
-    pinned = sources.pin(uri)
+    pinned = sources.look_up(uri)
     if sources.stored_locally(pinned):
         with sources.fetch(pinned) as source:
             layouts.choose_flavor(source, flavor)

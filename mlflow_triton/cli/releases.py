@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 WIDTH = 120
 MAX_USER_CHARS = 28
-MAX_NOTE_CHARS = 330
+MAX_NOTE_CHARS = 1000
 
 
 @click.command(cls=Command)
@@ -47,9 +47,8 @@ def _status_rows(deployment: DeploymentStatus) -> list[list[str | None]]:
         if not note and deployment["state"] == "READY":
             note = deployment["reason"]
         if deployment["rolled_back_from"]:
-            note += (
-                f" Rolled back by hand from {deployment['rolled_back_from']}; sync leaves it until its model moves on."
-            )
+            note += f" Rolled back by hand from {deployment['rolled_back_from']}"
+            note += "; sync leaves it until its model moves on." if deployment["managed_by"] else "."
         rows.append([name, replica["state"], replica["release"], model, deployment["flavor"], replica["address"], note])
     return rows
 
@@ -152,4 +151,5 @@ def rollback(name: str, to: str | None, target: str, as_json: bool) -> None:
 
     with TritonPlugin(target) as client:
         result = client.rollback_deployment(name, to)
-    print_result(as_json, result, f"{name} is at release {result['release']}")
+    state = "is at" if result["changed"] else "was already at"
+    print_result(as_json, result, f"{name} {state} release {result['release']}")

@@ -42,6 +42,11 @@ class Outputs(pd.DataFrame):
     `r.attrs["release"]` is the release that answered, if the model's config names one.
     """
 
+    @property
+    def release(self) -> str | None:
+        """The release that answered, as for `Predictions`."""
+        return self.attrs.get("release")
+
     def to_json(self, path_or_buf: Any = None, **options: Any) -> str | None:
         """Return the result as JSON with every digit, or write it. With any of pandas' options, pandas writes it."""
         if options:

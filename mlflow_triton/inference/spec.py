@@ -50,7 +50,7 @@ class ModelSpec:
 
     @property
     def kind(self) -> str | None:
-        """`model_kind` as its config spells it."""
+        """The value of `model_kind`, such as `pyfunc` or `onnx`, or None for a model with a config of its own."""
         return self.model_kind.value
 
     @property

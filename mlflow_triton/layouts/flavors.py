@@ -75,9 +75,10 @@ def choose_flavor(source: Source, requested: str | None) -> str:
         requested = next((name for name in detected if name in source.flavors), PYFUNC)
     name = PYFUNC if requested == "pyfunc" else requested
     if name not in source.flavors or (name not in detected and PYFUNC not in source.flavors):
+        usable = any(each in source.flavors for each in detected)
+        remedy = "Leave the flavor out, to have it detected" if usable else f"It needs one of {detected}"
         raise InvalidInput(
-            f"The model cannot be deployed as {name!r}. It has the flavors {sorted(source.flavors)}, and needs "
-            f"one of {detected}."
+            f"The model cannot be deployed as {name!r}. It has the flavors {sorted(source.flavors)}. {remedy}."
         )
     return name
 

@@ -70,7 +70,7 @@ class ReplicaStatus(TypedDict):
 
 
 class DeploymentStatus(TypedDict):
-    """A deployment's record beside what is really live. If its record is damaged, it ends at `reason`.
+    """A deployment's record beside what is really live. A damaged record gives only the keys up to `reason`.
 
     Attributes:
         name: The deployment.
@@ -91,7 +91,7 @@ class DeploymentStatus(TypedDict):
         deployed_by: Who made it live.
         details: What was chosen for the release, such as its backend.
         format_version: The format of the record.
-        rolled_back_from: The model that a rollback has replaced, which sync then leaves out.
+        rolled_back_from: The model that a rollback has replaced. Sync does not deploy that model again.
         managed_by: The owner of the sync file that manages it.
         replicas: What each replica serves.
     """

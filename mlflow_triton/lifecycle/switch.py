@@ -125,8 +125,10 @@ def recover(target: Target, name: str, journal: Journal, replicas: list[ControlT
     if record.live.id == journal.new:
         _finish(target, record, journal)
     elif journal.new:  # else it is a delete that had not begun
+        log.info("Undoing the change of %r, which loads release %s again.", name, record.live.id)
         _undo_files(target, record, journal)
         _undo_loads(target, record, journal, replicas, timeout_s)
+        log.info("%r is still at release %s.", name, record.live.id)
     # A release that was only found in place is archived again by the next change.
     repository.prune(name, [release.id for release in record.releases if release.fingerprint])
     repository.remove(name, [JOURNAL])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import logging
+import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal
@@ -25,10 +26,13 @@ from .target import Target
 
 log = logging.getLogger(__name__)
 GivenOptions = Mapping[str, Any] | None
+Uri = str | os.PathLike[str]
 
 
-def name_for(uri: str, name: str | None) -> str:
+def name_for(uri: Uri, name: str | None) -> str:
     """The deployment's name: the one given, or else that of the registered model or the folder."""
+    if isinstance(name, str) and ":/" in name:
+        raise InvalidInput(f"{sources.public(name)} is no name. The model's URI comes first, and then the name.")
     if name is not None:
         return check_name(name, ours=False)
     uri = sources.check_uri(uri)
@@ -40,7 +44,7 @@ def name_for(uri: str, name: str | None) -> str:
 
 
 def deploy(
-    target: Target, name: str, uri: str, flavor: str | None, config: GivenOptions, *, keep_example: bool = False
+    target: Target, name: str, uri: Uri, flavor: str | None, config: GivenOptions, *, keep_example: bool = False
 ) -> Outcome:
     """Create the deployment, or update it if it exists."""
     if target.repository.read(name, RECORD) is None:
@@ -55,7 +59,7 @@ def deploy(
 def create(
     target: Target,
     name: str,
-    uri: str,
+    uri: Uri,
     flavor: str | None,
     config: GivenOptions,
     managed_by: str | None = None,
@@ -71,7 +75,7 @@ def create(
         blank = Record(
             name=name, triton_model_path=target.repository.location(name), releases=[], managed_by=managed_by
         )
-        pinned = sources.pin(uri)
+        pinned = sources.look_up(uri)
         if not is_takeover and not chosen.dry_run:
             _check_name_is_free(target, name, is_synced=bool(managed_by))
         with takeover.recorded(target, blank, chosen) if is_takeover else contextlib.nullcontext(blank) as record:
@@ -107,7 +111,7 @@ def _check_name_is_free(target: Target, name: str, is_synced: bool) -> None:
 def update(
     target: Target,
     name: str,
-    uri: str | None,
+    uri: Uri | None,
     flavor: str | None,
     config: GivenOptions,
     managed_by: str | None = None,
@@ -129,10 +133,10 @@ def update(
             uri = typed = sources.check_uri(uri)
             record.rolled_back_from = None
         if chosen.dry_run:
-            return _release("update", target, record, sources.pin(uri, typed), flavor, chosen, keep_example)
+            return _release("update", target, record, sources.look_up(uri, typed), flavor, chosen, keep_example)
         control.check_control(target)
         with failures.recording(target, record, "update", sources.public(uri)) as attempt:
-            pinned = sources.pin(uri, typed)
+            pinned = sources.look_up(uri, typed)
             attempt.model_uri = sources.public(pinned.uri)
             return _release("update", target, record, pinned, flavor, chosen, keep_example)
 

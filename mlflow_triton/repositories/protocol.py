@@ -37,10 +37,11 @@ class Repository(Protocol):
     def close(self) -> None:
         """Release the connections. A later call opens new ones."""
 
-    def location(self, name: str = "") -> str: ...
+    def location(self, name: str = "") -> str:
+        """The address of a model's folder, or without a name that of the repository."""
 
     def names(self) -> list[str]:
-        """Every folder at the root, ours or not."""
+        """Every folder at the root, ours or not, in sorted order."""
 
     def lock(self, name: str, wait_s: float) -> AbstractContextManager[None]:
         """Hold a name against other threads and processes, or raise Busy. A dead holder's lock frees itself."""
@@ -51,14 +52,16 @@ class Repository(Protocol):
     def files(self, name: str) -> dict[str, int]:
         """The size of each file that Triton may use, which leaves out the record, journal and archive."""
 
-    def read(self, name: str, path: str) -> bytes | None: ...
+    def read(self, name: str, path: str) -> bytes | None:
+        """None if the path is missing or is a folder."""
 
     def put(self, name: str, files: Files) -> None:
-        """Write durably. Each file appears whole or not at all."""
+        """Write durably. Each file appears whole or not at all. A path that ends in "/" is an empty folder."""
 
     def remove(self, name: str, paths: Iterable[str]) -> None: ...
 
-    def read_failures(self, name: str) -> bytes | None: ...
+    def read_failures(self, name: str) -> bytes | None:
+        """What `put_failures` was last given."""
 
     def put_failures(self, name: str, content: bytes | None) -> None:
         """Replace the list of failed attempts, under the lock. It lies outside the model's folder. None removes it."""

@@ -3,7 +3,7 @@
 from .downloads import Source, fetch, logged_beside, scratch_folder, stored_locally
 from .failures import public
 from .folders import MAX_DEPTH, MAX_FILES, digest, walk
-from .uris import Pinned, check_uri, own_name, pin, registry_of
+from .uris import Pinned, check_uri, look_up, own_name, pin, registry_of
 
 __all__ = [
     "MAX_DEPTH",
@@ -14,6 +14,7 @@ __all__ = [
     "digest",
     "fetch",
     "logged_beside",
+    "look_up",
     "own_name",
     "pin",
     "public",

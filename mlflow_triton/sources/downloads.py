@@ -23,7 +23,7 @@ from .. import progress, settings
 from ..errors import InvalidInput, NotFound, TritonError, Unavailable
 from .failures import class_of, public, reading
 from .folders import walk
-from .uris import Pinned, local_path, registry_of
+from .uris import Pinned, local_path, no_model_at, registry_of
 
 ABANDONED_AFTER_S = 7 * 86400
 MAX_MLMODEL_BYTES = 16 << 20
@@ -77,10 +77,12 @@ def stored_locally(pinned: Pinned) -> str | None:
 @contextlib.contextmanager
 def fetch(pinned: Pinned) -> Iterator[Source]:
     with scratch_folder() as scratch:
-        folder = stored_locally(pinned) or _download(pinned, scratch / "download")
+        with progress.step(f"Finding the files of {public(pinned.uri)}"):
+            folder = stored_locally(pinned)
+        folder = folder or _download(pinned, scratch / "download")
         path = Path(folder).resolve()
         if not path.exists():
-            raise NotFound(f"There is no model at {public(pinned.typed)}.")
+            raise no_model_at(pinned.typed)
         yield Source(pinned, path, _read_mlmodel(path, public(pinned.typed)), walk(path), scratch)
 
 
@@ -121,7 +123,7 @@ def _read_mlmodel(folder: Path, shown: str) -> dict[str, Any]:
     if not file.is_file():
         raise InvalidInput(
             f"{shown} is not an MLflow model: it has no MLmodel file. For a Triton model folder, run "
-            "`mlflow-triton publish` first."
+            "`mlflow-triton publish` first. For an ONNX file, call mlflow.onnx.save_model."
         )
     if file.stat().st_size > MAX_MLMODEL_BYTES:
         raise InvalidInput(f"The MLmodel file of {shown} is larger than {MAX_MLMODEL_BYTES >> 20} MB.")

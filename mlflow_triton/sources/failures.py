@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import re
+import socket
 import sys
 from collections.abc import Callable, Iterator
 
+import mlflow
 import requests
 
 from ..errors import Denied, InvalidInput, NotFound, TritonError, Unavailable
@@ -19,6 +22,9 @@ _UNREACHABLE = (
     requests.Timeout,
     requests.exceptions.RetryError,
 )
+REGISTERED_FORMS = "For a registered model, write models:/NAME/VERSION or models:/NAME@ALIAS."
+# MLflow takes models:/NAME for the id of a logged model, which starts with "m-", and models://NAME for a profile.
+MISSPELT = re.compile(r"model:.*|models:/(?!m-)[^/@]+/?|models://[^/@]+/[^/@]+")
 
 
 def public(uri: str) -> str:
@@ -36,16 +42,33 @@ def reading(uri: str, otherwise: Callable[[], type[TritonError]] = lambda: Inval
         raise
     except Exception as error:
         kind = class_of(error, callers) or otherwise()
-        text = str(error).replace(uri, public(uri)).rstrip(". \n")
-        raise kind(f"Could not read the model {public(uri)}: {text}. Check the URI and MLFLOW_TRACKING_URI.") from error
+        shown = _connection_error(error, callers) or error
+        text = str(shown).replace(uri, public(uri)).rstrip(". \n")
+        raise kind(f"Could not read the model {public(uri)}: {text}. {_remedy(uri)}") from error
 
 
-def class_of(error: BaseException | None, callers: BaseException | None) -> type[TritonError] | None:
-    """By the first error in the chain that says anything: MLflow wraps those of its HTTP library.
+def _remedy(uri: str) -> str:
+    if MISSPELT.fullmatch(uri):
+        return REGISTERED_FORMS
+    return f"Check the URI, and that MLFLOW_TRACKING_URI is right: it is {public(mlflow.get_tracking_uri())}."
 
-    The chain goes on into the error that our caller was handling, if there is one.
-    """
+
+def _chain(error: BaseException | None, callers: BaseException | None) -> Iterator[BaseException]:
+    """An error and its causes. They go on into the error that our caller was handling, which is left out."""
     while error is not None and error is not callers:
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def _connection_error(error: BaseException, callers: BaseException | None) -> BaseException | None:
+    """The system's own words, which three libraries have wrapped in theirs."""
+    causes = _chain(error, callers)
+    return next((cause for cause in causes if isinstance(cause, (ConnectionError, socket.gaierror))), None)
+
+
+def class_of(outermost: BaseException | None, callers: BaseException | None) -> type[TritonError] | None:
+    """By the first error in the chain that says anything: MLflow wraps those of its HTTP library."""
+    for error in _chain(outermost, callers):
         code = getattr(error, "error_code", None)
         response = getattr(error, "response", None)
         status = getattr(response, "status_code", 0)
@@ -59,5 +82,4 @@ def class_of(error: BaseException | None, callers: BaseException | None) -> type
             return Unavailable
         if isinstance(error, OSError):
             return Denied if isinstance(error, PermissionError) else TritonError
-        error = error.__cause__ or error.__context__
     return None

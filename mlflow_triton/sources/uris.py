@@ -11,8 +11,9 @@ import mlflow
 from mlflow.store.artifact.utils.models import _parse_model_uri, get_model_name_and_version
 from mlflow.utils.uri import get_databricks_profile_uri_from_artifact_uri
 
+from .. import progress
 from ..errors import InvalidInput, NotFound
-from .failures import reading
+from .failures import MISSPELT, REGISTERED_FORMS, public, reading
 
 
 @dataclass(frozen=True)
@@ -54,12 +55,26 @@ def pin(uri: object, typed: str | None = None) -> Pinned:
     return Pinned(typed, f"{prefix}/{name}/{version}", name, str(version))
 
 
+def look_up(uri: object, typed: str | None = None) -> Pinned:
+    """`pin` as a step of a change, which the user is told of if the registry is slow."""
+    with progress.step(f"Looking up {public(check_uri(uri))}"):
+        return pin(uri, typed)
+
+
+def no_model_at(uri: str) -> NotFound:
+    return NotFound(f"There is no model at {public(uri)}. {REGISTERED_FORMS}")
+
+
 def own_name(uri: str) -> str | None:
     """The name of the registered model or of the folder at a URI. The other kinds of URI hold no telling name."""
+    if MISSPELT.fullmatch(uri):
+        raise InvalidInput(f"{public(uri)} is not a model's URI. {REGISTERED_FORMS}")
     if uri.startswith("models:"):
         with reading(uri):
             return _parse_model_uri(uri).name
     local = local_path(uri)
+    if local and not os.path.exists(local):
+        raise no_model_at(uri)
     return local and os.path.basename(os.path.abspath(local))
 
 

@@ -149,7 +149,7 @@ def refusal(status: int, text: str, address: Address) -> errors.TritonError:
 
 def unreachable(address: Address, reason: object) -> errors.Unavailable:
     return errors.Unavailable(
-        f"Cannot reach Triton at {address} ({reason}). Start it, correct TRITON_URL, or use the target "
+        f"Cannot reach Triton at {address} ({reason}). Start it, correct the target or TRITON_URL, or use the target "
         "triton:/local, which starts a server for you."
     )
 

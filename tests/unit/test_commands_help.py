@@ -56,6 +56,22 @@ def test_completion_imports_nothing_slow():
     assert packages & SLOW_PACKAGES == set()
 
 
+@pytest.mark.parametrize(
+    ("words", "offered"),
+    [
+        ("deploy ./te", "dir,./te"),
+        ("deploy m -t triton:", "plain,triton:/local"),
+        ("deploy m -C inst", "plain,instances="),
+    ],
+)
+def test_values_are_completed(words, offered):
+    typed = {"COMP_WORDS": f"mlflow-triton {words}", "COMP_CWORD": str(len(words.split()))}
+    result = CliRunner().invoke(
+        cli.main, prog_name="mlflow-triton", env={"_MLFLOW_TRITON_COMPLETE": "bash_complete", **typed}
+    )
+    assert result.output.split() == [offered]
+
+
 def test_the_listed_options_are_all_of_them():
     printed = CliRunner().invoke(cli.main, ["deploy", "--list-options"]).output
     assert [name for name in Options.model_fields if f"\n  {name} " not in printed] == []

@@ -5,7 +5,7 @@ import traceback
 import pytest
 from support.servers import free_port
 
-from mlflow_triton import sources
+from mlflow_triton import Settings, sources
 from mlflow_triton.deployments import TritonPlugin
 from mlflow_triton.errors import InvalidInput, NotFound, TritonError, without_traceback
 from mlflow_triton.runtime.errors import with_traceback
@@ -118,3 +118,17 @@ def test_a_workers_error_is_cut_to_one_line_however_deep_it_was(depth):
     with pytest.raises(ValueError) as caught:
         even(depth)
     assert without_traceback(with_traceback(caught.value).strip()) == f"ValueError: {caught.value}"
+
+
+@pytest.mark.parametrize(
+    ("call", "said"),
+    [
+        (lambda: TritonPlugin(Settings()), "Give a target and then Settings"),
+        (lambda: TritonPlugin("triton", {"url": "127.0.0.1:1"}), "Give a target and then Settings"),
+        (lambda: TritonPlugin("triton://127.0.0.1:1").deploy("iris", "models:/iris/1"), "URI comes first"),
+        (lambda: TritonPlugin("triton://127.0.0.1:1").deploy("m", dry_run=True), "options go in config"),
+    ],
+)
+def test_a_misplaced_argument_is_told_its_place(call, said):
+    with pytest.raises(InvalidInput, match=said):
+        call()

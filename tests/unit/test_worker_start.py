@@ -1,6 +1,7 @@
 """What the host says when a release's worker does not load."""
 
 import json
+import os
 import shutil
 import sys
 
@@ -8,6 +9,7 @@ import pandas as pd
 import pytest
 from support.models import save_pyfunc, write_files
 
+from mlflow_triton.errors import without_traceback
 from mlflow_triton.layouts.pyfunc import runtime_files
 from mlflow_triton.runtime import CANNOT_BATCH, ROWS_INTERACT
 from mlflow_triton.runtime.host import supervisor
@@ -16,8 +18,8 @@ MANIFEST = {"format": 1, "inputs": [], "max_batch_size": 8, "check_example": Tru
 MANIFEST |= {"load_timeout_s": 300, "predict_timeout_s": 60, "threads": 1, "inter_op_threads": None}
 
 
-def failed_load(folder, body):
-    model = save_pyfunc(folder, body, input_example=pd.DataFrame({"x": [1.0, 2.0]}))
+def failed_load(folder, body, load="pass"):
+    model = save_pyfunc(folder, body, load, input_example=pd.DataFrame({"x": [1.0, 2.0]}))
     release = write_files(folder / "release", {**runtime_files(), "manifest.json": json.dumps(MANIFEST)})
     shutil.copytree(model, release / "model")
     with pytest.raises(supervisor.WorkerFailed) as caught:
@@ -34,6 +36,16 @@ def test_a_load_says_first_that_rows_interact(tmp_path):
 def test_a_models_own_error_cannot_pass_for_that(tmp_path):
     error = failed_load(tmp_path, f"raise RuntimeError('{CANNOT_BATCH}: {ROWS_INTERACT}.')")
     assert error.startswith("The model did not load.")
+
+
+@pytest.mark.slow
+def test_a_missing_module_is_said_once_with_its_remedy(tmp_path):
+    error = without_traceback(
+        failed_load(tmp_path, "return [1, 2]", load=f"os.getpid() == {os.getpid()} or __import__('nothing')")
+    )
+    what, remedy = error.splitlines()
+    assert what == "The model did not load. ModuleNotFoundError: No module named 'nothing'"
+    assert remedy.startswith("Add it to the model's pip_requirements")
 
 
 def test_a_manifest_of_a_newer_format_is_refused(tmp_path):

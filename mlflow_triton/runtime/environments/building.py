@@ -36,7 +36,9 @@ def python_for(release: Path, manifest: dict[str, Any], report: phases.Report) -
         return _from_wheels(release.absolute() / "wheels", manifest["python"], report)
     python = shutil.which(os.path.expanduser(manifest["env"]))
     if python is None:
-        raise RuntimeError(f"env={manifest['env']} is not a Python on the server. Use its path there.")
+        raise RuntimeError(
+            f"env={manifest['env']} is not a Python on the server. Give build, packed or its path there."
+        )
     return python
 
 

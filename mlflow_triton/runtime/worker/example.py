@@ -53,7 +53,8 @@ def check(score: Scorer, path: str, batched: bool) -> Findings:
         return _not_checked("as MLflow stored it, it does not fit the signature", error)
     except Exception as error:
         if not example_losses.may_explain(error, score, data, params):
-            raise RuntimeError(f"The model fails on its own input example: {error}") from error
+            remedy = "If the example is at fault, set check_example=false."
+            raise RuntimeError(f"The model fails on its own input example: {error}\n{remedy}") from error
         return _not_checked("MLflow stored it without its index and some of its types", error)
     size = rows.count(data)
     if size and rows.count(whole) == size:

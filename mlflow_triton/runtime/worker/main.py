@@ -15,6 +15,7 @@ from .. import phases, wire
 from ..errors import with_traceback
 
 _PR_SET_PDEATHSIG = 1
+_ADD_MODULE = "Add it to the model's pip_requirements or code_paths, or to the Python that the option env names."
 
 
 def run(release: str, name: str, descriptor: str) -> None:
@@ -30,7 +31,8 @@ def run(release: str, name: str, descriptor: str) -> None:
 
         handler = Handler(Path(release), report)
     except BaseException as error:
-        wire.send(sock, {"error": with_traceback(error)})
+        remedy = _ADD_MODULE if isinstance(error, ModuleNotFoundError) else ""
+        wire.send(sock, {"error": with_traceback(error) + remedy})
         return
     if handler.cannot_batch:
         wire.send(sock, {"cannot_batch": handler.cannot_batch})
