@@ -15,6 +15,7 @@ DEVELOPERS_EXTRAS = {"lint", "test", "test-all"}
 DISTRIBUTIONS = {
     "PIL": "pillow",
     "google.auth": "google-auth",
+    "google.oauth2": "google-auth",
     "google.protobuf": "protobuf",
     "grpc": "grpcio",
     "pyflink": "apache-flink",

@@ -75,10 +75,18 @@ def test_a_misspelt_argument_names_the_nearest():
 
 
 @pytest.mark.parametrize(
-    "uri", ["models:/churn/3", "models:/churn@champion", "models:/churn/Production", "/srv/churn/", "file:///srv/churn"]
+    "uri",
+    [
+        "models:/churn/3",
+        "models:/churn@champion",
+        "models:/churn/Production",
+        "{folder}/churn/",
+        "file://{folder}/churn",
+    ],
 )
-def test_a_deployment_is_named_after_its_model(uri):
-    assert lifecycle.name_for(uri, None) == "churn"
+def test_a_deployment_is_named_after_its_model(uri, tmp_path):
+    (tmp_path / "churn").mkdir()
+    assert lifecycle.name_for(uri.format(folder=tmp_path), None) == "churn"
 
 
 @pytest.mark.parametrize("uri", ["runs:/1234/model", "s3://bucket/churn", "models:/two words/1"])
