@@ -42,7 +42,7 @@ class TritonPlugin(BaseDeploymentClient):
     Args:
         uri: The target: `triton`, `triton://ADDRESS`, or `triton:/local` for the embedded server.
         settings: The credentials, the repository and the defaults. Without it, they are read from the environment
-            now. A pickle of the client holds its address and the settings that you passed, but no others.
+            now. A pickle of the client holds only its address, its folders and the settings that you passed.
 
     Raises:
         InvalidInput: The target or a variable is not valid.

@@ -112,7 +112,7 @@ class Options(BaseModel):
     overwrite: bool = Field(
         default=False,
         description="Let a create replace a model that was put into the repository by hand. The old model is kept for "
-        "a rollback.",
+        "a rollback. An update does not keep this option.",
     )
     dry_run: bool = Field(default=False, description="Print and return the plan, and change nothing.")
     version: Any = Field(default=None, description="It is ignored. Scripts for NVIDIA's plugin pass it.")

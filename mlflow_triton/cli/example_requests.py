@@ -44,8 +44,9 @@ def from_example(model: ModelSpec, example: Any) -> Body:
 def _first_row_if_enough(model: ModelSpec, data: Any) -> Body:
     has_rows = rows.count(data) and all(spec.shape[0] == -1 for spec in _typed_inputs(model))
     if has_rows and (model.max_batch_size or len(codec.dumps(data)) > MAX_WHOLE_EXAMPLE_BYTES):
-        if isinstance(data, pd.DataFrame) and len(data.dropna()):  # a row with a gap cannot be sent in plain form
-            data = data.dropna()
+        if isinstance(data, pd.DataFrame):
+            complete = data.dropna()  # a row with a gap cannot be sent in plain form
+            data = complete if len(complete) else data
         data = rows.cut(data, 0, 1)
     if model.model_kind is not ModelKind.PYFUNC:
         return _body(model, data)

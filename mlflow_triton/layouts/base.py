@@ -50,6 +50,9 @@ class LayoutRequest:
         except (Denied, Unavailable):
             return {}
 
+    def is_embedded(self) -> bool:
+        return self.server_metadata().get("name") == EMBEDDED
+
     def triton_version(self) -> tuple[int, ...]:
         """The embedded server has a newer runtime than its version tells, so it counts as the newest."""
         metadata = self.server_metadata()

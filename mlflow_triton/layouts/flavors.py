@@ -15,7 +15,7 @@ from .. import sources
 from ..errors import InvalidInput
 from ..sources import Source
 from . import bundle, pyfunc, pytorch, tensorflow
-from .base import EMBEDDED, Layout, LayoutRequest, NeedsWorker
+from .base import Layout, LayoutRequest, NeedsWorker
 
 log = logging.getLogger(__name__)
 
@@ -103,7 +103,7 @@ def lay_out(request: LayoutRequest, flavor_name: str) -> Layout:
         layout = flavor.lay_out(request)  # first, since a reason in the model itself is the more useful one
         if flavor.optional_backend and request.not_native:
             raise NeedsWorker(request.not_native)
-        if flavor.optional_backend and request.server_metadata().get("name") == EMBEDDED:
+        if flavor.optional_backend and request.is_embedded():
             raise NeedsWorker(f"the server has no {flavor.optional_backend} backend")
     except NeedsWorker as reason:
         layout = pyfunc.lay_out(request)

@@ -19,10 +19,11 @@ from ..inference import inputs
 from ..inference.predictor import Predictor
 from ..inference.spec import ModelSpec, TensorSpec
 from ..layouts import model_config
-from ..layouts.base import EMBEDDED, Layout, LayoutRequest, signature
+from ..layouts.base import Layout, LayoutRequest, signature
 from ..options import Options
 from ..record import Release
 from ..runtime import CANNOT_BATCH, ROWS_INTERACT, DataError, rows
+from ..runtime.errors import fails_example
 from ..schema import ModelKind, datatype_of
 from ..sources import Source
 from ..transports import Server
@@ -37,7 +38,7 @@ def name_can_load(request: LayoutRequest, layout: Layout) -> None:
     """A space in the name hangs Triton's Python backend, on which the embedded server runs every model."""
     if " " not in request.name:
         return
-    if any(path.endswith(".py") for path in layout.files) or request.server_metadata().get("name") == EMBEDDED:
+    if any(path.endswith(".py") for path in layout.files) or request.is_embedded():
         raise InvalidInput(
             f"This server cannot load this model as {request.name!r}, because of the space. Deploy it under a new name."
         )
@@ -92,12 +93,6 @@ def sample(source: Source, chosen: Options) -> Any:
         raise InvalidInput(f"compile_data={chosen.compile_data}: {error}") from error
 
 
-def _fails_example(error: Exception) -> LoadFailed:
-    return LoadFailed(
-        f"The model fails on its own input example: {error}\nIf the example is at fault, set check_example=false."
-    )
-
-
 def rehearse_onnx(source: Source, file: Path, example: Any) -> None:
     """Try the example here if that is cheap, so that a broken model never gets traffic.
 
@@ -127,7 +122,7 @@ def rehearse_onnx(source: Source, file: Path, example: Any) -> None:
         session.run(None, feed, run)
     except Exception as error:
         if not run.terminate:
-            raise _fails_example(error) from error
+            raise LoadFailed(fails_example(error)) from error
     finally:
         timer.cancel()
 
@@ -140,7 +135,7 @@ def _try_example(model: Predictor, example: Any, batched: bool) -> None:
     try:
         whole = answer(example)
     except (InvalidInput, ModelFailed) as error:
-        raise _fails_example(error) from error
+        raise LoadFailed(fails_example(error)) from error
     size = rows.count(example) or 0
     for row in range(min(size, 16) if batched and size > 1 else 0):
         if not rows.agree(rows.cut(whole, row, row + 1), answer(rows.cut(example, row, row + 1))):

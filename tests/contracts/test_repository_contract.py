@@ -78,7 +78,7 @@ def is_kept(repository, name, release):
 
 
 def test_an_unknown_scheme_is_refused_with_those_that_exist():
-    with pytest.raises(InvalidInput, match="must be .*s3://.*, not ftp://"):
+    with pytest.raises(InvalidInput, match="must be a path or .*s3://.*, not ftp://"):
         open_repository("ftp://models", Settings())
 
 

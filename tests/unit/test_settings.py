@@ -59,7 +59,7 @@ def test_a_passed_setting_leaves_the_other_variables_in_force(monkeypatch):
 )
 def test_a_passed_login_takes_no_part_of_the_environments(monkeypatch, variable, field, passed):
     monkeypatch.setenv(variable, "key=theirs")
-    assert not getattr(Settings(**passed), field)
+    assert getattr(Settings(**passed), field) == Settings.model_fields[field].default
 
 
 def test_the_repository_may_be_a_path(tmp_path):
@@ -120,5 +120,5 @@ def test_a_pickled_client_keeps_its_server(monkeypatch):
 
 
 def test_a_pickled_client_keeps_settings_that_were_passed():
-    client = TritonPlugin("triton", Settings(token="mine"))
-    assert pickle.loads(pickle.dumps(client)).settings.token == "mine"
+    settings = Settings(token="mine")
+    assert pickle.loads(pickle.dumps(TritonPlugin("triton", settings))).settings.model_dump() == settings.model_dump()

@@ -16,6 +16,7 @@ import pandas as pd
 
 from .. import DataError, rows
 from ..codec import pydantic_objects
+from ..errors import fails_example
 from . import example_losses
 from .scoring import Scorer
 
@@ -53,8 +54,7 @@ def check(score: Scorer, path: str, batched: bool) -> Findings:
         return _not_checked("as MLflow stored it, it does not fit the signature", error)
     except Exception as error:
         if not example_losses.may_explain(error, score, data, params):
-            remedy = "If the example is at fault, set check_example=false."
-            raise RuntimeError(f"The model fails on its own input example: {error}\n{remedy}") from error
+            raise RuntimeError(fails_example(error)) from error
         return _not_checked("MLflow stored it without its index and some of its types", error)
     size = rows.count(data)
     if size and rows.count(whole) == size:
