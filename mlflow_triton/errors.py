@@ -143,7 +143,10 @@ def _unknown_argument(function: Callable[..., Any], given: Iterable[str]) -> Inv
     if not unknown or not parameters or any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
         return None
     if "config" in parameters and not difflib.get_close_matches(unknown[0], parameters):
-        return InvalidInput(f"{function.__name__} has no argument {unknown[0]!r}. Deployment options go in config.")
+        known = ", ".join(name for name in parameters if name != "self")
+        return InvalidInput(
+            f"{function.__name__} has no argument {unknown[0]!r}. It takes {known}. Deployment options go in config."
+        )
     return InvalidInput(unknown_name(f"option of {function.__name__}", unknown[0], list(parameters)))
 
 

@@ -97,6 +97,13 @@ def test_a_password_does_for_a_token_and_a_call_needs_no_admin_key(good, deploye
     assert factor_of(client_with(good, token=None, username="me", password="p@ss", headers={}), deployed) == 2
 
 
+@pytest.mark.parametrize("login", [{"username": "me", "password": "p@ss"}, {"headers": {"Authorization": LOGINS[0]}}])
+def test_a_passed_login_comes_before_one_in_the_variables_address(good, deployed, login):
+    certificates = {field: good[field] for field in ("ca_cert", "client_cert", "client_key")}
+    with environment(TRITON_URL=good["url"].replace("://", "://someone:else@")):
+        assert factor_of(client_with(certificates, **login), deployed) == 2
+
+
 def test_the_token_is_not_stored(server, deployed):
     assert [path for path in server.repository.rglob("*") if path.is_file() and b"t0ken" in path.read_bytes()] == []
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 
 # A password can hold a "/" that was not escaped, but "host:5000/path@alias" is no login.
@@ -17,6 +18,11 @@ HIDDEN = "***"
 
 def redact(text: str) -> str:
     """The text without the passwords, tokens and signatures of the URLs in it."""
+    # A database's password may hold any character, so no pattern finds it. MLflow's setters set these variables too.
+    for variable in ("MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI"):
+        login = os.environ.get(variable, "").partition("://")[2].rpartition("@")[0]
+        if ":" in login:
+            text = text.replace(f"://{login}@", f"://{HIDDEN}@")
     return _SIGNED.sub(rf"\1{HIDDEN}", _LOGIN.sub(_without_login, text))
 
 

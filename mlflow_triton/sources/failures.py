@@ -29,7 +29,8 @@ MISSPELT = re.compile(r"model:.*|models:/(?!m-)[^/@]+/?|models://[^/@]+/[^/@]+")
 
 def public(uri: str) -> str:
     """A URI without the password or the signed query that it may carry."""
-    return redact(uri.partition("?")[0] if "://" in uri else uri)
+    shown = redact(uri)  # first, since a password may hold a "?"
+    return shown.partition("?")[0] if "://" in shown else shown
 
 
 @contextlib.contextmanager

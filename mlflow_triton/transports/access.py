@@ -30,7 +30,9 @@ class Access:
         if settings is None:
             return cls()
         headers = dict(settings.headers)
-        login = address.login or (settings.username and f"{settings.username}:{settings.password or ''}")
+        login = settings.username and f"{settings.username}:{settings.password or ''}"
+        if address.login and not _has_passed_login(settings):
+            login = address.login
         if settings.token:
             headers["Authorization"] = f"Bearer {settings.token}"
         elif login:
@@ -44,6 +46,11 @@ class Access:
                     f"{Settings.variable(name)} must be the path of a PEM file, and no such file exists."
                 )
         return cls(check_headers(headers), settings.ca_cert, settings.client_cert, settings.client_key)
+
+
+def _has_passed_login(settings: Settings) -> bool:
+    passed = settings.model_dump(include={"username", "headers"}, exclude_unset=True)
+    return bool(passed.get("username")) or "authorization" in map(str.lower, passed.get("headers", {}))
 
 
 def check_headers(headers: Mapping[str, object]) -> dict[str, str]:

@@ -53,6 +53,19 @@ def test_a_uri_without_a_secret_is_stored_whole(uri):
     assert sources.public(uri) == uri
 
 
+@pytest.mark.parametrize("password", ["hunter2", "hunter2?x", "hunter2/x", "hunter2#x"])
+def test_a_uri_is_stored_without_its_password_and_its_query(password):
+    assert sources.public(f"sftp://me:{password}@host/m?code=1") == "sftp://***@host/m"
+
+
+@pytest.mark.parametrize("password", ["hunter2?x", "4711/hunter2", "my hunter2", "x@hunter2"])
+def test_no_part_of_the_tracking_servers_password_reaches_an_error(monkeypatch, password):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"misspelt://me:{password}@127.0.0.1/db")
+    with pytest.raises(TritonError, match="unsupported URI.*MLFLOW_TRACKING_URI") as caught:
+        sources.pin("models:/m@a")
+    assert "hunter2" not in str(caught.value)
+
+
 @pytest.mark.parametrize(
     ("text", "shown"),
     [
@@ -127,6 +140,7 @@ def test_a_workers_error_is_cut_to_one_line_however_deep_it_was(depth):
         (lambda: TritonPlugin("triton", {"url": "127.0.0.1:1"}), "Give a target and then Settings"),
         (lambda: TritonPlugin("triton://127.0.0.1:1").deploy("iris", "models:/iris/1"), "URI comes first"),
         (lambda: TritonPlugin("triton://127.0.0.1:1").deploy("m", dry_run=True), "options go in config"),
+        (lambda: TritonPlugin("triton://127.0.0.1:1").deploy(uri="m"), "takes model_uri, name, flavor, config"),
     ],
 )
 def test_a_misplaced_argument_is_told_its_place(call, said):
