@@ -111,6 +111,10 @@ class Record(BaseModel):
         return record
 
 
+class NewerFormat(InvalidState):
+    """A stored file is not damaged, but this version cannot read it, and must not replace it."""
+
+
 class Failure(BaseModel):
     """An update or a rollback that did not go live."""
 
@@ -189,7 +193,7 @@ def _parse(data: bytes, where: str) -> dict[str, Any]:
     except (ValueError, TypeError, RecursionError) as error:
         raise InvalidState(f"{where} is damaged ({error}). Restore it, or delete the deployment.") from error
     if newer:
-        raise InvalidState(f"{where} was written by a newer mlflow-triton. Upgrade this one.")
+        raise NewerFormat(f"{where} was written by a newer mlflow-triton. Upgrade this one.")
     return fields
 
 

@@ -144,6 +144,18 @@ def test_the_next_failure_replaces_a_damaged_list(failed_once, client, name, tmp
     assert len(client.deployment_history(name)[0]["failed_attempts"]) == 1
 
 
+def test_a_list_that_a_newer_version_wrote_is_left_as_it_is(failed_once, client, name, tmp_path, caplog):
+    newer = {"format_version": 2, "attempts": "in another form"}
+    with open(failed_once, "w") as file:
+        json.dump(newer, file)
+    with pytest.raises(NotFound):
+        client.deploy(str(tmp_path / "missing"), name)
+    with open(failed_once) as file:
+        assert json.load(file) == newer
+    assert client.deployment_history(name)[0]["failed_attempts"] == []
+    assert "written by a newer mlflow-triton" in caplog.text
+
+
 def test_a_long_error_keeps_its_end(failed_once, client, name, tmp_path):
     code = "raise ValueError('detail ' * 500 + 'the cause')"
     with pytest.raises(LoadFailed):

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from mlflow.exceptions import MlflowException
 
 from ..errors import InvalidState, without_traceback
-from ..record import Failure, Failures, Record, now
+from ..record import Failure, Failures, NewerFormat, Record, now
 from ..runtime.redaction import redact, without_middle
 from ..text import one_line
 from .target import Target
@@ -21,10 +21,20 @@ MAX_ERROR_CHARS = 1000
 
 
 def read(target: Target, name: str) -> list[Failure]:
-    """A damaged list counts as empty: it must not stand in the way of a rollback."""
+    """A list that cannot be read counts as empty: it must not stand in the way of a rollback."""
+    try:
+        return _stored(target, name)
+    except NewerFormat as error:
+        log.warning("%s", error)
+        return []
+
+
+def _stored(target: Target, name: str) -> list[Failure]:
     data = target.repository.read_failures(name)
     try:
-        return [] if data is None else Failures.loads(data, "The list of failed attempts").attempts
+        return [] if data is None else Failures.loads(data, f"The list of failed attempts on {name!r}").attempts
+    except NewerFormat:
+        raise
     except InvalidState:
         log.warning("The list of failed attempts on %r is damaged. The next failure starts a new one.", name)
         return []
@@ -58,7 +68,7 @@ def recording(target: Target, record: Record, action: str, model_uri: str) -> It
 
 
 def _add(target: Target, name: str, failure: Failure) -> None:
-    attempts = read(target, name)
+    attempts = _stored(target, name)
     what_failed = {"action", "model_uri", "error", "live_release"}
     if attempts and attempts[0].model_dump(include=what_failed) == failure.model_dump(include=what_failed):
         failure.times += attempts.pop(0).times  # sync's retries must not push the others out
