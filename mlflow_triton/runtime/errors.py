@@ -9,8 +9,16 @@ class DataError(ValueError):
     """A value, a record or a file cannot be read, or does not fit the model. Users get it as InvalidInput."""
 
 
+def remedy_for(error: BaseException) -> str:
+    """What to do about a model's exception, or nothing if its kind does not tell."""
+    if isinstance(error, ModuleNotFoundError):
+        return "Add it to the model's pip_requirements or code_paths, or to the Python that the option env names."
+    return ""
+
+
 def fails_example(error: Exception) -> str:
-    return f"The model fails on its own input example: {error}\nIf the example is at fault, set check_example=false."
+    remedy = remedy_for(error) or "If the example is at fault, set check_example=false."
+    return f"The model fails on its own input example: {error}\n{remedy}"
 
 
 def with_traceback(error: BaseException) -> str:

@@ -67,6 +67,11 @@ def test_a_broken_model_is_refused(tmp_path, body, signed):
         checked(tmp_path, body, pd.DataFrame({"x": [1.0, 2], "text": ["a", "b"]}), signed)
 
 
+def test_a_missing_module_is_not_blamed_on_the_example(tmp_path):
+    with pytest.raises(RuntimeError, match="No module named 'nothing'\nAdd it to the model's pip_requirements[^\n]*$"):
+        checked(tmp_path, "import nothing", pd.DataFrame({"x": [1.0]}), signed=True)
+
+
 def test_the_answer_to_the_example_has_its_types_and_none_of_its_values(tmp_path):
     people = pd.DataFrame({"name": ["Ann Lee"], "age": np.array([41], np.int32)})
     path = save_pyfunc(tmp_path, "return {'rows': model_input, 'first': [{'name': 'Ann Lee'}]}", input_example=people)

@@ -12,10 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from .. import phases, wire
-from ..errors import with_traceback
+from ..errors import remedy_for, with_traceback
 
 _PR_SET_PDEATHSIG = 1
-_ADD_MODULE = "Add it to the model's pip_requirements or code_paths, or to the Python that the option env names."
 
 
 def run(release: str, name: str, descriptor: str) -> None:
@@ -31,8 +30,7 @@ def run(release: str, name: str, descriptor: str) -> None:
 
         handler = Handler(Path(release), report)
     except BaseException as error:
-        remedy = _ADD_MODULE if isinstance(error, ModuleNotFoundError) else ""
-        wire.send(sock, {"error": with_traceback(error) + remedy})
+        wire.send(sock, {"error": with_traceback(error) + remedy_for(error)})
         return
     if handler.cannot_batch:
         wire.send(sock, {"cannot_batch": handler.cannot_batch})
