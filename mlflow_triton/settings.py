@@ -21,6 +21,7 @@ _LOGIN = {"token", "username", "password", "headers"}
 _CERTIFICATE = {"client_cert", "client_key"}
 _AWS_LOGIN = {"aws_profile", "aws_access_key_id", "aws_secret_access_key", "aws_session_token"}
 _KEEPS_SPACES = ("username", "password", "webhook_secret")
+_OWN_DEFAULTS: set[str] = set()
 
 FullPath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
 
@@ -33,6 +34,18 @@ def home() -> Path:
 def cache() -> Path:
     """The folder of downloads and environments. The whole process shares it, so it is no field of Settings."""
     return _folder("MLFLOW_TRITON_CACHE", platformdirs.user_cache_dir("mlflow-triton"))
+
+
+def set_defaults(**variables: str) -> None:
+    """Set those of MLflow's variables that the user has not, for this command alone."""
+    for name in variables.keys() - os.environ.keys():
+        os.environ[name] = variables[name]
+        _OWN_DEFAULTS.add(name)
+
+
+def without_defaults(variables: dict[str, str]) -> dict[str, str]:
+    """The variables for a server, whose models must not depend on the command that happened to start it."""
+    return {name: value for name, value in variables.items() if name not in _OWN_DEFAULTS}
 
 
 def _folder(variable: str, default: str) -> Path:

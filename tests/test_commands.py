@@ -178,14 +178,32 @@ def test_a_registry_that_is_down_is_named_while_it_is_awaited(run):
 
 
 @pytest.mark.slow
-def test_a_closed_pipe_does_not_stop_a_deploy(triton, client, model, name):
+def status_with_closed(streams, triton, *words):
     reader, writer = os.pipe()
     os.close(reader)
-    words = [BIN / "mlflow-triton", "deploy", model, "--name", name]
-    done = subprocess.run(words, env={**os.environ, **triton.env}, stdout=writer, stderr=writer)
+    variables = {**os.environ, **triton.env, "PYTHONUNBUFFERED": ""}  # Python's last flush needs a buffer to fail
+    done = subprocess.run([BIN / "mlflow-triton", *words], env=variables, **dict.fromkeys(streams, writer))
     os.close(writer)
-    assert done.returncode == 141
+    return done.returncode
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("streams", "status"), [(["stdout", "stderr"], 141), (["stderr"], 0)])
+def test_a_closed_pipe_does_not_stop_a_deploy(triton, client, model, name, streams, status):
+    assert status_with_closed(streams, triton, "deploy", model, "--name", name) == status
     assert factor_of(client, name) == 2
+
+
+@pytest.mark.slow
+def test_a_closed_pipe_does_not_hide_a_failed_deploy(triton, tmp_path):
+    assert status_with_closed(["stdout", "stderr"], triton, "deploy", tmp_path / "missing") == 1
+
+
+@pytest.mark.slow
+def test_a_closed_pipe_does_not_hide_a_failed_sync(triton, name, tmp_path):
+    file = tmp_path / "sync.yaml"
+    file.write_text(json.dumps({"deployments": {name: str(tmp_path / "missing")}}))
+    assert status_with_closed(["stdout"], triton, "sync", file, "--once") == 1
 
 
 def test_an_error_of_boto_is_a_few_lines(run):

@@ -180,6 +180,16 @@ class TestTheEndOfAServer:
         assert factor_of(ended.client, "a") == 2
 
 
+def test_it_inherits_the_users_variables_and_not_the_defaults_of_the_command_that_starts_it(tmp_path):
+    file = tmp_path / "sync.yaml"
+    file.write_text("target: triton:/local\ndeployments: {}")
+    with own_home(tmp_path / "home") as home:
+        cli("mlflow-triton", "sync", file, "--once", env={"MLFLOW_HTTP_REQUEST_TIMEOUT": "7"})
+        inherited = psutil.Process(embedded.running(home).pid).environ()
+    assert inherited["MLFLOW_HTTP_REQUEST_TIMEOUT"] == "7"
+    assert "MLFLOW_HTTP_REQUEST_MAX_RETRIES" not in inherited
+
+
 @pytest.mark.parametrize(("host", "warnings"), [("0.0.0.0", 1), ("127.0.0.1", 0)])
 def test_only_a_server_that_others_can_reach_warns(tmp_path, host, warnings):
     # The unknown flag ends Triton before it listens.

@@ -47,8 +47,9 @@ class Command(_WithDebugOption):
 
 def _quieten_mlflow() -> None:
     """Call it once MLflow is imported, since the import sets its loggers' levels."""
-    os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
-    os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
+    from ..settings import set_defaults
+
+    set_defaults(MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR="false", MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT="true")
     if not os.environ.get("MLFLOW_LOGGING_LEVEL"):
         for name in ("mlflow", "alembic"):
             logging.getLogger(name).setLevel(logging.WARNING)
@@ -57,14 +58,18 @@ def _quieten_mlflow() -> None:
 class Group(_WithDebugOption, click.Group):
     command_class = Command
 
+    def main(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().main(*args, **kwargs)
+        finally:
+            _drop_unread_output()
+
     def invoke(self, context: click.Context) -> Any:
         try:
             return super().invoke(context)
         except click.exceptions.Exit:
             raise
         except BrokenPipeError:  # click would exit with 1, which says that the work failed
-            for stream in (sys.stdout, sys.stderr):  # Python flushes them once more as it exits
-                os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
             sys.exit(PIPE_CLOSED)
         except click.ClickException as error:
             # It may quote an argument.
@@ -77,6 +82,15 @@ class Group(_WithDebugOption, click.Group):
         except Exception as error:
             _print_traceback_if_asked(context)
             raise click.ClickException(explain(error)) from None
+
+
+def _drop_unread_output() -> None:
+    """Python flushes once more as it exits, and a closed pipe would then turn any status into 120."""
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def _print_traceback_if_asked(context: click.Context) -> None:

@@ -13,18 +13,11 @@ from ..runtime.redaction import printable
 
 SCALINGS = ("none", "inception", "vgg", "imagenet")  # those of inference/images.py, which is slow to import
 
-
-def completing(*words: str) -> Callable[[click.Context, click.Parameter, str], list[str]]:
-    """The completion of a flag that also takes other values."""
-    return lambda context, parameter, start: [word for word in words if word.startswith(start)]
-
-
 target_option = click.option(
     "-t",
     "--target",
     default="triton",
     metavar="TARGET",
-    shell_complete=completing("triton", "triton:/local"),
     help="triton (the default: the server at TRITON_URL), triton://ADDRESS, or triton:/local for the embedded server.",
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")

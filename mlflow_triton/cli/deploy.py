@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from typing import TYPE_CHECKING
 
 import click
 
 from .base import Command
-from .common import completing, dry_run_option, json_option, print_result, target_option
+from .common import dry_run_option, json_option, print_result, target_option
 
 if TYPE_CHECKING:
     from ..settings import Settings
@@ -27,12 +26,6 @@ def _pairs(context: click.Context, parameter: click.Parameter, given: tuple[str,
     return config
 
 
-def _option_keys(context: click.Context, parameter: click.Parameter, start: str) -> list[str]:
-    from ..options import Options
-
-    return [f"{key}=" for key in Options.model_fields if key.startswith(start)]
-
-
 def _list_options(context: click.Context, parameter: click.Parameter, asked: bool) -> None:
     if asked and not context.resilient_parsing:
         from .. import options
@@ -48,7 +41,7 @@ def _list_options(context: click.Context, parameter: click.Parameter, asked: boo
     "-f",
     "--flavor",
     metavar="FLAVOR",
-    shell_complete=completing("onnx", "triton", "python_function"),
+    shell_complete=click.Choice(["onnx", "triton", "python_function"]).shell_complete,
     help="onnx, triton or python_function. Default: detected.",
 )
 @click.option(
@@ -57,7 +50,6 @@ def _list_options(context: click.Context, parameter: click.Parameter, asked: boo
     multiple=True,
     metavar="KEY=VALUE",
     callback=_pairs,
-    shell_complete=_option_keys,
     help="An option, such as instances=2, compile=onnx or env=packed. Repeat -C for more. An update keeps the options "
     "that it does not name, and KEY= resets one.",
 )
@@ -83,9 +75,10 @@ def deploy(
     from .. import lifecycle, options
     from ..lifecycle import plans
     from ..session import Session
+    from ..settings import set_defaults
     from . import curl
 
-    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "3")  # by default, a registry that is down takes 4 minutes
+    set_defaults(MLFLOW_HTTP_REQUEST_MAX_RETRIES="3")  # by default, a registry that is down takes 4 minutes
     if dry_run:
         config["dry_run"] = "true"
     options.parse(config, inherited={})  # a misspelt option should not start a server

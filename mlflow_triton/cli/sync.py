@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import logging
-import os
 import signal
 import sys
 import threading
@@ -28,6 +27,7 @@ def sync(
     file: Path, target: str | None, once: bool, dry_run: bool, listen: str | None, take_over: bool, as_json: bool
 ) -> None:
     """Make the server match a file of deployments, and keep it so."""
+    from ..settings import set_defaults
     from ..sync import run_forever, run_once
 
     keeps_running = not (once or dry_run)
@@ -36,8 +36,7 @@ def sync(
     if take_over and keeps_running:  # two files that both kept taking over would replace each other at each pass
         raise click.UsageError("--take-over needs --once.")
     # MLflow would wait minutes for a registry that is down; the next pass is a better retry.
-    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")
-    os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "15")
+    set_defaults(MLFLOW_HTTP_REQUEST_MAX_RETRIES="1", MLFLOW_HTTP_REQUEST_TIMEOUT="15")
     logging.getLogger("mlflow_triton.lifecycle").setLevel(logging.WARNING)
     if keeps_running:
         run_forever(file, target, listen, _stop_on_signal())
@@ -47,9 +46,11 @@ def sync(
     lines = [abridged(str(result), "--json") for result in results]
     if dry_run:
         lines.append("This was a dry run. Nothing was changed.")
-    print_result(as_json, [dataclasses.asdict(result) for result in results], "\n".join(lines))
-    if any(result.error or (once and not result.in_step) for result in results):
-        sys.exit(1)
+    try:
+        print_result(as_json, [dataclasses.asdict(result) for result in results], "\n".join(lines))
+    finally:  # a closed pipe must not hide a failure
+        if any(result.error or (once and not result.in_step) for result in results):
+            sys.exit(1)
 
 
 def _stop_on_signal() -> threading.Event:

@@ -57,7 +57,7 @@ class Installation:
         return self.folder / "wheel/pytriton/tritonserver/bin/tritonserver"
 
     def environment(self) -> dict[str, str]:
-        variables = interpreters.child_environment()
+        variables = settings.without_defaults(interpreters.child_environment())
         outer = variables.get("LD_LIBRARY_PATH", "")
         libraries = [str(self.folder / "wheel/nvidia_pytriton.libs"), str(self.folder / "libpython"), outer]
         return {

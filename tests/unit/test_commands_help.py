@@ -56,14 +56,7 @@ def test_completion_imports_nothing_slow():
     assert packages & SLOW_PACKAGES == set()
 
 
-@pytest.mark.parametrize(
-    ("words", "offered"),
-    [
-        ("deploy ./te", "dir,./te"),
-        ("deploy m -t triton:", "plain,triton:/local"),
-        ("deploy m -C inst", "plain,instances="),
-    ],
-)
+@pytest.mark.parametrize(("words", "offered"), [("deploy ./te", "dir,./te"), ("deploy m -f on", "plain,onnx")])
 def test_values_are_completed(words, offered):
     typed = {"COMP_WORDS": f"mlflow-triton {words}", "COMP_CWORD": str(len(words.split()))}
     result = CliRunner().invoke(
