@@ -77,6 +77,17 @@ class TestInItsOwnEnvironmentOnAUsersFile:
 
 
 @pytest.mark.slow
+def test_compiling_a_live_model_reports_its_other_tensors(client, name, tmp_path):
+    path = save_sklearn(tmp_path, scaled_classifier(IRIS, NAMES), input_example=IRIS)
+    client.create_deployment(name, path, config={"env": sys.executable})
+    assert client.update_deployment(name, config={"max_batch_size": 0, "dry_run": True})["interface_changes"] == []
+    (change,) = client.update_deployment(name, config=COMPILE)["interface_changes"]
+    (tensor,) = client.describe(name).inputs
+    assert change.startswith("for plain Triton clients, input sepal length (cm) (FP64 [-1, 1]) is gone")
+    assert f"input {tensor} (FP64 [-1, 4]) is new" in change
+
+
+@pytest.mark.slow
 def test_a_client_follows_someone_elses_update_to_other_columns_and_labels(client, triton, name, tmp_path):
     first = save_sklearn(tmp_path, scaled_classifier(IRIS, NAMES), input_example=IRIS)
     client.create_deployment(name, first, config=COMPILE)

@@ -257,7 +257,9 @@ class TestUpdatesAndOptions:
         seen.after_same = stored_and_loaded()
         seen.dry = client.update_deployment(name, config={"instances": "2", "threads": 3, "dry_run": True})
         seen.after_dry = stored_and_loaded()
-        seen.wider = client.update_deployment(name, save_onnx(folder, scale_graph(2, width=5)), config={"threads": 1})
+        wider = save_onnx(folder, scale_graph(2, width=5))
+        seen.dry_wider = client.update_deployment(name, wider, config={"dry_run": True})
+        seen.wider = client.update_deployment(name, wider, config={"threads": 1})
         seen.options = client.get_deployment(name)["options"]
         return seen
 
@@ -271,6 +273,12 @@ class TestUpdatesAndOptions:
 
     def test_an_update_reports_a_changed_interface(self, seen):
         assert seen.wider["interface_changes"][0] == "input INPUT0 was FP32 [-1, 4], and is now FP32 [-1, 5]"
+
+    def test_a_dry_update_foresees_the_same_changes(self, seen):
+        assert seen.dry_wider["interface_changes"] == seen.wider["interface_changes"]
+
+    def test_a_dry_update_of_options_alone_foresees_none(self, seen):
+        assert seen.dry["interface_changes"] == []
 
     def test_an_update_inherits_the_options_that_it_does_not_give(self, seen):
         assert seen.options == {"instances": 2, "threads": 1}

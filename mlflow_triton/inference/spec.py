@@ -46,7 +46,7 @@ class ModelSpec:
     release: str | None = None
     signature: Signature = field(default_factory=dict)
     recipe: Recipe | None = None
-    config: Json = field(default_factory=dict, compare=False)
+    config: Json = field(default_factory=dict, compare=False, repr=False)
 
     @property
     def kind(self) -> str | None:
@@ -83,7 +83,10 @@ def from_model(name: str, model_uri: str) -> ModelSpec:
         layout = layouts.lay_out(
             LayoutRequest(name, "r0", source, Options(), None), layouts.choose_flavor(source, None)
         )
-        config = model_config.parse(content(layout.files, CONFIG) or b"", CONFIG)
+        return from_stored_config(name, model_config.parse(content(layout.files, CONFIG) or b"", CONFIG))
+
+
+def from_stored_config(name: str, config: model_config.ModelConfig) -> ModelSpec:
     return from_config({**json.loads(model_config.to_json(config)), "name": name})
 
 

@@ -7,9 +7,11 @@ import logging
 
 from .. import layouts, options
 from ..errors import CannotBatch, LoadFailed, NoBackend
+from ..inference import spec
+from ..layouts import model_config
 from ..layouts.base import Layout, LayoutRequest
-from ..record import Record
-from . import checks, plans
+from ..record import CONFIG, Record, content
+from . import checks, interfaces, plans
 from .commit import Outcome, go_live, without_response_cache
 from .releases import Proposal
 from .target import Target
@@ -56,9 +58,27 @@ def _try(target: Target, record: Record, proposal: Proposal, layout: Layout) -> 
     release = proposal.release(layout, target.settings.user)
     if proposal.options.dry_run:
         planned = record.model_copy(update={"releases": [release, *record.releases]})
-        return Outcome(planned, changed=False, plan=plans.make(target, record.name, proposal.action, release, layout))
+        plan = plans.make(target, record.name, proposal.action, release, layout)
+        return Outcome(planned, changed=False, interface_changes=_foreseen_changes(target, record, layout), plan=plan)
     if layout.onnx_file and layout.example is not None:
         checks.rehearse_onnx(proposal.source, layout.onnx_file, layout.example)
     for note in layout.notes:
         log.info("%s: %s", record.name, note)
     return go_live(target, record, release, layout)
+
+
+def _foreseen_changes(target: Target, record: Record, layout: Layout) -> list[str]:
+    if not record.releases:
+        return []
+    name = record.name
+    config = model_config.parse(content(layout.files, CONFIG) or b"", CONFIG)
+    is_typed = all(each.data_type and each.dims for each in (*config.input, *config.output))
+    if not (config.input and config.output and is_typed):
+        log.warning("Triton completes the config of %r as it loads, so its interface could not be compared.", name)
+        return []
+    changes = interfaces.changes(
+        record.live, interfaces.served(target.server, name), spec.from_stored_config(name, config)
+    )
+    if changes:
+        log.warning("The interface of %r would change: %s.", name, "; ".join(changes))
+    return changes

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import json
 import logging
 import threading
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from mlflow.exceptions import MlflowException
 
 from ..compile import agreement
 from ..errors import CannotBatch, InvalidInput, LoadFailed, ModelFailed
@@ -44,8 +42,8 @@ def name_can_load(request: LayoutRequest, layout: Layout) -> None:
         )
 
 
-def loaded_release(server: Server, name: str, release: Release, layout: Layout) -> dict[str, str]:
-    """Raise unless the release passes, and return its interface.
+def loaded_release(server: Server, name: str, release: Release, layout: Layout) -> ModelSpec:
+    """Raise unless the release passes, and return what the server says of it.
 
     A worker has tried its own example while loading. The layout's example is for the other backends.
     """
@@ -63,7 +61,7 @@ def loaded_release(server: Server, name: str, release: Release, layout: Layout) 
             mismatches.append(f"it is {python}, not {release.details['python']}")
         if mismatches:
             log.warning("env=%s differs from the model's own: %s.", release.options["env"], "; ".join(mismatches))
-    return interface(spec)
+    return spec
 
 
 def _compare(model: Predictor, reference: agreement.Reference, max_rows: int) -> None:
@@ -140,36 +138,3 @@ def _try_example(model: Predictor, example: Any, batched: bool) -> None:
     for row in range(min(size, 16) if batched and size > 1 else 0):
         if not rows.agree(rows.cut(whole, row, row + 1), answer(rows.cut(example, row, row + 1))):
             raise CannotBatch(f"{CANNOT_BATCH}: {ROWS_INTERACT}. Set max_batch_size=0.")
-
-
-def interface(spec: ModelSpec) -> dict[str, str]:
-    """The type of each input, output and param, as callers see them."""
-    if not spec.model_kind.is_pyfunc:
-        sides = (("input", spec.inputs), ("output", spec.outputs))
-        return {
-            f"{side} {name}": f"{each.datatype} {list(each.shape)}"
-            for side, specs in sides
-            for name, each in specs.items()
-        }
-    described = {}
-    for side, columns in spec.signature.items():
-        for position, column in enumerate(columns):
-            rest = {key: value for key, value in column.items() if key not in ("name", "type") and value is not True}
-            described[f"{side[:-1]} {column.get('name', position)}"] = (
-                f"{column['type']}{f' {json.dumps(rest)}' if rest else ''}"
-            )
-    return described
-
-
-def live_interface(server: Server, name: str) -> dict[str, str]:
-    try:
-        return interface(Predictor(server, name).describe())
-    except MlflowException:
-        return {}
-
-
-def changes(old: dict[str, str], new: dict[str, str]) -> list[str]:
-    removed = [f"{key} ({old[key]}) is gone" for key in old if key not in new]
-    added = [f"{key} ({new[key]}) is new" for key in new if key not in old]
-    changed = [f"{key} was {old[key]}, and is now {new[key]}" for key in new if old.get(key, new[key]) != new[key]]
-    return removed + added + changed if old else []

@@ -7,11 +7,13 @@ import logging
 from typing import Any
 
 from ..errors import InvalidState
+from ..inference.spec import ModelSpec
 from ..layouts import model_config
 from ..layouts.base import Layout
 from ..options import Options
 from ..record import CONFIG, KEPT_RELEASES, Files, Record, Release, content
-from . import checks, releases
+from ..transports.protocol import ControlTransport
+from . import checks, interfaces, releases
 from .digests import files_digest, fingerprint, fingerprint_of
 from .results import DeploymentResult, Plan
 from .switch import switch
@@ -90,16 +92,16 @@ def go_live(target: Target, record: Record, release: Release, layout: Layout) ->
         record = record.model_copy(update={"releases": [edited, *record.releases], "serial": record.serial + 1})
     old = record.live if record.releases else None
     others = [each for each in record.releases if each.id != release.id]
-    old_interface = (old.interface or checks.live_interface(target.server, name)) if old else {}
-    after = switch(
-        target,
-        old,
-        record.model_copy(update={"releases": [release, *others][:KEPT_RELEASES]}),
-        layout.files,
-        lambda replica: checks.loaded_release(target.server.only(replica), name, release, layout),
-        Options(**release.options).timeout,
-    )
-    changes = checks.changes(old_interface, after.live.interface)
+    old_spec = interfaces.served(target.server, name) if old else None
+    loaded: list[ModelSpec] = []
+
+    def check(replica: ControlTransport) -> dict[str, str]:
+        loaded.append(checks.loaded_release(target.server.only(replica), name, release, layout))
+        return interfaces.of(loaded[-1])
+
+    planned = record.model_copy(update={"releases": [release, *others][:KEPT_RELEASES]})
+    after = switch(target, old, planned, layout.files, check, Options(**release.options).timeout)
+    changes = interfaces.changes(old, old_spec, loaded[-1]) if old else []
     if changes:
         log.warning("The interface of %r has changed: %s.", name, "; ".join(changes))
     log.info("%r is live: release %s of %s.", name, release.id, release.resolved_uri or release.mlflow_model_uri)

@@ -38,7 +38,7 @@ class DeploymentResult(TypedDict):
         release: The id of the live release, or in a dry run that of the planned one.
         resolved_uri: Its model, with any alias resolved.
         changed: Whether the live release has changed.
-        interface_changes: A sentence for each input, output or param that has changed.
+        interface_changes: A sentence for each input, output or param that has changed, or in a dry run would.
         plan: What would be done. Only a dry run has it.
     """
 
