@@ -205,6 +205,14 @@ class TestEveryKindOfColumnAndParam:
         params = {"tags": ["b", "c"], "since": dt.datetime(2024, 5, 6, 7), "extra": {"deep": {"n": 2}}}
         model.assert_as_local(self.FRAME.assign(**optional), params)
 
+    def test_a_misspelt_param_gets_one_warning(self, model, caplog):
+        for _ in range(2):
+            model.predict(self.FRAME, {"Cut": 0.1, "tags": ["b"]})
+        said = [record.getMessage() for record in caplog.records if record.name.startswith("mlflow_triton")]
+        assert said == [
+            f"{model.name!r} ignores the params ['Cut']. Its signature has ['cut', 'tags', 'since', 'extra']."
+        ]
+
     def test_a_plain_client_can_send_them_as_tensors(self, triton, model):
         tensors = {str(label): self.FRAME[[label]].to_numpy() for label in ('a "b" é', 7, "flag", "blob")}
         for label in ("list", "object", "map", "any"):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,6 +15,8 @@ from .call import Call
 from .remote import RemoteModel
 from .results import Outputs, Predictions
 from .spec import ModelSpec
+
+log = logging.getLogger(__name__)
 
 
 class Predictor(RemoteModel):
@@ -38,9 +42,19 @@ class Predictor(RemoteModel):
     def _call(self, model: ModelSpec, data: Any, call: Call) -> Outputs | Predictions:
         if (call.outputs or call.top_k) and model.model_kind.is_pyfunc:
             raise InvalidInput("outputs and top_k are for models with tensor outputs, and this is a pyfunc model.")
+        if call.params and model.model_kind.is_pyfunc and model.signature:
+            known = tuple(each["name"] for each in model.signature.get("params", ()))
+            if ignored := tuple(key for key in map(str, call.params) if key not in known):
+                _warn_once_of_ignored(self.name, ignored, known)
         return adapters.ADAPTERS[model.model_kind](self, model, data, call)
 
     def ask_worker(self, message: dict[str, Any]) -> Any:
         """Send a pyfunc model's worker a message that is no prediction."""
         sent = [tensors.from_message(REQUEST, codec.encode(message))]
         return adapters.ask_worker(self, self.describe(), sent, Call())
+
+
+@functools.lru_cache
+def _warn_once_of_ignored(name: str, ignored: tuple[str, ...], known: tuple[str, ...]) -> None:
+    """MLflow's own warning reaches only the server's log."""
+    log.warning("%r ignores the params %s. Its signature has %s.", name, list(ignored), list(known) or "none")
