@@ -9,6 +9,15 @@ class DataError(ValueError):
     """A value, a record or a file cannot be read, or does not fit the model. Users get it as InvalidInput."""
 
 
+class ExampleFailed(RuntimeError):
+    """The model raised on its own input example. Its exception is the cause of this one."""
+
+
+def fails_example(reason: object, remedy: str = "") -> str:
+    remedy = remedy or "If the example is at fault, set check_example=false."
+    return f"The model fails on its own input example: {reason}\n{remedy}"
+
+
 def remedy_for(error: BaseException) -> str:
     """What to do about a model's exception, or nothing if its kind does not tell."""
     if isinstance(error, ModuleNotFoundError):
@@ -16,15 +25,25 @@ def remedy_for(error: BaseException) -> str:
     return ""
 
 
-def fails_example(error: Exception) -> str:
-    remedy = remedy_for(error) or "If the example is at fault, set check_example=false."
-    return f"The model fails on its own input example: {error}\n{remedy}"
+def why_not_loaded(error: BaseException) -> str:
+    if isinstance(error, ExampleFailed) and error.__cause__:
+        return f"{error}\n\n{_frames(error.__cause__)}"
+    return with_traceback(error) + remedy_for(error)
+
+
+def headline(error: BaseException) -> str:
+    return f"{type(error).__name__}: {str(error)[:MAX_ERROR_CHARS]}"
 
 
 def with_traceback(error: BaseException) -> str:
-    """The exception first, and then its frames. A client can tell those by their heading, so a cut keeps it."""
+    """The exception first, and then its frames."""
+    return f"{headline(error)}\n\n{_frames(error)}"
+
+
+def _frames(error: BaseException) -> str:
+    """A client can tell them by their heading, so a cut keeps it."""
     trace = "".join(traceback.format_exception(type(error), error, error.__traceback__))
     trace = trace.removesuffix("".join(traceback.format_exception_only(type(error), error)))
     if len(trace) > MAX_ERROR_CHARS:
-        trace = f"Traceback (most recent call last):\n  ...{trace[-MAX_ERROR_CHARS:]}"
-    return f"{type(error).__name__}: {str(error)[:MAX_ERROR_CHARS]}\n\n{trace}"
+        return f"Traceback (most recent call last):\n  ...{trace[-MAX_ERROR_CHARS:]}"
+    return trace

@@ -48,6 +48,16 @@ def test_a_missing_module_is_said_once_with_its_remedy(tmp_path):
     assert remedy.startswith("Add it to the model's pip_requirements")
 
 
+@pytest.mark.slow
+def test_a_failed_example_is_said_once_with_the_models_own_exception(tmp_path):
+    error = failed_load(tmp_path, "return {}['nope']")
+    assert 'custom.py", line' in error
+    assert without_traceback(error).splitlines() == [
+        "The model did not load. The model fails on its own input example: KeyError: 'nope'",
+        "If the example is at fault, set check_example=false.",
+    ]
+
+
 def test_a_manifest_of_a_newer_format_is_refused(tmp_path):
     (tmp_path / "manifest.json").write_text(json.dumps({"format": 2}))
     with pytest.raises(supervisor.WorkerFailed, match="has format 2.*up to 1"):

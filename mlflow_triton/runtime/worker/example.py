@@ -16,7 +16,7 @@ import pandas as pd
 
 from .. import DataError, rows
 from ..codec import pydantic_objects
-from ..errors import fails_example
+from ..errors import ExampleFailed, fails_example, headline, remedy_for
 from . import example_losses
 from .scoring import Scorer
 
@@ -54,7 +54,7 @@ def check(score: Scorer, path: str, batched: bool) -> Findings:
         return _not_checked("as MLflow stored it, it does not fit the signature", error)
     except Exception as error:
         if not example_losses.may_explain(error, score, data, params):
-            raise RuntimeError(fails_example(error)) from error
+            raise ExampleFailed(fails_example(headline(error), remedy_for(error))) from error
         return _not_checked("MLflow stored it without its index and some of its types", error)
     size = rows.count(data)
     if size and rows.count(whole) == size:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import phases, wire
-from ..errors import remedy_for, with_traceback
+from ..errors import why_not_loaded
 
 _PR_SET_PDEATHSIG = 1
 
@@ -30,7 +30,7 @@ def run(release: str, name: str, descriptor: str) -> None:
 
         handler = Handler(Path(release), report)
     except BaseException as error:
-        wire.send(sock, {"error": with_traceback(error) + remedy_for(error)})
+        wire.send(sock, {"error": why_not_loaded(error)})
         return
     if handler.cannot_batch:
         wire.send(sock, {"cannot_batch": handler.cannot_batch})
