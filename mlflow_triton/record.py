@@ -161,7 +161,8 @@ def check_name(name: object, ours: bool = True) -> str:
     if not isinstance(name, str) or not name.strip():
         raise InvalidInput("Model name cannot be empty. Please enter a valid name to deploy.")
     if "/" in name or "\\" in name or name.strip() in (".", ".."):
-        raise InvalidInput(f"Path traversal is not allowed in model's name: {name}")
+        hint = ". Give the deployment's name, and not its model's URI." if ":/" in name else ""
+        raise InvalidInput(f"Path traversal is not allowed in model's name: {name}{hint}")
     if not name.isprintable() or (ours and not re.fullmatch(rf"[A-Za-z0-9_.-]{{1,{MAX_NAME_CHARS}}}", name)):
         raise InvalidInput(
             f"{name!r} cannot name a model. Use up to {MAX_NAME_CHARS} letters, digits, '_', '.' and '-'."

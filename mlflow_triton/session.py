@@ -62,8 +62,8 @@ class Session:
             return Target(self.server(), repository, embedded.log_file(self.settings.home))
         if not self.settings.model_repo:
             raise InvalidState(
-                "This needs the model repository. Set TRITON_MODEL_REPO to the folder or bucket that the server "
-                f"reads, or use the target {LOCAL_TARGET}, which has its own."
+                "This needs the model repository. Set TRITON_MODEL_REPO to the folder or bucket that the server at "
+                f"{self._addresses[0]} reads, or use the target {LOCAL_TARGET}, which has its own."
             )
         repository = self._repositories.get(os.getpid()) or open_repository(self.settings.model_repo, self.settings)
         self._repositories[os.getpid()] = repository

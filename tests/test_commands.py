@@ -243,10 +243,54 @@ def test_ctrl_c_ends_a_deploy_without_a_traceback(triton, name, tmp_path):
     process = spawn(["mlflow-triton", "deploy", gated(tmp_path, gate, 2), "--name", name], triton.env, log, log)
     eventually(gate.with_suffix(".reached").exists)
     os.kill(process.pid, signal.SIGINT)
+    eventually(lambda: "Triton cannot cancel a load" in log.read_text())
     gate.touch()
     process.join()
     assert process.exitcode == 130, log.read_text()
     assert "Traceback" not in log.read_text()
+
+
+@pytest.mark.extended
+def test_ctrl_c_during_an_undo_keeps_the_reason_for_it(triton, client, name, tmp_path):
+    gate = tmp_path / "gate"
+    log = tmp_path / "log"
+    log.touch()
+    gate.touch()
+    client.deploy(gated(tmp_path, gate, 2), name)
+    gate.unlink()
+    gate.with_suffix(".reached").unlink()
+    process = spawn(
+        ["mlflow-triton", "deploy", scaler(tmp_path, "bundle", None)[0], "--name", name], triton.env, log, log
+    )
+    eventually(gate.with_suffix(".reached").exists)  # the old release is loading again
+    os.kill(process.pid, signal.SIGINT)
+    process.join()
+    gate.touch()
+    assert process.exitcode == 130
+    assert "No module named 'nothing'" in log.read_text()
+    assert "No module named 'nothing'" in client.deployment_history(name)[0]["failed_attempts"][0]["error"]
+
+
+def test_a_delete_in_the_wrong_repository_says_that_the_model_still_serves(story, run, tmp_path):
+    said = run("delete", story["name"], TRITON_MODEL_REPO=str(tmp_path)).stderr
+    assert f"serves {story['name']!r}, but not from {tmp_path}. Check TRITON_MODEL_REPO" in said
+
+
+def test_an_empty_status_names_the_repository(run, tmp_path):
+    assert f"There are no deployments in {tmp_path}." in run("status", TRITON_MODEL_REPO=str(tmp_path)).stderr
+
+
+def test_a_uri_in_place_of_a_name(run):
+    assert_short_error(run("delete", "models:/m/1", check=False), "Give the deployment's name")
+
+
+def test_a_models_file_in_place_of_its_folder(run, model):
+    assert_short_error(run("deploy", f"{model}/MLmodel", check=False), "Give the folder that holds it")
+
+
+def test_a_gpu_that_the_server_lacks(run, model, name):
+    done = run("deploy", model, "--name", name, "-C", "gpus=999", check=False)
+    assert_short_error(done, "Set device=cpu, or give gpus that the server has")
 
 
 def test_a_missing_model_starts_no_embedded_server(run, tmp_path):

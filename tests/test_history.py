@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from support.models import factor_of, register, save_bundle, scale_config, scaler
+from support.models import factor_of, register, save_bundle, scale_config, scale_graph, scaler
 from support.servers import tree
 
 from mlflow_triton import Settings, TritonPlugin
@@ -51,6 +51,26 @@ def test_a_rollback_to_a_registry_version_serves_that_version(story, client):
 
 def test_a_rollback_to_the_live_version_changes_nothing(story, client):
     assert client.rollback_deployment(story["name"], to="1")["changed"] is False
+
+
+def test_a_rollback_takes_the_start_of_an_id(story, client):
+    assert client.rollback_deployment(story["name"], to="r1")["release"] == story["created"]["release"]
+
+
+def test_a_rollback_to_the_live_version_names_an_earlier_release_of_it(client, name, tmp_path, caplog):
+    register(scaler(tmp_path, "onnx", 2)[0], name)
+    first = client.deploy(f"models:/{name}/1")["release"]
+    client.update_deployment(name, config={"threads": 1})
+    client.rollback_deployment(name, to=1)
+    assert f"Release {first} has the same model" in caplog.text
+
+
+@pytest.mark.parametrize("tensors", ["", 'input {name: "INPUT0"} output {name: "OUTPUT0"}'], ids=["none", "names"])
+def test_a_dry_run_says_when_it_cannot_compare_the_interface(story, client, tmp_path, caplog, tensors):
+    graph = scale_graph(2, width=5).SerializeToString()
+    bundle = save_bundle(tmp_path, {"config.pbtxt": f'backend: "onnxruntime" {tensors}', "1/model.onnx": graph})
+    assert client.deploy(bundle, story["name"], config={"dry_run": True})["interface_changes"] == []
+    assert "its interface could not be compared" in caplog.text
 
 
 def test_each_release_names_who_made_it_live(story):

@@ -75,8 +75,10 @@ class Group(_WithDebugOption, click.Group):
             # It may quote an argument.
             error.message = printable(redact(error.message))  # type: ignore[misc]
             raise
-        except KeyboardInterrupt:
+        except KeyboardInterrupt as interrupt:
             _print_traceback_if_asked(context)
+            if isinstance(interrupt.__cause__, Exception):  # the change had failed, and was being undone
+                click.echo(f"\nError: {explain(interrupt.__cause__)}", err=True)
             click.echo("\nInterrupted. It is safe to run the command again.", err=True)
             sys.exit(INTERRUPTED)
         except Exception as error:

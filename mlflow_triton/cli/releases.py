@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from ..runtime.redaction import without_middle
+from ..runtime.redaction import printable, without_middle
 from .base import Command
 from .common import cell_text, json_option, print_result, table, target_option
 
@@ -30,6 +30,8 @@ def status(name: str | None, target: str, as_json: bool) -> None:
 
     with TritonPlugin(target) as client:
         deployments = [client.get_deployment(name)] if name else client.list_deployments()
+        if not deployments:
+            click.echo(printable(f"There are no deployments in {client.target().repository.location()}."), err=True)
     header = ["NAME", "STATE", "RELEASE", "MODEL", "FLAVOR", "SERVER", "NOTE"]
     rows = [row for deployment in deployments for row in _status_rows(deployment)]
     print_result(as_json, deployments, table([header, *rows]))

@@ -77,6 +77,6 @@ def _add(target: Target, name: str, failure: Failure) -> None:
 
 def _reason(error: BaseException) -> str:
     if not isinstance(error, Exception):
-        return "It was interrupted."
+        return _reason(error.__cause__) if error.__cause__ else "It was interrupted."
     text = error.message if isinstance(error, MlflowException) else f"{type(error).__name__}: {error}"
     return without_middle(one_line(" ".join(without_traceback(redact(text)).split())), MAX_ERROR_CHARS)

@@ -13,6 +13,9 @@ from .target import Target
 # The index gives a version's state alone; a load call wraps it.
 _STATE = re.compile(r"(load failed for model '[^']*': version \d+ is at \w+ state: )?[A-Za-z ]+: ")
 _NOT_POLLED = re.compile(r"failed to load '[^']*', failed to poll from model repository")
+_NO_SUCH_GPU = re.compile(
+    r"instance group \S+ of model \S+ (has kind KIND_GPU but no|specifies invalid or unsupported gpu)"
+)
 
 
 def was_not_polled(reason: str) -> bool:
@@ -42,6 +45,8 @@ def failure(
     if was_not_polled(reason):
         logged_cause = _logged_cause(target, config.name, logged)
         reason += f": {logged_cause}" if logged_cause else ". Triton refused its config; the server's log says why."
+    elif _NO_SUCH_GPU.match(cause):
+        reason = cause.rstrip(";. \n") + ".\nSet device=cpu, or give gpus that the server has."
     elif state and state[1]:  # Triton's wrapping tells users nothing
         reason = cause
     kind = CannotBatch if cause.startswith(CANNOT_BATCH) else LoadFailed

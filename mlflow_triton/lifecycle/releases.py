@@ -101,9 +101,9 @@ def find(record: Record, wanted: str | int | None) -> Release:
             raise NotFound(f"{record.name!r} has no earlier release. It has {_listed(record)}.")
         return record.releases[1]
     wanted = str(wanted).strip()
-    for release in record.releases:
-        if release.id == wanted:
-            return release
+    by_id = [release for release in record.releases if wanted in (release.id, release.id.partition("-")[0])]
+    if len(by_id) == 1:
+        return by_id[0]
     number = re.fullmatch(r"[vV]?0*([0-9]+)", wanted)
     if not number and not wanted.startswith("models:"):
         raise NotFound(f"{record.name!r} has no release {wanted!r}. It has {_listed(record)}.")

@@ -74,6 +74,7 @@ def switch(
         old_config=None if old_config is None else old_config.decode(errors="surrogateescape"),
     )
     asked: list[ControlTransport] = []
+    failure = None
     try:
         repository.put(name, {JOURNAL: journal.dumps()})
         if old and old.action == "found" and old.fingerprint is None:
@@ -97,9 +98,16 @@ def switch(
             repository.put(name, {CONFIG: new_config})
         repository.check_lock(name)
         repository.put(name, {RECORD: after.dumps()})
+    except BaseException as error:
+        failure = error
+        if isinstance(error, KeyboardInterrupt):
+            log.info("Triton cannot cancel a load, so this waits. Interrupt again to leave it to the next command.")
+        raise
     finally:
         try:
             recover(target, name, journal, asked, timeout_s)
+        except KeyboardInterrupt as interrupt:
+            raise interrupt from failure  # so that the reason is still shown, and kept in the history
         except Exception as error:
             log.warning("Tidying up %r failed, and the next command on it will do that: %s", name, error)
     return after

@@ -11,12 +11,13 @@ from pathlib import Path
 from typing import Any, Literal
 
 from .. import options, sources
-from ..errors import AlreadyExists, InvalidInput, InvalidState
+from ..errors import AlreadyExists, InvalidInput, InvalidState, TritonError
 from ..layouts.base import read_example
 from ..options import Options
 from ..record import CONFIG, JOURNAL, RECORD, Journal, Record, Release, check_name
 from ..runtime.redaction import HIDDEN
 from ..sources import Pinned, Source
+from ..transports.protocol import ControlTransport
 from . import attempts, control, failures, plans, releases, takeover
 from .commit import Outcome, is_intact, restore
 from .releases import Proposal
@@ -103,9 +104,12 @@ def _check_name_is_free(target: Target, name: str, is_synced: bool) -> None:
         serving = control.serves(replica, name)
         if serving is not None and not (serving and is_synced):  # sync refills an emptied repository
             raise AlreadyExists(
-                f"Triton at {replica.address} already serves {name!r}, but not from "
-                f"{target.repository.location()}. Check TRITON_MODEL_REPO, or choose another name."
+                f"{_served_from_elsewhere(target, replica, name)} Check TRITON_MODEL_REPO, or choose another name."
             )
+
+
+def _served_from_elsewhere(target: Target, replica: ControlTransport, name: str) -> str:
+    return f"Triton at {replica.address} already serves {name!r}, but not from {target.repository.location()}."
 
 
 def update(
@@ -154,6 +158,9 @@ def rollback(target: Target, name: str, to: str | int | None = None) -> Outcome:
         record = target.existing(name)
         release = releases.find(record, to)
         if release is record.live:
+            for twin in record.releases[1:]:
+                if twin.model_version and twin.resolved_uri == release.resolved_uri:
+                    log.info("Release %s has the same model. To return to it, name it by that id.", twin.id)
             return Outcome(record, changed=False)
         control.check_control(target)
         newest = max(record.releases, key=lambda each: int(each.id[1:].partition("-")[0]))
@@ -201,6 +208,10 @@ def _can_delete(target: Target, name: str) -> bool:
     if target.repository.read(name, RECORD) is None:
         if target.repository.files(name):
             log.warning("%s has no record of ours, so it stays.", target.repository.location(name))
+        else:
+            with contextlib.suppress(TritonError):  # deleting nothing succeeds even if the server is down
+                if control.serves(target.replicas[0], name) is not None:
+                    log.warning("%s Check TRITON_MODEL_REPO.", _served_from_elsewhere(target, target.replicas[0], name))
         return False
     control.check_control(target)
     ensembles = sorted({each for replica in target.replicas for each in control.ensembles_needing(replica, name)})

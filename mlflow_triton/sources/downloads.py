@@ -120,6 +120,8 @@ def scratch_folder() -> Iterator[Path]:
 
 def _read_mlmodel(folder: Path, shown: str) -> dict[str, Any]:
     file = folder / "MLmodel"
+    if folder.name == file.name and folder.is_file():
+        raise InvalidInput(f"{shown} is one file of a model. Give the folder that holds it.")
     if not file.is_file():
         raise InvalidInput(
             f"{shown} is not an MLflow model: it has no MLmodel file. For a Triton model folder, run "

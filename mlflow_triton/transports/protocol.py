@@ -137,7 +137,7 @@ def refusal(status: int, text: str, address: Address) -> errors.TritonError:
     if status == 413 or (status == 400 and _TOO_LARGE.fullmatch(text[:1000])):
         return errors.TooLarge(f"The request is too large for {address}: {text}")
     if status == 404 or (status in (400, 503) and text.startswith("Request for unknown model: '")):
-        return errors.NotFound(f"{text} (at {address}). `mlflow-triton status` shows what is deployed.")
+        return errors.NotFound(f"{text} (at {address}). `mlflow-triton status -t TARGET` shows what is deployed.")
     if status == 504 or (status == 503 and text.endswith("Request timeout expired")):
         return errors.TimedOut(f"The request timed out at {address}: {text}")
     if status in (429, 503):
