@@ -241,10 +241,12 @@ def test_ctrl_c_ends_a_deploy_without_a_traceback(triton, name, tmp_path):
     log = tmp_path / "log"
     log.touch()
     process = spawn(["mlflow-triton", "deploy", gated(tmp_path, gate, 2), "--name", name], triton.env, log, log)
-    eventually(gate.with_suffix(".reached").exists)
-    os.kill(process.pid, signal.SIGINT)
-    eventually(lambda: "Triton cannot cancel a load" in log.read_text())
-    gate.touch()
+    try:
+        eventually(gate.with_suffix(".reached").exists)
+        os.kill(process.pid, signal.SIGINT)
+        eventually(lambda: "Triton cannot cancel a load" in log.read_text())
+    finally:
+        gate.touch()
     process.join()
     assert process.exitcode == 130, log.read_text()
     assert "Traceback" not in log.read_text()
@@ -262,10 +264,13 @@ def test_ctrl_c_during_an_undo_keeps_the_reason_for_it(triton, client, name, tmp
     process = spawn(
         ["mlflow-triton", "deploy", scaler(tmp_path, "bundle", None)[0], "--name", name], triton.env, log, log
     )
-    eventually(gate.with_suffix(".reached").exists)  # the old release is loading again
-    os.kill(process.pid, signal.SIGINT)
-    process.join()
-    gate.touch()
+    try:
+        eventually(gate.with_suffix(".reached").exists)  # the old release is loading again
+        os.kill(process.pid, signal.SIGINT)
+        process.join(60)
+    finally:
+        gate.touch()
+    eventually(triton.ready)  # other tests share the server
     assert process.exitcode == 130
     assert "No module named 'nothing'" in log.read_text()
     assert "No module named 'nothing'" in client.deployment_history(name)[0]["failed_attempts"][0]["error"]

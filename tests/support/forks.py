@@ -3,6 +3,7 @@
 import importlib
 import multiprocessing
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -25,6 +26,7 @@ _PROGRAMS = {"mlflow": ("mlflow.cli", "cli"), "mlflow-triton": ("mlflow_triton.c
 
 
 def _main(words, variables, out, err):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a test run in the background inherits SIG_IGN
     os.environ.clear()
     os.environ.update(variables)
     for descriptor, path in ((1, out), (2, err)):

@@ -8,13 +8,15 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import urllib.error
 import urllib.request
 from pathlib import Path
 
 import psutil
-from mlflow.deployments import get_deploy_client
+
+from mlflow_triton import Settings, TritonPlugin
 
 from .forks import spawn
 
@@ -52,12 +54,14 @@ def eventually(probe, seconds=60):
 
 @contextlib.contextmanager
 def environment(**variables):
+    assert threading.current_thread() is threading.main_thread(), "threads would restore each other's variables"
     before = dict(os.environ)
     os.environ.update(variables)
     try:
         yield
     finally:
-        os.environ.clear()
+        for added in os.environ.keys() - before.keys():  # clear() would empty it under the servers' threads
+            del os.environ[added]
         os.environ.update(before)
 
 
@@ -140,8 +144,8 @@ class Triton(Service):
         super().__init__(words, f"http://{self.address}/v2/health/live", env)
 
     def client(self, address=None):
-        with environment(**self.env):
-            return get_deploy_client(f"triton://{address}" if address else "triton")
+        settings = Settings(url=self.env["TRITON_URL"], model_repo=self.env["TRITON_MODEL_REPO"])
+        return TritonPlugin(f"triton://{address}" if address else "triton", settings)
 
     def ready(self):
         return status_of(f"http://{self.address}/v2/health/ready") == 200
