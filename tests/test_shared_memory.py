@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support.forks import PROCESSES
+from support.forks import Process
 from support.models import assert_same, write_files
 from support.proxy import proxy
 from support.servers import Triton, environment, eventually
@@ -242,7 +242,7 @@ def use_and_die(address):
 
 
 def test_a_killed_clients_region_is_released_by_the_next_client(server):
-    child = PROCESSES.Process(target=use_and_die, args=[server.address])
+    child = Process(target=use_and_die, args=[server.address])
     child.start()
     child.join()
     (abandoned,) = regions(server)

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from support.forks import PROCESSES
+from support.forks import Process
 from support.killing import die_holding_the_lock
 from support.servers import Triton
 from support.stores import Bucket
@@ -263,7 +263,7 @@ class TestLock:
             rival.check_lock("m")
 
     def test_a_dead_holders_name_becomes_free(self, repository, address):
-        holder = PROCESSES.Process(target=die_holding_the_lock, args=[address, "m"])
+        holder = Process(target=die_holding_the_lock, args=[address, "m"])
         holder.start()
         holder.join()
         assert holder.exitcode == -signal.SIGKILL

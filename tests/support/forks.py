@@ -1,12 +1,13 @@
 """Real child processes that start at once, from a server that has imported MLflow already."""
 
 import importlib
-import multiprocessing
+import multiprocessing.connection
 import os
 import signal
 import subprocess
 import sys
 import tempfile
+import threading
 
 # Our commands import these only once they need them, so each is named here.
 PRELOADED = [
@@ -20,9 +21,22 @@ PRELOADED = [
     "mlflow_triton.sync",
     "onnx",
 ]
-PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload(PRELOADED)
+multiprocessing.set_forkserver_preload(PRELOADED)
 _PROGRAMS = {"mlflow": ("mlflow.cli", "cli"), "mlflow-triton": ("mlflow_triton.cli", "main")}
+_REAPING = threading.Lock()
+
+
+class Process(multiprocessing.get_context("forkserver").Process):
+    """Safe among threads. A start polls all other children, and the second reader of an exit code makes it 255."""
+
+    def start(self):
+        with _REAPING:
+            super().start()
+
+    def join(self, timeout=None):
+        if multiprocessing.connection.wait([self.sentinel], timeout):
+            with _REAPING:
+                super().join()
 
 
 def _main(words, variables, out, err):
@@ -39,7 +53,7 @@ def _main(words, variables, out, err):
 def spawn(words, env, out, err):
     """Start a command that appends to the files `out` and `err`."""
     variables = {**os.environ, **(env or {})}
-    process = PROCESSES.Process(target=_main, args=([str(word) for word in words], variables, out, err))
+    process = Process(target=_main, args=([str(word) for word in words], variables, out, err))
     process.start()
     return process
 

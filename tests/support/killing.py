@@ -6,6 +6,7 @@ Python's audit events, in botocore's events and on gRPC's channels. So they do n
 
 import contextlib
 import dataclasses
+import multiprocessing
 import os
 import re
 import resource
@@ -18,7 +19,7 @@ from mlflow.deployments import get_deploy_client
 from mlflow_triton.repositories import open_repository
 from mlflow_triton.settings import Settings
 
-from .forks import PROCESSES
+from .forks import Process
 
 # A pyfunc model has many files, and its MLmodel stands for them all. A lock is no part of a deployment, and
 # neither is the object that keeps an empty repository on S3, whose path is empty.
@@ -128,11 +129,9 @@ def _child(variables, verb, arguments, kill_after, max_file_bytes, parent):
 
 def run(triton, verb, name, *arguments, kill_after=0, max_file_bytes=0):
     """Call a method of the client in a process of its own. With `kill_after=math.inf`, the steps are only listed."""
-    ours, theirs = PROCESSES.Pipe(duplex=False)
+    ours, theirs = multiprocessing.Pipe(duplex=False)
     variables = {**os.environ, **triton.env}
-    process = PROCESSES.Process(
-        target=_child, args=(variables, verb, (name, *arguments), kill_after, max_file_bytes, theirs)
-    )
+    process = Process(target=_child, args=(variables, verb, (name, *arguments), kill_after, max_file_bytes, theirs))
     process.start()
     theirs.close()
     result = Run()
