@@ -90,12 +90,12 @@ def look(site, kill):
     except NotFound:
         kill.status = None
     kill.factor = factor_or_none(client, kill.name)
-    kill.files = site.store.traces(kill.name)
 
 
 def look_after_repair(site, kills):
     in_parallel(lambda kill: look(site, kill), kills)
     for kill in kills:
+        kill.files = site.store.traces(kill.name)  # it walks the whole repository, so no repair may be running
         kill.server_ready = site.ready()
 
 
