@@ -20,6 +20,7 @@ MODEL_DEFAULTS = "triton_options"
 MODEL_MAY_SET = (
     *("env", "max_batch_size", "max_queue_delay_us", "max_queue_size", "instances", "device", "gpus", "threads"),
     *("inter_op_threads", "tolerance", "timeout", "predict_timeout", "check_example", "version"),
+    *("concurrency", "idle_timeout"),
 )
 """The options that tune how a model is served. None makes this machine read a file or run the model's code."""
 
@@ -41,7 +42,7 @@ class Options(BaseModel):
         ge=0,
         lt=2**31,
         description="The most rows in one call of the model. 0 turns dynamic batching off. It is on by default "
-        "for scikit-learn, XGBoost, LightGBM and CatBoost.",
+        "for scikit-learn, XGBoost, LightGBM and CatBoost, and for ONNX models whose rows prove independent.",
     )
     max_queue_delay_us: int | None = Field(
         default=None,
@@ -53,7 +54,7 @@ class Options(BaseModel):
         default=None,
         ge=0,
         lt=2**32,
-        description="The requests that may wait for a batch. Any more get 503. The default, 0, is no limit.",
+        description="The requests that may wait for the model. Any more get 503. The default, 0, is no limit.",
     )
     instances: int | None = Field(
         default=None,
@@ -61,6 +62,20 @@ class Options(BaseModel):
         le=1024,
         description="The copies of the model that run at once, on the CPU or on each GPU. By default, Triton decides: "
         "usually 1, and 2 for onnxruntime on the CPU.",
+    )
+    concurrency: int | None = Field(
+        default=None,
+        ge=1,
+        le=1024,
+        description="The calls of a pyfunc model that run at once in one worker, each on a thread. By default, 16 for "
+        "ChatModel, ChatAgent, ResponsesAgent and LangChain, and else 1.",
+    )
+    idle_timeout: float | None = Field(
+        default=None,
+        gt=0,
+        le=1e6,
+        description="The seconds without a request after which a pyfunc model's worker exits. The next request starts "
+        "it again. By default, it stays.",
     )
     device: Literal["auto", "cpu", "gpu"] = Field(
         default="auto",
@@ -79,10 +94,11 @@ class Options(BaseModel):
     inter_op_threads: int | None = Field(
         default=None, ge=1, le=4096, description="The operations that run side by side."
     )
-    compile: Literal["onnx"] | None = Field(
+    compile: Literal["onnx", "auto"] | None = Field(
         default=None,
         description="With onnx, a scikit-learn, XGBoost, LightGBM or PyTorch model is converted, checked against "
-        "its own answers, and served with no worker.",
+        "its own answers, and served with no worker. With auto, it stays in a worker, which answers each size of "
+        "request with the fastest engine that passes the check.",
     )
     compile_data: str | None = Field(
         default=None, description="A file of rows on which to check a compiled model, instead of the input example."
@@ -171,7 +187,9 @@ def over_model_defaults(chosen: Options, metadata: Mapping[str, Any]) -> Options
     if forbidden or (chosen.compile and "env" in defaults and "env" not in chosen.stored()):
         raise InvalidInput(f"The model's metadata sets {forbidden or ['env']}, which only you can. Log it without.")
     if chosen.max_batch_size == 0:
-        defaults = {key: value for key, value in defaults.items() if not str(key).startswith("max_")}
+        defaults = {
+            key: value for key, value in defaults.items() if key not in ("max_batch_size", "max_queue_delay_us")
+        }
     if chosen.device == "cpu" or chosen.gpus:
         defaults = {key: value for key, value in defaults.items() if key not in ("device", "gpus")}
     return parse({**defaults, **chosen.stored(), "dry_run": chosen.dry_run})

@@ -13,7 +13,7 @@ from support.layouts import config_of, declared, lay_out, model_file_of, paramet
 from support.models import THIS_PYTHON
 from support.servers import command
 
-from mlflow_triton import recipes
+from mlflow_triton.runtime import recipes
 
 pytestmark = [pytest.mark.any_server, pytest.mark.extended]
 

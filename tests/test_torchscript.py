@@ -15,7 +15,7 @@ from support.layouts import config_of, declared, lay_out, model_file_of, paramet
 from support.models import THIS_PYTHON, assert_same
 from support.servers import Triton
 
-from mlflow_triton import recipes
+from mlflow_triton.runtime import recipes
 from mlflow_triton.schema import ModelKind
 
 pytestmark = [pytest.mark.any_server, pytest.mark.extended]

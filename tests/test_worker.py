@@ -19,6 +19,11 @@ if model_input == "raise":
     raise KeyError("no such customer")
 if model_input == "die":
     os._exit(3)
+if model_input.startswith("fork"):
+    child = __import__("multiprocessing").get_context("fork").Process(target=time.sleep, args=(600,))
+    child.start()
+    open(model_input[5:], "w").write(str(child.pid))
+    os._exit(4)
 if model_input == "hang":
     time.sleep(600)
 if model_input == "lock":
@@ -72,12 +77,26 @@ def test_a_lost_worker_fails_its_request_and_is_replaced(moody, what, said):
 
 
 @pytest.mark.slow
-def test_a_worker_killed_while_idle_costs_no_request(moody):
-    before = moody("pid")[0]
-    worker = psutil.Process(before)
+def test_a_worker_killed_while_idle_is_replaced_before_any_request(moody):
+    worker = psutil.Process(moody("pid")[0])
+    host = worker.parent()
     worker.kill()
-    eventually(lambda: worker.status() == psutil.STATUS_ZOMBIE and worker.num_threads() == 1)
-    assert moody("pid")[0] != before
+    eventually(lambda: [child for child in host.children() if child != worker])
+    assert [moody("pid")[0]] == [child.pid for child in host.children()]
+
+
+@pytest.mark.slow
+def test_a_crash_is_noticed_though_a_child_holds_the_socket(moody, tmp_path):
+    with pytest.raises(ModelFailed, match=r"died \(exit code 4\)"):
+        moody(f"fork {tmp_path / 'child'}")
+    eventually(lambda: not is_alive(int((tmp_path / "child").read_text())))
+
+
+def is_alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
 
 @pytest.mark.slow

@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from .. import recipes
 from ..inference import inputs
 from ..inference.spec import ModelSpec
-from ..runtime import REQUEST, DataError, codec, rows
+from ..runtime import REQUEST, ROWS, DataError, codec, recipes, rows
 from ..runtime.mlflow_types import NESTED_TYPES
 from ..schema import DTYPES, ModelKind, TensorSpec
 from ..transports import tensors
@@ -59,7 +58,7 @@ def _first_row_if_enough(model: ModelSpec, data: Any) -> Body:
 
 def _typed_inputs(model: ModelSpec) -> list[TensorSpec]:
     """For a pyfunc model, there is one for each entry of its signature, in the same order."""
-    return [spec for spec in model.inputs.values() if spec.name != REQUEST]
+    return [spec for spec in model.inputs.values() if spec.name not in (REQUEST, ROWS)]
 
 
 def _as_typed_tensors(model: ModelSpec, data: Any) -> Arrays | None:

@@ -10,8 +10,7 @@ import numpy as np
 import onnxruntime
 import pandas as pd
 
-from .. import recipes
-from ..runtime import rows
+from ..runtime import DataError, recipes, rows
 from ..runtime.worker.scoring import Scorer
 from . import agreement, converters, samples
 from .agreement import Reference
@@ -37,12 +36,10 @@ class ConvertedModel:
         self._recipe = recipe
 
     def __call__(self, data: Any) -> np.ndarray:
-        arrays = recipes.feed(data, self._recipe)
-        for name, array in arrays.items():
-            if array.dtype == object and pd.isna(array).any():
-                raise Refused(f"The column {name!r} has missing text, which ONNX cannot take.")
-        (output,) = self._session.run(None, arrays)
-        return np.asarray(recipes.result({self._recipe["result"]["output"]: output}, data, self._recipe))
+        try:
+            return np.asarray(recipes.run(self._session, data, self._recipe))
+        except DataError as error:
+            raise Refused(str(error)) from error
 
 
 class Comparison:

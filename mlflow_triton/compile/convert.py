@@ -12,9 +12,8 @@ import numpy as np
 import onnx
 import pandas as pd
 
-from .. import recipes
-from ..recipes import InputRecipe, Recipe, ResultRecipe
-from ..runtime import codec, rows
+from ..runtime import codec, recipes, rows
+from ..runtime.recipes import InputRecipe, Recipe, ResultRecipe
 from ..runtime.worker import example
 from ..runtime.worker.scoring import Scorer
 from . import agreement, converters, exchange, guards, samples

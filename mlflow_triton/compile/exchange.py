@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, TypedDict
 
-from ..recipes import Recipe
+from ..runtime.recipes import Recipe
 from ..runtime.worker.tensors import Port
 
 TASK = "task"

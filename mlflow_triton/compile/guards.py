@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 from onnx import TensorProto, helper, numpy_helper
 
-from ..recipes import InputRecipe, Recipe, column_name
+from ..runtime.recipes import InputRecipe, Recipe, column_name
 
 _ML = "ai.onnx.ml"
 _UNGUARDED = "mlflow_triton_unguarded"

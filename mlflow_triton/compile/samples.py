@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from .. import recipes
+from ..runtime import recipes
 
 MAX_COLUMNS = 500
 """More columns than this are not told apart: what one of them refuses, all refuse."""

@@ -6,13 +6,13 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from .. import recipes
 from ..errors import InvalidInput, ModelFailed
-from ..runtime import REQUEST, RESPONSE, DataError, codec, rows
+from ..runtime import COLUMNS_KEY, REQUEST, RESPONSE, ROWS, DataError, codec, recipes, rows
 from ..schema import ModelKind
 from ..transports import tensors
+from ..transports.protocol import Json
 from ..transports.tensors import Tensor
-from . import classes, inputs, results, spec
+from . import classes, inputs, numeric_frames, results, spec
 from .call import Call
 from .remote import Arrays, RemoteModel
 from .results import Outputs, Predictions
@@ -38,15 +38,37 @@ def _call_native_model(remote: RemoteModel, model: ModelSpec, data: Any, call: C
 
 
 def _call_worker(remote: RemoteModel, model: ModelSpec, data: Any, call: Call) -> Predictions:
+    replies = _send_as_rows(remote, model, data, call) or _send_encoded(remote, model, data, call)
+    if len(replies) == 1:  # workers of version 1.0 do not name their release
+        return results.predictions(replies[0]["predictions"], replies[0].get("release") or model.release)
+    chunks = [reply["predictions"] for reply in replies]
+    whole = rows.join(chunks, keep_index=any(map(rows.has_own_index, chunks)))
+    releases = dict.fromkeys(reply.get("release") or model.release or "" for reply in replies)
+    return results.predictions(whole, ",".join(releases) or None)
+
+
+def _send_encoded(remote: RemoteModel, model: ModelSpec, data: Any, call: Call) -> list[Any]:
     def encode(chunk: Any) -> list[Tensor]:
         return [tensors.from_message(REQUEST, codec.encode({"data": chunk, "params": call.params}, call.binary))]
 
-    replies = remote.in_chunks(data, model.max_batch_size, encode, lambda sent: ask_worker(remote, model, sent, call))
-    chunks = [reply["predictions"] for reply in replies]
-    whole = chunks[0] if len(chunks) == 1 else rows.join(chunks, keep_index=any(map(rows.has_own_index, chunks)))
-    # Workers of version 1.0 do not name their release.
-    releases = dict.fromkeys(reply.get("release") or model.release or "" for reply in replies)
-    return results.predictions(whole, ",".join(releases) or None)
+    return remote.in_chunks(data, model.max_batch_size, encode, lambda sent: ask_worker(remote, model, sent, call))
+
+
+def _send_as_rows(remote: RemoteModel, model: ModelSpec, data: Any, call: Call) -> list[Any] | None:
+    """None if the data has to be encoded."""
+    wanted = remote.rows_input
+    if wanted is None or call.params or not call.binary:
+        return None
+    matrix = numeric_frames.matrix_of(data, wanted)
+    # A chunk of a matrix would lose its place in the frame's index.
+    if matrix is None or not remote.fits_in_one(matrix, model.max_batch_size):
+        return None
+    sent = [tensors.from_array(ROWS, wanted.datatype, matrix)]
+    try:
+        return [ask_worker(remote, model, sent, call, {COLUMNS_KEY: wanted.key})]
+    except InvalidInput:  # an update may have changed the columns, which the encoding names
+        remote.forget()
+        return None
 
 
 ADAPTERS: dict[ModelKind, Adapter] = {
@@ -57,8 +79,11 @@ ADAPTERS: dict[ModelKind, Adapter] = {
 }
 
 
-def ask_worker(remote: RemoteModel, model: ModelSpec, sent: list[Tensor], call: Call) -> Any:
-    arrays = remote.infer(model, sent, call, {}, {})
+def ask_worker(
+    remote: RemoteModel, model: ModelSpec, sent: list[Tensor], call: Call, params: Json | None = None
+) -> Any:
+    timeout_us = int((call.timeout or remote.server.settings.timeout) * 1e6)  # the host then drops it in time
+    arrays = remote.infer(model, sent, call, {}, {"timeout": timeout_us, **(params or {})})
     if RESPONSE not in arrays:
         raise _Replaced(f"{remote.name!r} did not answer as a pyfunc model does.")
     return codec.loads(arrays[RESPONSE].item())

@@ -31,6 +31,7 @@ class RemoteModel:
         self.version = version
         self.model_uri = model_uri
         self._spec: ModelSpec | None = None
+        self.rows_input: spec.RowsInput | None = None
         self._expires = 0.0
         self._max_bytes: float = min(replica.max_body_bytes for replica in server.replicas)
 
@@ -47,6 +48,7 @@ class RemoteModel:
             self._spec = self.server.call(
                 lambda replica: spec.fetch(replica, self.name, self.version, extras), time.monotonic() + timeout_s
             )
+            self.rows_input = spec.rows_input(self._spec)
             self._expires = time.monotonic() + SPEC_LIFETIME_S
         except NoMetadata:
             self._spec = spec.from_model(self.name, self.model_uri) if self.model_uri else ModelSpec(self.name, {}, {})
@@ -76,6 +78,9 @@ class RemoteModel:
         )
         outputs = self.server.infer(request, time.monotonic() + timeout_s)
         return {name: output.array for name, output in outputs.items() if output.array is not None}
+
+    def fits_in_one(self, array: np.ndarray, max_rows: int) -> bool:
+        return len(array) <= (max_rows or math.inf) and array.nbytes <= self._max_bytes * 0.9
 
     def in_chunks(
         self,

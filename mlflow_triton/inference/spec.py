@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,11 +13,21 @@ from ..errors import Denied
 from ..layouts import model_config
 from ..layouts.base import LayoutRequest
 from ..options import Options
-from ..recipes import Recipe
 from ..record import CONFIG, content
-from ..runtime import REQUEST, DataError
-from ..schema import ModelKind, Signature, TensorSpec, datatype_of
+from ..runtime import REQUEST, ROWS, DataError
+from ..runtime.recipes import Recipe
+from ..runtime.worker.tensors import columns_key
+from ..schema import DTYPES, ModelKind, Signature, TensorSpec, datatype_of
 from ..transports.protocol import CallExtras, Json, Transport
+
+
+class RowsInput(NamedTuple):
+    """The columns that a worker takes side by side in one tensor."""
+
+    names: list[str]
+    dtypes: list[np.dtype]
+    datatype: str
+    key: str
 
 
 @dataclass(frozen=True)
@@ -58,6 +68,14 @@ class ModelSpec:
         return f"{self.name!r} expects {', '.join(map(str, self.inputs.values()))}"
 
 
+def rows_input(model: ModelSpec) -> RowsInput | None:
+    names: list[Any] = [column.get("name") for column in model.signature.get("inputs", ())]
+    if ROWS not in model.inputs or ROWS in names or set(map(type, names)) != {str}:
+        return None
+    datatype = model.inputs[ROWS].datatype
+    return RowsInput(names, [DTYPES[datatype]] * len(names), datatype, columns_key(names))
+
+
 def fetch(transport: Transport, name: str, version: str, extras: CallExtras) -> ModelSpec:
     try:
         return from_config(transport.config(name, version, extras))
@@ -83,7 +101,9 @@ def from_model(name: str, model_uri: str) -> ModelSpec:
         layout = layouts.lay_out(
             LayoutRequest(name, "r0", source, Options(), None), layouts.choose_flavor(source, None)
         )
-        return from_stored_config(name, model_config.parse(content(layout.files, CONFIG) or b"", CONFIG))
+        model = from_stored_config(name, model_config.parse(content(layout.files, CONFIG) or b"", CONFIG))
+    model.inputs.pop(ROWS, None)  # an earlier version may have deployed it
+    return model
 
 
 def from_stored_config(name: str, config: model_config.ModelConfig) -> ModelSpec:

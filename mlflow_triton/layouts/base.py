@@ -42,6 +42,8 @@ class LayoutRequest:
     """The rows of the option compile_data."""
     not_native: str | None = None
     """Why a native backend has turned out not to serve the model."""
+    no_engines: str | None = None
+    """Why the worker must go without the engines of `compile=auto`."""
 
     def server_metadata(self) -> dict[str, Any]:
         """The server's name and version, or nothing if it cannot be asked: a dry run needs no server."""

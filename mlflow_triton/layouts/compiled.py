@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import shutil
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from .. import progress
 from ..compile import converters, exchange
@@ -33,6 +36,21 @@ convert.main(sys.argv[2])
 
 
 def lay_out(request: LayoutRequest) -> Layout:
+    with refusing():
+        return from_result(request, convert(request))
+
+
+@contextlib.contextmanager
+def refusing() -> Iterator[None]:
+    try:
+        yield
+    except exchange.Refused as reason:
+        message = f"compile=onnx cannot take this model. {reason} Without compile, it runs in a worker."
+        raise InvalidInput(message) from None
+
+
+def convert(request: LayoutRequest) -> Path:
+    """Run the converter, and return the folder that has its result."""
     folder = Path(tempfile.mkdtemp(dir=request.source.scratch)).absolute()
     task = write_task(request, folder)
     try:
@@ -43,7 +61,7 @@ def lay_out(request: LayoutRequest) -> Layout:
             interpreters.run(command, "run the converter", cwd=folder)
     except RuntimeError as error:
         raise LoadFailed(str(error)) from error
-    return from_result(request, folder)
+    return folder
 
 
 def write_task(request: LayoutRequest, folder: Path) -> exchange.Task:
@@ -54,11 +72,11 @@ def write_task(request: LayoutRequest, folder: Path) -> exchange.Task:
     flavor = pyfunc_flavor.get("loader_module", "").removeprefix("mlflow.")
     if flavor not in converters.CONVERTERS:
         supported = list(converters.CONVERTERS)
-        raise _refusal(f"It converts {supported} models, and this one has the flavors {list(source.flavors)}.")
+        raise exchange.Refused(f"It converts {supported} models, and this one has the flavors {list(source.flavors)}.")
     if logged["params"] or request.options.config:
-        raise _refusal("A compiled model takes no params, and its config is generated.")
+        raise exchange.Refused("A compiled model takes no params, and its config is generated.")
     if request.sample is None and not source.mlmodel.get("saved_input_example_info"):
-        raise _refusal(exchange.NO_ROWS)
+        raise exchange.Refused(exchange.NO_ROWS)
     task = exchange.Task(
         model=str(source.path),
         flavor=flavor,
@@ -81,18 +99,22 @@ def _converter_python(request: LayoutRequest, flavor: str) -> str:
             python = environments.build(request.source.path, minor, packages, report=phases.append)
     found = shutil.which(os.path.expanduser(python))
     if found is None:
-        raise InvalidInput(f"env={python} is not a Python on this machine, where compile=onnx converts the model.")
+        raise InvalidInput(f"env={python} is not a Python on this machine, where the model is converted.")
     return os.path.abspath(found)
 
 
-def from_result(request: LayoutRequest, folder: Path) -> Layout:
-    """The layout of what the converter has left in the folder."""
+def read_result(folder: Path) -> tuple[exchange.Report, Path | bytes, Any]:
+    """What the converter has left in the folder: its report, the file to serve, and the graph in that file."""
     if (folder / exchange.REFUSAL).exists():
-        raise _refusal((folder / exchange.REFUSAL).read_text(encoding="utf-8")[:2000])
+        raise exchange.Refused((folder / exchange.REFUSAL).read_text(encoding="utf-8")[:2000])
     report: exchange.Report = codec.loads((folder / exchange.REPORT).read_bytes())
     path = folder / exchange.MODEL
     model = onnx_graph.read(path)
-    file = onnx_graph.portable(path) if onnx_graph.use_builtin_locale(model) else path
+    return report, onnx_graph.portable(path) if onnx_graph.use_builtin_locale(model) else path, model
+
+
+def from_result(request: LayoutRequest, folder: Path) -> Layout:
+    report, file, model = read_result(folder)
     warn_if_too_new(request, model)
 
     options = _with_defaults(request)
@@ -127,7 +149,3 @@ def _with_defaults(request: LayoutRequest) -> Options:
     if options.max_batch_size is None and pyfunc.is_row_wise(request.source):
         options = options.model_copy(update={"max_batch_size": pyfunc.DEFAULT_MAX_BATCH_SIZE})
     return options
-
-
-def _refusal(reason: str) -> InvalidInput:
-    return InvalidInput(f"compile=onnx cannot take this model. {reason} Without compile, it runs in a worker.")

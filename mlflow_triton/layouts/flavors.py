@@ -13,6 +13,7 @@ from pathlib import Path
 
 from .. import sources
 from ..errors import InvalidInput
+from ..options import Options
 from ..sources import Source
 from . import bundle, pyfunc, pytorch, tensorflow
 from .base import Layout, LayoutRequest, NeedsWorker
@@ -48,6 +49,14 @@ def _lay_out_onnx(request: LayoutRequest) -> Layout:
     return onnx.lay_out(request)
 
 
+def _lay_out_worker(request: LayoutRequest) -> Layout:
+    if request.options.compile != "auto":
+        return pyfunc.lay_out(request)
+    from . import auto  # it imports onnx
+
+    return auto.lay_out(request)
+
+
 FLAVORS = {  # in order of preference
     "triton": Flavor(bundle.lay_out, may_use_worker=False),
     "onnx": Flavor(
@@ -59,7 +68,7 @@ FLAVORS = {  # in order of preference
     ),
     "tensorflow": Flavor(tensorflow.lay_out, optional_backend="tensorflow"),
     "pytorch": Flavor(pytorch.lay_out, optional_backend="pytorch", is_detected=False),
-    PYFUNC: Flavor(pyfunc.lay_out),
+    PYFUNC: Flavor(_lay_out_worker),
 }
 
 
@@ -95,9 +104,10 @@ def lay_out(request: LayoutRequest, flavor_name: str) -> Layout:
     flavor = flavor_named(flavor_name)
     if not flavor.may_use_worker and request.options.env != "build":
         log.warning("The option env is ignored: the %s flavor runs no worker.", flavor_name)
-    if request.options.compile and not flavor.ignores_compile:
+    if request.options.compile == "onnx" and not flavor.ignores_compile:
         from . import compiled  # it imports onnx
 
+        _warn_of_worker_options(request.options)
         return compiled.lay_out(request)
     try:
         layout = flavor.lay_out(request)  # first, since a reason in the model itself is the more useful one
@@ -106,6 +116,15 @@ def lay_out(request: LayoutRequest, flavor_name: str) -> Layout:
         if flavor.optional_backend and request.is_embedded():
             raise NeedsWorker(f"the server has no {flavor.optional_backend} backend")
     except NeedsWorker as reason:
-        layout = pyfunc.lay_out(request)
+        layout = _lay_out_worker(request)
         layout.notes.insert(0, f"Runs through pyfunc, because {reason}.")
+    if "python" not in layout.details:
+        _warn_of_worker_options(request.options)
     return layout
+
+
+def _warn_of_worker_options(options: Options) -> None:
+    chosen = {"concurrency": options.concurrency, "idle_timeout": options.idle_timeout}
+    for name, value in {**chosen, "compile=auto": options.compile == "auto"}.items():
+        if value:
+            log.warning("The option %s is ignored: this model runs on a backend of Triton's, with no worker.", name)

@@ -12,7 +12,8 @@ from google.protobuf import json_format, text_format
 
 from ..errors import InvalidInput
 from ..options import Options
-from ..recipes import Recipe
+from ..runtime import LOAD_MARK
+from ..runtime.recipes import Recipe
 from ..schema import TensorSpec
 
 ModelConfig = Any
@@ -20,12 +21,13 @@ ModelConfig = Any
 
 # The parameters that we add to a config.
 RELEASE = "mlflow_triton_release"
-LOAD = "mlflow_triton_load"
+LOAD = LOAD_MARK
 KIND = "mlflow_triton_kind"
 SIGNATURE = "mlflow_signature"
 RECIPE = "mlflow_triton_recipe"
 
 MAX_CONFIG_BYTES = 16 << 20
+_NO_TIMEOUT_US = 2**31 * 10**6
 
 _PLATFORM_BACKENDS = {
     "onnxruntime_onnx": "onnxruntime",
@@ -125,9 +127,11 @@ def add_tensor(entries: Any, tensor: TensorSpec, batched: bool) -> None:
 def apply_options(config: ModelConfig, options: Options) -> None:
     """Put the queue, instance and thread options where this config's backend reads them."""
     sets_queue = options.max_queue_delay_us is not None or options.max_queue_size is not None
-    if sets_queue and (not config.max_batch_size or config.HasField("sequence_batching")):
+    if sets_queue and config.HasField("sequence_batching"):
+        raise InvalidInput("A model of sequences takes neither max_queue_delay_us nor max_queue_size.")
+    if options.max_queue_delay_us is not None and not config.max_batch_size:
         raise InvalidInput(
-            "max_queue_delay_us and max_queue_size need dynamic batching, which is off for this model. "
+            "max_queue_delay_us needs dynamic batching, which is off for this model. "
             "Set max_batch_size if its rows are independent."
         )
     sets_instances = options.instances or options.gpus or options.device != "auto"
@@ -136,7 +140,7 @@ def apply_options(config: ModelConfig, options: Options) -> None:
     if options.max_queue_delay_us is not None:
         config.dynamic_batching.max_queue_delay_microseconds = options.max_queue_delay_us
     if options.max_queue_size is not None:
-        config.dynamic_batching.default_queue_policy.max_queue_size = options.max_queue_size
+        _limit_queue(config, options.max_queue_size)
     if sets_instances:
         _set_instances(config, options)
     intra, inter = _THREAD_PARAMETERS.get(backend(config), (None, None))
@@ -144,6 +148,16 @@ def apply_options(config: ModelConfig, options: Options) -> None:
     set_parameters(config, {key: str(count) for key, count in counts.items() if key and count})
     if backend(config) == "onnxruntime" and options.inter_op_threads:
         set_parameters(config, {"execution_mode": "1"})
+
+
+def _limit_queue(config: ModelConfig, size: int) -> None:
+    """Triton's batcher keeps the queue, also of a model that it cannot batch."""
+    policy = config.dynamic_batching.default_queue_policy
+    policy.max_queue_size = size
+    if size and not policy.default_timeout_microseconds:
+        # A request's own timeout counts only if it is shorter than a default one.
+        policy.default_timeout_microseconds = _NO_TIMEOUT_US
+        policy.allow_timeout_override = True
 
 
 def _set_instances(config: ModelConfig, options: Options) -> None:
@@ -162,6 +176,12 @@ def _set_instances(config: ModelConfig, options: Options) -> None:
 def instances(config: dict[str, Any]) -> int:
     """How many copies of the model run, by a config as the server reports it. An ensemble has none."""
     return sum(group["count"] * max(len(group.get("gpus", [])), 1) for group in config.get("instance_group", []))
+
+
+def most_instances(config: ModelConfig, options: Options) -> int:
+    """How many copies of the model a config will have under these options, if the server has at most one GPU."""
+    groups = config.instance_group or new(instance_group=[{}]).instance_group
+    return sum((options.instances or group.count or 1) * (len(options.gpus or group.gpus) or 1) for group in groups)
 
 
 def describe_batching(config: ModelConfig) -> str:

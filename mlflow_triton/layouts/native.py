@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..recipes import InputRecipe, Recipe
 from ..record import Files
+from ..runtime.recipes import InputRecipe, Recipe
 from ..schema import DTYPES, ModelKind, TensorSpec, datatype_of
 from . import model_config
 from .base import Layout, LayoutRequest, NeedsWorker, generated_config, input_example, release_folder, signature

@@ -16,6 +16,7 @@ from ..errors import InvalidInput
 from ..options import Options
 from ..record import CONFIG, Files
 from ..runtime.environments import local_packages, needs
+from ..runtime.mlflow_types import NUMBER_DTYPES
 from ..runtime.worker.tensors import Port, wire_shape
 from ..schema import ModelKind, TensorSpec
 from ..sources import Source
@@ -33,13 +34,24 @@ _ALSO_ON_CPU = [
 DEFAULT_MAX_BATCH_SIZE = 1_000_000  # only a ceiling for one request: Triton never waits to fill a batch
 
 
-def lay_out(request: LayoutRequest) -> Layout:
+@dataclasses.dataclass(frozen=True)
+class Engines:
+    """What `compile=auto` adds to a worker."""
+
+    manifest: dict[str, Any]
+    files: Files
+    requirements: list[str]
+
+
+def lay_out(request: LayoutRequest, engines: Engines | None = None) -> Layout:
     source = request.source
     inputs = ports.from_signature(signature(source)["inputs"], "input")
     outputs = ports.from_signature(signature(source)["outputs"], "output")
     config = _config(request, inputs, outputs)
     options = request.options if config.instance_group else with_default_device(source, request.options)
-    model_config.apply_options(config, options)
+    # The host keeps the queue of a single instance. Under a limit, Triton's own can stall for half a second.
+    is_single = model_config.most_instances(config, options) == 1
+    model_config.apply_options(config, options.model_copy(update={"max_queue_size": None}) if is_single else options)
     python = python_minor(source)
     manifest: dict[str, Any] = {
         "format": runtime.FORMAT,
@@ -49,15 +61,21 @@ def lay_out(request: LayoutRequest) -> Layout:
         "max_batch_size": config.max_batch_size,
         "load_timeout_s": options.timeout,
         "predict_timeout_s": options.predict_timeout,
-        **options.model_dump(include={"env", "device", "threads", "inter_op_threads", "check_example"}),
+        "idle_timeout_s": options.idle_timeout,
+        "max_queue_size": options.max_queue_size if is_single else None,
+        "takes_rows": _rows_tensor(inputs) is not None,
+        **options.model_dump(include={"env", "device", "threads", "inter_op_threads", "check_example", "concurrency"}),
     }
     files = runtime_files() | {f"model/{name}": path for name, path in source.files.items()}
+    if engines:
+        manifest["engines"] = engines.manifest
+        files.update(engines.files)
     environment = f"env={options.env}"
     if options.env == "build":
-        manifest["needs"] = dataclasses.asdict(_needs(source))
+        manifest["needs"] = dataclasses.asdict(_needs(source, engines))
     elif options.env == "packed":
         manifest["architecture"] = options.architecture or wheels.guess_architecture(request.server)
-        packed = wheels.collect(source, _needs(source), python, manifest["architecture"])
+        packed = wheels.collect(source, _needs(source, engines), python, manifest["architecture"])
         files.update({f"wheels/{name}": path for name, path in packed.items()})
         environment += f", architecture={manifest['architecture']}"
     files["manifest.json"] = json.dumps(manifest, indent=1).encode()
@@ -81,7 +99,7 @@ def runtime_files() -> Files:
     return {f"{runtime.PACKAGE}.zip": packed.getvalue()}
 
 
-def _needs(source: Source) -> needs.Needs:
+def _needs(source: Source, engines: Engines | None) -> needs.Needs:
     try:
         found = needs.read(source.path)
         local_packages.relocated(found, source.path, str)  # refuses a path that leads out of the model
@@ -94,7 +112,7 @@ def _needs(source: Source) -> needs.Needs:
             "again with pip_requirements, or set env=<a conda environment's Python on the server>.",
             ", ".join(missing),
         )
-    return found
+    return dataclasses.replace(found, packages=found.packages + engines.requirements) if engines else found
 
 
 def python_minor(source: Source) -> str:
@@ -144,11 +162,21 @@ def _config(request: LayoutRequest, inputs: list[Port], outputs: list[Port]) -> 
         config.dynamic_batching.SetInParent()
     for port in inputs:
         model_config.add_tensor(config.input, _on_the_wire(port, optional=True), batched)
+    if rows := _rows_tensor(inputs):
+        model_config.add_tensor(config.input, rows, batched)
     for port in outputs:
         model_config.add_tensor(config.output, _on_the_wire(port, optional=False), batched)
     model_config.add_tensor(config.input, TensorSpec(runtime.REQUEST, "BYTES", (1, 1), optional=bool(inputs)), batched)
     model_config.add_tensor(config.output, TensorSpec(runtime.RESPONSE, "BYTES", (1, 1)), batched)
     return config
+
+
+def _rows_tensor(inputs: list[Port]) -> TensorSpec | None:
+    """The one tensor that can stand for all columns, if they have the same type of number."""
+    kinds = {port["kind"] for port in inputs}
+    if len(kinds) != 1 or not kinds <= NUMBER_DTYPES.keys() or any(port["tensor"] == runtime.ROWS for port in inputs):
+        return None
+    return TensorSpec(runtime.ROWS, inputs[0]["datatype"], (-1, len(inputs)), optional=True)
 
 
 def _on_the_wire(port: Port, optional: bool) -> TensorSpec:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..errors import InvalidInput
-from ..recipes import Recipe
+from ..runtime.recipes import Recipe
 from . import model_config, native, saved_models
 from .base import Layout, LayoutRequest, NeedsWorker, signature
 

@@ -42,9 +42,13 @@ def until_live(target: Target, record: Record, proposal: Proposal) -> Outcome:
             request = dataclasses.replace(request, options=request.options.model_copy(update={"max_batch_size": 0}))
         except (NoBackend, LoadFailed) as error:
             backend = layout.details.get("backend")
-            if not backend or request.not_native:
+            if layout.details.get("engines"):
+                reason = f"it did not load with the other engines ({error.message.splitlines()[0]})"
+                request = dataclasses.replace(request, no_engines=reason)
+            elif backend and not request.not_native:
+                request = dataclasses.replace(request, not_native=_why_not_native(backend, error))
+            else:
                 raise
-            request = dataclasses.replace(request, not_native=_why_not_native(backend, error))
 
 
 def _why_not_native(backend: str, error: NoBackend | LoadFailed) -> str:

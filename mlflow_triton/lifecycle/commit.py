@@ -7,6 +7,7 @@ import logging
 from typing import Any
 
 from ..errors import InvalidState
+from ..inference.predictor import Predictor
 from ..inference.spec import ModelSpec
 from ..layouts import model_config
 from ..layouts.base import Layout
@@ -97,6 +98,8 @@ def go_live(target: Target, record: Record, release: Release, layout: Layout) ->
 
     def check(replica: ControlTransport) -> dict[str, str]:
         loaded.append(checks.loaded_release(target.server.only(replica), name, release, layout))
+        if release.details.get("engines"):
+            _report_engines(Predictor(target.server.only(replica), name))
         return interfaces.of(loaded[-1])
 
     planned = record.model_copy(update={"releases": [release, *others][:KEPT_RELEASES]})
@@ -106,3 +109,10 @@ def go_live(target: Target, record: Record, release: Release, layout: Layout) ->
         log.warning("The interface of %r has changed: %s.", name, "; ".join(changes))
     log.info("%r is live: release %s of %s.", name, release.id, release.resolved_uri or release.mlflow_model_uri)
     return Outcome(after, interface_changes=changes)
+
+
+def _report_engines(model: Predictor) -> None:
+    from ..layouts import auto  # it imports onnx
+
+    for line in auto.findings(model.ask_worker({"engines": True})["predictions"]):
+        log.info("%s: %s", model.name, line)

@@ -9,7 +9,7 @@ from mlflow.exceptions import MlflowException
 from ..inference.predictor import Predictor
 from ..inference.spec import ModelSpec
 from ..record import Release
-from ..runtime import REQUEST, RESPONSE
+from ..runtime import REQUEST, RESPONSE, ROWS
 from ..transports import Server
 
 
@@ -32,7 +32,7 @@ def _tensors(spec: ModelSpec) -> dict[str, str]:
         f"{side} {name}": f"{each.datatype} {list(each.shape)}"
         for side, specs in (("input", spec.inputs), ("output", spec.outputs))
         for name, each in specs.items()
-        if name not in (REQUEST, RESPONSE)  # every worker takes one such message, with batching or without
+        if name not in (REQUEST, RESPONSE, ROWS)  # these only carry what the others describe
     }
 
 

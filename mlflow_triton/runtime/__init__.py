@@ -3,7 +3,30 @@
 It runs under other Pythons and without the rest of this package, so its imports are relative.
 """
 
-from .constants import CANNOT_BATCH, FORMAT, PACKAGE, PLAIN_TYPES, REQUEST, RESPONSE, ROWS_INTERACT
+from .constants import (
+    CANNOT_BATCH,
+    COLUMNS_KEY,
+    FORMAT,
+    LOAD_MARK,
+    PACKAGE,
+    PLAIN_TYPES,
+    REQUEST,
+    RESPONSE,
+    ROWS,
+    ROWS_INTERACT,
+)
 from .errors import DataError
 
-__all__ = ["CANNOT_BATCH", "FORMAT", "PACKAGE", "PLAIN_TYPES", "REQUEST", "RESPONSE", "ROWS_INTERACT", "DataError"]
+__all__ = [
+    "CANNOT_BATCH",
+    "COLUMNS_KEY",
+    "FORMAT",
+    "LOAD_MARK",
+    "PACKAGE",
+    "PLAIN_TYPES",
+    "REQUEST",
+    "RESPONSE",
+    "ROWS",
+    "ROWS_INTERACT",
+    "DataError",
+]

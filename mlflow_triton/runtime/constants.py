@@ -8,6 +8,19 @@ PACKAGE = "mlflow_triton_runtime"
 
 REQUEST = "mlflow_request"
 RESPONSE = "mlflow_response"
+ROWS = "mlflow_rows"
+
+COLUMNS_KEY = "mlflow_columns"
+"""The request parameter with which our client says which columns it has put into ROWS."""
+
+LOAD_MARK = "mlflow_triton_load"
+"""The parameter of a config that is new at each load that we ask for."""
+
+ENGINE_GRAPH = "engines/model.onnx"
+ENGINE_SAMPLES = "engines/samples"
+"""The files that `compile=auto` adds to a release: the converted model, and the rows that it was compared on."""
+MODEL_ITSELF = "the model itself"
+"""The name of the engine that is none."""
 
 PLAIN_TYPES = frozenset({str, int, float, bool, type(None)})
 """Those that JSON holds as they are."""

@@ -1,31 +1,113 @@
-"""Length-prefixed messages between Triton's Python process and the worker."""
+"""The link between Triton's Python process and the worker.
+
+A message is a pair of a kind and a body. Both ends are this package, so they exchange pickles of built-in types, which
+any two Pythons read alike. What a caller has sent stays bytes in them.
+"""
 
 from __future__ import annotations
 
-import math
+import pickle
+import select
 import socket
 import struct
 from typing import Any
 
 import numpy as np
 
-from . import codec
-from .codec import limits
+# From the host.
+RUN = "run"
+"""A list of pairs of an id and a request."""
+CANCEL = "cancel"
+"""An id. The request is skipped if it has not started, and a stream ends. DONE follows in any case."""
 
-_LENGTH = struct.Struct("<Q")
-_JOIN_BELOW = 1 << 16
+# From the worker.
+LOADED = "loaded"
+"""How many calls the worker runs at once, and what it has measured, which its successors are given."""
+NOT_LOADED = "not loaded"
+"""The reason."""
+STARTED = "started"
+"""The ids that share the call of the model which starts now. A call of all of a RUN's requests starts without it."""
+PART = "part"
+"""An id, and a reply after which more follow."""
+DONE = "done"
+"""A list of pairs of an id and its last reply, which is None after a stream or a CANCEL."""
+
+_HEAD = struct.Struct("<QQ")  # the size of the pickle, and the number of large buffers
+_LARGE = 1 << 16
 
 
-def send(sock: socket.socket, value: Any) -> None:
-    parts = codec.encode(value)
-    send_buffers(sock, [_LENGTH.pack(sum(map(len, parts))), *parts])
+class Channel:
+    """One end of the link. Only one thread may send at a time, and only one may receive."""
+
+    def __init__(self, sock: socket.socket) -> None:
+        self.sock = sock
+        self._held = b""  # received, and not yet read
+
+    def send(self, kind: str, body: Any) -> None:
+        large: list[pickle.PickleBuffer] = []
+        data = pickle.dumps((kind, body), 5, buffer_callback=large.append)
+        head = _HEAD.pack(len(data), len(large))
+        if not large:
+            self.sock.sendall(head + data)
+            return
+        views = [buffer.raw() for buffer in large]
+        send_buffers(self.sock, [head, struct.pack(f"<{len(views)}Q", *map(len, views)), data, *views])
+
+    def send_unless_full(self, kind: str, body: Any) -> None:
+        """For a short message that may be lost. A busy worker does not read, and we must not wait for it."""
+        if self._is_ready(select.POLLOUT):
+            self.send(kind, body)
+
+    def receive(self) -> tuple[str, Any]:
+        """The next message. Raises EOFError when the other end has gone."""
+        if not self._held:
+            self._held = self.sock.recv(_LARGE)
+        size, count = _HEAD.unpack(self._read(_HEAD.size))
+        if not count:
+            return pickle.loads(self._read(size))
+        sizes = struct.unpack(f"<{count}Q", self._read(8 * count))
+        data = self._read(size)
+        return pickle.loads(data, buffers=[self._read_array(each) for each in sizes])
+
+    @property
+    def holds_more(self) -> bool:
+        """Whether a further message has begun, which the socket would not show."""
+        return bool(self._held)
+
+    def has_message(self) -> bool:
+        return self.holds_more or self._is_ready(select.POLLIN)
+
+    def _is_ready(self, event: int) -> bool:
+        poller = select.poll()
+        poller.register(self.sock, event)
+        return bool(poller.poll(0))
+
+    def _read(self, size: int) -> Any:
+        held = self._held
+        if size > len(held):
+            return self._read_array(size)
+        self._held = held[size:]
+        return held[:size]
+
+    def _read_array(self, size: int) -> np.ndarray:
+        array = np.empty(size, np.uint8)
+        taken = min(size, len(self._held))
+        view = array.data
+        view[:taken] = self._held[:taken]
+        self._held = self._held[taken:]
+        while taken < size:
+            count = self.sock.recv_into(view[taken:], 0, socket.MSG_WAITALL)
+            if not count:
+                raise EOFError
+            taken += count
+        return array
 
 
 def send_buffers(sock: socket.socket, parts: list[Any]) -> None:
     """Send small buffers in one call, and large ones without copying them."""
     small: list[Any] = []
     for part in parts:
-        if len(part) < _JOIN_BELOW:
+        if len(part) < _LARGE:
             small.append(part)
             continue
         sock.sendall(b"".join(small))
@@ -35,18 +117,27 @@ def send_buffers(sock: socket.socket, parts: list[Any]) -> None:
         sock.sendall(b"".join(small))
 
 
-def receive(sock: socket.socket) -> Any:
-    """The next message. Raises EOFError when the other end has gone."""
-    head = memoryview(bytearray(_LENGTH.size))
-    fill(sock, head)
-    body = np.empty(_LENGTH.unpack(head)[0], np.uint8).data
-    fill(sock, body)
-    return codec.loads(body, budget=limits.Budget(math.inf))  # a caller's own message is checked where it is opened
+def pack_bytes(data: bytes) -> Any:
+    """Bytes for a message. Large ones go beside the pickle, which saves two copies."""
+    return data if len(data) < _LARGE else pickle.PickleBuffer(data)
 
 
-def fill(sock: socket.socket, view: memoryview) -> None:
-    while view:
-        count = sock.recv_into(view)
-        if not count:
-            raise EOFError
-        view = view[count:]
+def unpack_bytes(packed: Any) -> Any:
+    """A buffer, which is writable if it is large."""
+    return packed.obj if type(packed) is memoryview else packed
+
+
+def pack_array(array: np.ndarray) -> tuple[str, tuple[int, ...], Any]:
+    """An array for a message. NumPy's own pickles do not open across its versions."""
+    if array.dtype.hasobject:
+        return "O", array.shape, array.ravel().tolist()
+    if array.nbytes < _LARGE:
+        return array.dtype.char, array.shape, bytearray(array.tobytes())
+    return array.dtype.char, array.shape, pickle.PickleBuffer(np.ascontiguousarray(array).data)
+
+
+def unpack_array(packed: tuple[str, tuple[int, ...], Any]) -> np.ndarray:
+    dtype, shape, data = packed
+    if dtype == "O":
+        return np.fromiter(data, object, len(data)).reshape(shape)
+    return np.ndarray(shape, dtype, unpack_bytes(data))

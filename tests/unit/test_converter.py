@@ -19,14 +19,14 @@ from support.compilable import IRIS, SAMPLES, SPECIES, assert_answers_as_the_ori
 from support.layouts import config_of, lay_out, layout_request, model_file_of, recipe_of
 from support.models import save_pyfunc, save_sklearn, write_files
 
-from mlflow_triton import recipes
 from mlflow_triton.compile import convert
 from mlflow_triton.errors import InvalidInput
 from mlflow_triton.layouts import compiled
+from mlflow_triton.runtime import recipes
 
 
 def compile_here(path, sample=None, **given):
-    with layout_request(path, sample, compile="onnx", **given) as request:
+    with layout_request(path, sample, compile="onnx", **given) as request, compiled.refusing():
         folder = Path(tempfile.mkdtemp(dir=Path(path).parent))
         compiled.write_task(request, folder)
         convert.main(str(folder))

@@ -2,28 +2,21 @@
 
 import json
 import os
-import shutil
-import sys
 
 import pandas as pd
 import pytest
-from support.models import save_pyfunc, write_files
+from support.hosts import supervise
+from support.models import save_pyfunc
 
 from mlflow_triton.errors import without_traceback
-from mlflow_triton.layouts.pyfunc import runtime_files
 from mlflow_triton.runtime import CANNOT_BATCH, ROWS_INTERACT
-from mlflow_triton.runtime.host import supervisor
-
-MANIFEST = {"format": 1, "inputs": [], "max_batch_size": 8, "check_example": True, "device": "cpu"}
-MANIFEST |= {"load_timeout_s": 300, "predict_timeout_s": 60, "threads": 1, "inter_op_threads": None}
+from mlflow_triton.runtime.host import processes
 
 
 def failed_load(folder, body, load="pass"):
     model = save_pyfunc(folder, body, load, input_example=pd.DataFrame({"x": [1.0, 2.0]}))
-    release = write_files(folder / "release", {**runtime_files(), "manifest.json": json.dumps(MANIFEST)})
-    shutil.copytree(model, release / "model")
-    with pytest.raises(supervisor.WorkerFailed) as caught:
-        supervisor.Worker(sys.executable, "m", release, MANIFEST, None)
+    with pytest.raises(processes.WorkerFailed) as caught:
+        supervise(folder, model, max_batch_size=8)
     return str(caught.value)
 
 
@@ -60,5 +53,5 @@ def test_a_failed_example_is_said_once_with_the_models_own_exception(tmp_path):
 
 def test_a_manifest_of_a_newer_format_is_refused(tmp_path):
     (tmp_path / "manifest.json").write_text(json.dumps({"format": 2}))
-    with pytest.raises(supervisor.WorkerFailed, match="has format 2.*up to 1"):
-        supervisor.read_manifest(tmp_path)
+    with pytest.raises(processes.WorkerFailed, match="has format 2.*up to 1"):
+        processes.read_manifest(tmp_path)

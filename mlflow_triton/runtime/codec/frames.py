@@ -69,9 +69,14 @@ def column_types(frame: pd.DataFrame) -> list[Any]:
         return frame.dtypes.tolist()
 
 
+def has_text_labels(columns: pd.Index) -> bool:
+    """Whether the index is of the kind that pandas makes of a list of strings."""
+    return columns.name is None and columns.dtype == _TEXT
+
+
 def _labels(columns: pd.Index, encoder: Encoder) -> Any:
-    if columns.dtype == _TEXT and columns.name is None:
-        labels = np.asarray(columns).tolist()
+    if has_text_labels(columns):
+        labels = columns.tolist()
         if set(map(type, labels)) == {str}:
             return labels
     return _index(columns, encoder)

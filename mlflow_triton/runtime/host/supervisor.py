@@ -1,140 +1,329 @@
-"""Starting the worker from inside Triton, and replacing it when it dies or hangs."""
+"""The queue of one model instance, and the life of its worker.
+
+A quick request is sent, awaited and answered on the thread that brings it. Only what takes longer passes to a thread in
+the background. One lock covers all state, and neither thread acts without it.
+"""
 
 from __future__ import annotations
 
+import collections
 import contextlib
-import json
+import math
 import os
-import signal
-import socket
-import subprocess
-from pathlib import Path
-from typing import Any
+import select
+import sys
+import threading
+import time
 
-from .. import CANNOT_BATCH, FORMAT, PACKAGE, ROWS_INTERACT, wire
-from ..environments.interpreters import child_environment
+from .jobs import EXPIRED, QUEUE_FULL, Job
+from .processes import Launcher, WorkerFailed
+from .workers import Call, Worker
 
-# The first entry of the path is the working folder, which the model must not import from by accident.
-_START_WORKER = (
-    f"import sys; sys.path[0] = sys.argv[1] + '/{PACKAGE}.zip';"
-    f"from {PACKAGE}.worker import main; del sys.path[0]; main.run(*sys.argv[1:])"
-)
-_THREAD_POOLS = (
-    "OMP_NUM_THREADS",
-    "OPENBLAS_NUM_THREADS",
-    "MKL_NUM_THREADS",
-    "NUMEXPR_NUM_THREADS",
-    "RAYON_NUM_THREADS",
-    "LOKY_MAX_CPU_COUNT",
-    "TF_NUM_INTRAOP_THREADS",
-)
+TICK_S = 0.1
+"""How often the timers are looked at while there is work."""
+OVERDUE = 0.25
+"""The share of the timeout after which a call that is in doubt gets a second worker, for the requests behind it."""
+MAX_JOBS_AT_ONCE = 1024
 
 
-class WorkerFailed(RuntimeError):
-    """The worker did not load, died or hung. The text starts with our words, never with the model's."""
-
-
-def read_manifest(release: Path) -> dict[str, Any]:
-    manifest = json.loads((release / "manifest.json").read_bytes())
-    found = manifest.get("format")
-    if found not in range(1, FORMAT + 1):
-        raise WorkerFailed(
-            f"The release's manifest.json has format {found!r}, and the code beside it reads formats up to {FORMAT}. "
-            "Deploy the model again."
-        )
-    return manifest
-
-
-class Worker:
-    """The process that holds one instance of the model. It gets one batch of requests at a time."""
-
-    def __init__(self, python: str, name: str, release: Path, manifest: dict[str, Any], gpu: str | None) -> None:
-        self._command = [python, "-u", "-c", _START_WORKER, str(release), name]
+class Supervisor:
+    def __init__(self, launcher: Launcher) -> None:
+        """Raises WorkerFailed unless the first worker loads."""
+        manifest = launcher.manifest
+        self._launcher = launcher
         self._load_timeout_s = manifest["load_timeout_s"]
         self._timeout_s = manifest["predict_timeout_s"]
-        self._environment = _environment(python, manifest, gpu)
-        self._spawn()
-        self._wait_until_loaded()
+        self._idle_timeout_s = manifest["idle_timeout_s"] or math.inf
+        self._max_waiting = manifest["max_queue_size"] or math.inf
+        self._jobs_at_once = min(manifest["max_batch_size"], MAX_JOBS_AT_ONCE) or 1
 
-    def _spawn(self) -> None:
-        self._sock, worker_end = socket.socketpair()
-        with worker_end:
-            self._process = subprocess.Popen(
-                [*self._command, str(worker_end.fileno())],
-                pass_fds=[worker_end.fileno()],
-                stdin=subprocess.DEVNULL,
-                env=self._environment,
-                preexec_fn=os.setpgrp,  # so that its own children can be stopped with it
-            )
-        self._loaded = False
+        self._lock = threading.Lock()
+        self._waiting: collections.deque[Job] = collections.deque()
+        self._worker: Worker | None = None
+        self._retired: list[Worker] = []
+        """Workers that take no more jobs, and end with their last call."""
+        self._load_error = ""
+        self._is_spare = False
+        """Whether the worker has replaced a dead one, and no request has needed it yet."""
+        self._next_check = 0.0
+        self._last_used = time.monotonic()
+        self._is_closed = False
+        self._is_watching = False
+        """Whether the background thread is waiting for the workers' messages."""
+        self._alarm, self._bell = os.pipe()
+        os.set_blocking(self._alarm, False)
+        os.set_blocking(self._bell, False)
 
-    def _wait_until_loaded(self) -> None:
-        reply = self._exchange(None, self._load_timeout_s, "timeout")
-        if "cannot_batch" in reply:
-            self.stop()
-            raise WorkerFailed(f"{CANNOT_BATCH}: {ROWS_INTERACT}. {reply['cannot_batch']}")
-        if "error" in reply:
-            self.stop()
-            raise WorkerFailed(f"The model did not load. {reply['error']}")
-        self._loaded = True
+        self.concurrency = self._load_first_worker().concurrency
+        self._thread = threading.Thread(target=self._watch, daemon=True)
+        self._thread.start()
 
-    def _exchange(self, message: Any, timeout_s: float, option: str) -> Any:
-        """Send the message, if there is one, and wait for a reply. `option` is the one that sets the timeout."""
-        self._sock.settimeout(timeout_s)
+    def run(self, jobs: list[Job], until: float) -> None:
+        """Take the jobs, and wait for them until that time. Those that are not over by then are detached.
+
+        With `math.inf`, it waits until they are over or the worker has room for more.
+        """
+        with self._lock:
+            for job in jobs:
+                if not job.is_over:
+                    self._waiting.append(job)
+            self._dispatch()
+            self._refuse_excess(len(jobs))
+            if not self._wait_for(jobs, until) and not all(job.is_over or job.detach() for job in jobs):
+                while not all(job.is_over for job in jobs):
+                    self._advance(TICK_S)
+            if self._is_busy() and not self._is_watching:
+                self._wake()
+
+    def rest(self) -> None:
+        """End the worker until a request needs it."""
+        with self._lock:
+            self._stop_worker()
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
+            self._stop_worker()
+            for worker in self._retired:
+                worker.stop()
+            self._wake()
+        self._thread.join()
+        self._close_pipe()
+
+    # Waiting
+
+    def _wait_for(self, jobs: list[Job], until: float) -> bool:
+        for job in jobs:
+            while not job.is_over:
+                left_s = until - time.monotonic()
+                if left_s <= 0 or (until == math.inf and self._has_room(job)):
+                    return False
+                self._advance(min(left_s, TICK_S))
+        return True
+
+    def _has_room(self, job: Job) -> bool:
+        return not self._waiting and self._worker is not None and self._worker.has_room(job)
+
+    def _watch(self) -> None:
+        while True:
+            poller = select.poll()
+            poller.register(self._alarm, select.POLLIN)
+            with self._lock:
+                if self._is_closed:
+                    return
+                self._advance(0)
+                self._is_watching = self._is_busy()
+                for worker in self._workers() if self._is_watching else ():
+                    poller.register(worker.descriptor, select.POLLIN)
+                pause_s = TICK_S if self._is_watching else max(self._idle_at() - time.monotonic(), TICK_S)
+            poller.poll(None if pause_s == math.inf else pause_s * 1000)
+            with contextlib.suppress(BlockingIOError):
+                os.read(self._alarm, 4096)
+
+    def _wake(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            os.write(self._bell, b"!")
+
+    def _close_pipe(self) -> None:
+        os.close(self._alarm)
+        os.close(self._bell)
+
+    def _workers(self) -> list[Worker]:
+        return [self._worker, *self._retired] if self._worker else list(self._retired)
+
+    def _is_busy(self) -> bool:
+        worker = self._worker
+        return bool(self._waiting or self._retired or (worker and (worker.calls or not worker.is_loaded)))
+
+    def _idle_at(self) -> float:
+        return self._last_used + self._idle_timeout_s if self._worker else math.inf
+
+    def _advance(self, wait_s: float) -> None:
+        """Act on the workers' next messages and on the timers, and hand out what can run now."""
+        workers = {worker.descriptor: worker for worker in self._workers()}
+        poller = select.poll()
+        for descriptor in workers:
+            poller.register(descriptor, select.POLLIN)
+        for descriptor, _ in poller.poll(wait_s * 1000):
+            self._read(workers[descriptor])
+            self._last_used = time.monotonic()
+        if self._retired:
+            self._review_retired()
+        if time.monotonic() >= self._next_check:
+            self._check_timers()
+        if self._waiting:
+            self._dispatch()
+
+    # The queue
+
+    def _dispatch(self) -> None:
+        waiting = self._waiting
+        while waiting:
+            if self._worker is None:
+                self._start_worker()
+            worker = self._worker
+            if worker is None or not worker.has_room(waiting[0]):
+                return
+            jobs = self._next_jobs()
+            try:
+                if jobs:
+                    worker.send(jobs)
+            except OSError:
+                waiting.extendleft(reversed(jobs))
+                self._lose(worker)
+            self._is_spare = False
+
+    def _next_jobs(self) -> list[Job]:
+        """Those to send together. The worker decides which of them share a call."""
+        waiting = self._waiting
+        now = time.monotonic()
+        jobs: list[Job] = []
+        while waiting and len(jobs) < self._jobs_at_once:
+            if jobs and (jobs[0].is_suspect or waiting[0].is_suspect):
+                break
+            job = waiting.popleft()
+            if now >= job.expires:
+                job.finish(EXPIRED)
+            else:
+                jobs.append(job)
+        return jobs
+
+    def _refuse_excess(self, arrived: int) -> None:
+        """Only jobs that have just arrived are refused."""
+        room = self._max_waiting - (len(self._worker.queued) if self._worker else 0)
+        while arrived and self._waiting and len(self._waiting) > room:
+            self._waiting.pop().finish(QUEUE_FULL)
+            arrived -= 1
+
+    def _requeue(self, jobs: list[Job]) -> None:
+        self._waiting.extendleft(job for job in reversed(jobs) if not job.is_over)
+
+    def _blame(self, jobs: list[Job], problem: str) -> None:
+        """One of these jobs has crashed or hung the worker. If it is not known which, each runs again alone."""
+        for job in jobs:
+            job.is_suspect = True
+            if len(jobs) == 1 or job.has_parts:
+                job.finish({"error": f"{_failure(problem)} It is being restarted."})
+        self._requeue(jobs)
+
+    # The timers
+
+    def _check_timers(self) -> None:
+        now = time.monotonic()
+        for job in self._waiting:
+            job.drop_if_unwanted(now)
+        self._waiting = collections.deque(job for job in self._waiting if not job.is_over)
+        for worker in self._workers():
+            worker.drop_unwanted(now)
+        # Asking Triton about each job of a long queue must take only a small share of the time.
+        self._next_check = now + max(TICK_S, 20 * (time.monotonic() - now))
+
+        for worker in self._workers():
+            if not worker.is_loaded and now - worker.started > self._load_timeout_s:
+                self._fail_load(worker, _failure(_unanswered(self._load_timeout_s, "timeout")))
+            for call in list(worker.calls):
+                self._check_call(worker, call, now - call.since)
+        if now >= self._idle_at() and not self._is_busy():
+            self._stop_worker()
+
+    def _check_call(self, worker: Worker, call: Call, age_s: float) -> None:
+        if age_s > self._timeout_s:
+            self._give_up(worker, call)
+        elif age_s > OVERDUE * self._timeout_s and call.is_in_doubt:
+            if worker is self._worker and not self._retired and (len(call.jobs) > 1 or self._waiting):
+                self._retired.append(worker)
+                self._start_worker()
+            elif len(call.jobs) > 1 and worker is not self._worker and self._worker and self._worker.is_loaded:
+                self._give_up(worker, call)
+
+    def _give_up(self, worker: Worker, call: Call) -> None:
+        """The worker's other calls may still end, while a new one takes over."""
+        self._requeue(worker.give_up(call))
+        self._blame(list(call.jobs.values()), _unanswered(self._timeout_s, "predict_timeout"))
+        if worker is self._worker:
+            self._worker = None
+            self._retired.append(worker)
+        if not worker.calls:  # first, since the next worker may need its memory
+            self._retired.remove(worker)
+            worker.stop()
+        if self._worker is None:
+            self._start_worker()
+
+    def _review_retired(self) -> None:
+        """One that was only slow is taken back, if its replacement is still loading."""
+        for worker in [each for each in self._retired if not each.calls]:
+            self._retired.remove(worker)
+            if worker.is_stuck or (self._worker and self._worker.is_loaded):
+                worker.stop(gently=True)
+                continue
+            if self._worker:
+                self._worker.stop()
+            self._worker = worker
+
+    # The workers
+
+    def _load_first_worker(self) -> Worker:
+        self._start_worker()
+        while self._worker and not self._worker.is_loaded:
+            self._advance(TICK_S)
+        if self._worker is None:
+            self._close_pipe()
+            raise WorkerFailed(self._load_error)
+        return self._worker
+
+    def _start_worker(self) -> None:
         try:
-            if message is not None:
-                wire.send(self._sock, message)
-            return wire.receive(self._sock)
-        except socket.timeout:
-            problem = f"did not answer in {timeout_s:g} s (the deployment option {option})"
+            self._worker = Worker(self._launcher, self._wake)
+        except OSError as error:
+            self._worker = None
+            self._fail_waiting(f"The model's worker could not be started: {error}")
+        self._wake()
+
+    def _stop_worker(self) -> None:
+        if self._worker:
+            self._worker.stop(gently=True)
+            self._worker = None
+
+    def _read(self, worker: Worker) -> None:
+        try:
+            worker.read()
+        except WorkerFailed as error:
+            self._fail_load(worker, str(error))
         except (EOFError, OSError):
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self._process.wait(2)
-            code = self._process.returncode or 0
-            problem = f"died ({signal.strsignal(-code)})" if code < 0 else f"died (exit code {code})"
-        self.stop()
-        raise WorkerFailed(f"The model's worker {problem}. The server's log has its output.")
+            self._lose(worker)
 
-    def answer(self, requests: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        try:
-            if self._process.poll() is not None:
-                self.stop()
-                self._spawn()
-            if not self._loaded:
-                self._wait_until_loaded()
-        except WorkerFailed as error:
-            return [{"error": str(error)}] * len(requests)
-        try:
-            return self._exchange(requests, self._timeout_s, "predict_timeout")
-        except WorkerFailed as error:
-            self._spawn()
-            if len(requests) == 1:
-                return [{"error": f"{error} It is being restarted."}]
-        return [self.answer([request])[0] for request in requests]  # one by one, only the request at fault fails
-
-    def stop(self, grace_s: float = 0) -> None:
-        if self._sock.fileno() < 0:
+    def _lose(self, worker: Worker) -> None:
+        problem = f"died ({worker.stop(gently=True)})"
+        if worker is self._worker:
+            self._worker = None
+        else:
+            self._retired.remove(worker)
+        if not worker.is_loaded:
+            self._fail_waiting(_failure(problem))
             return
-        self._sock.close()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(grace_s)
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.wait()
+        print(f"mlflow-triton: the worker of {self._launcher.name!r} {problem}.", file=sys.stderr, flush=True)
+        self._requeue(list(worker.queued.values()))
+        self._blame([job for call in worker.calls for job in call.jobs.values()], problem)
+        if self._worker is None and not self._is_spare:  # else one that keeps dying would be started for ever
+            self._start_worker()
+            self._is_spare = True
+
+    def _fail_load(self, worker: Worker, reason: str) -> None:
+        worker.stop()
+        self._worker = None
+        self._fail_waiting(reason)
+
+    def _fail_waiting(self, reason: str) -> None:
+        self._load_error = reason
+        if any(not worker.is_stuck for worker in self._retired):  # it may yet be taken back
+            return
+        while self._waiting:
+            self._waiting.popleft().finish({"error": reason})
 
 
-def _environment(python: str, manifest: dict[str, Any], gpu: str | None) -> dict[str, str]:
-    variables = child_environment()
-    variables["PATH"] = os.pathsep.join([os.path.dirname(python), variables.get("PATH", "")])
-    variables.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
-    if manifest["threads"]:
-        variables.update(dict.fromkeys(_THREAD_POOLS, str(manifest["threads"])))
-    if manifest["inter_op_threads"]:
-        variables["TF_NUM_INTEROP_THREADS"] = str(manifest["inter_op_threads"])
-    if gpu is not None:
-        # Triton counts only the devices that it was allowed to see.
-        visible = variables.get("CUDA_VISIBLE_DEVICES")
-        variables["CUDA_VISIBLE_DEVICES"] = visible.split(",")[int(gpu)] if visible else gpu
-    elif manifest["device"] == "cpu":
-        variables["CUDA_VISIBLE_DEVICES"] = ""
-    return variables
+def _failure(problem: str) -> str:
+    return f"The model's worker {problem}. The server's log has its output."
+
+
+def _unanswered(timeout_s: float, option: str) -> str:
+    return f"did not answer in {timeout_s:g} s (the deployment option {option})"

@@ -7,7 +7,9 @@ import datetime as dt
 import decimal
 import enum
 import itertools
+import math
 import sys
+import time
 from dataclasses import asdict, dataclass, is_dataclass
 from typing import Any
 
@@ -30,6 +32,7 @@ class Findings:
     rows_independent: bool = False
     cannot_batch: str | None = None
     """The reason, if the example showed one. It is no exception, since a model could raise that too."""
+    seconds_a_row: float = math.inf
 
 
 def load(model: Any, path: str) -> tuple[Any, Any]:
@@ -61,8 +64,9 @@ def check(score: Scorer, path: str, batched: bool) -> Findings:
         score.empty_result = rows.cut(whole, 0, 0)
     if not batched or not size or size < 2:
         return Findings()
+    start = time.perf_counter()
     reason = _how_rows_interact(score, data, params, whole, size)
-    return Findings(rows_independent=reason is None, cannot_batch=reason)
+    return Findings(reason is None, reason, (time.perf_counter() - start) / min(size, ROWS_TO_CHECK))
 
 
 def _not_checked(reason: str, error: Exception) -> Findings:

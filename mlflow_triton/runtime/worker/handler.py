@@ -1,85 +1,147 @@
-"""Reading the host's messages, having the model answer them, and writing the replies."""
+"""Reading the host's requests as calls of the model, and writing the replies."""
 
 from __future__ import annotations
 
 import json
-from pathlib import Path
+from collections.abc import Generator
 from typing import Any
 
-from .. import RESPONSE, DataError, codec, phases
+from .. import COLUMNS_KEY, RESPONSE, ROWS, DataError, codec, wire
 from ..environments import needs
 from ..errors import MAX_ERROR_CHARS, with_traceback
 from . import example, tensors
-from .merging import Merger, ModelRequest
-from .scoring import Scorer
+from .loading import LoadedModel
+from .merging import ModelRequest
+
+Reply = dict[str, Any]
+
+
+class Request(ModelRequest):
+    id = 0
+    outputs: Any = None
+    """The tensors that a plain client wants. Others get an encoded reply."""
+    is_binary = True
+    is_stream = False
+    is_cancelled = False
+    is_announced = False
+    """Whether the host already counts the call that starts with it as running."""
 
 
 class Handler:
-    def __init__(self, release: Path, report: phases.Report) -> None:
-        self._manifest = json.loads((release / "manifest.json").read_bytes())  # the host has checked its format
-        self._release = release.name
-        self._model_path = str(release / "model")
-        self._score = Scorer(self._model_path, self._manifest["inputs"])
-        max_rows = self._manifest["max_batch_size"]
-        findings = example.Findings()
-        if self._manifest["check_example"] and self._score.model.metadata.saved_input_example_info:
-            report("trying its input example")
-            findings = example.check(self._score, self._model_path, batched=max_rows > 0)
-        self.cannot_batch = findings.cannot_batch
-        self._merger = Merger(self._score, max_rows, findings.rows_independent)
+    def __init__(self, model: LoadedModel) -> None:
+        self._model = model
+        self._manifest = model.manifest
+        self._score = model.score
+        self._release = model.release.name
+        self._model_path = str(model.release / "model")
+        self._columns_key = tensors.columns_key([port["name"] for port in self._manifest["inputs"]])
 
-    def answer(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        requests = [self._read(message) for message in messages]
-        self._merger.run([request for request in requests if request.error is None and request.result is None])
-        return [self._reply(request, message) for request, message in zip(requests, messages)]
-
-    def _read(self, message: dict[str, Any]) -> ModelRequest:
-        try:
-            return self._read_encoded(message["encoded"]) if "encoded" in message else self._read_tensors(message)
-        except DataError as error:
-            return ModelRequest(error=error)
-        except Exception as error:
-            return ModelRequest(error=DataError(f"The request cannot be read: {type(error).__name__}: {error}"))
-
-    def _read_tensors(self, message: dict[str, Any]) -> ModelRequest:
-        score = self._score
-        given = json.loads(message["parameters"] or "{}")
-        params = {name: given[name] for name in score.param_names.intersection(given)}
-        data = tensors.to_model_input(message["tensors"], self._manifest["inputs"], score.takes_list, score.hinted)
-        return ModelRequest(data, params or None)
-
-    def _read_encoded(self, encoded: Any) -> ModelRequest:
-        body = codec.loads(encoded, hinted=self._score.hinted)
-        params = body.get("params") if type(body) is dict else None
-        if type(body) is dict and (isinstance(params, dict) or not params):
-            if "data" in body:
-                return ModelRequest(body["data"], params)
-            if "example" in body:
-                return ModelRequest(result={"answer": example.blank_answer(self._score, self._model_path, params)})
-            # Only the deployer of a release on a Python that we did not build has a reason to ask.
-            if "mismatches" in body and self._manifest["env"] not in ("build", "packed"):
-                return ModelRequest(result=needs.mismatches(Path(self._model_path)))
-        raise DataError('The request must be {"data": ..., "params": {...}}.')
-
-    def _reply(self, request: ModelRequest, message: dict[str, Any]) -> dict[str, Any]:
-        """Each error starts with our words, since the client knows Triton's own refusals by how they start."""
-        if isinstance(request.error, DataError):
-            return {"error": str(request.error)[:MAX_ERROR_CHARS], "bad_input": True}
-        if request.error is not None:
-            return {"error": f"The model raised {with_traceback(request.error)}"}
-        body = {"predictions": request.result, "release": self._release}
+    def read(self, job_id: int, message: dict[str, Any]) -> Request:
+        """A request that cannot be read becomes a call that raises."""
+        request = Request(self._score)
+        request.id = job_id
         try:
             if "encoded" in message:
-                return {"encoded": codec.dumps(body, codec.is_binary(message["encoded"]), result=True)}
-            return self._reply_to_plain_client(body, message["outputs"])
+                self._read_encoded(request, wire.unpack_bytes(message["encoded"]))
+            else:
+                self._read_tensors(request, message)
+        except DataError as error:
+            request.error = error
+        except Exception as error:
+            request.error = DataError(f"The request cannot be read: {type(error).__name__}: {error}")
+        if "stream" in message:
+            request.is_stream = True
+        request.can_merge = request.can_merge and not (request.is_stream or request.error)
+        return request
+
+    def _read_tensors(self, request: Request, message: dict[str, Any]) -> None:
+        score = self._score
+        ports = self._manifest["inputs"]
+        given = {} if message["parameters"] == "{}" else json.loads(message["parameters"] or "{}")
+        if score.param_names:
+            request.params = {name: given[name] for name in score.param_names.intersection(given)} or None
+        request.outputs = message["outputs"]
+        arrays = {name: wire.unpack_array(packed) for name, packed in message["tensors"].items()}
+        if ROWS not in arrays or not self._manifest["takes_rows"]:
+            request.data = tensors.to_model_input(arrays, ports, score.takes_list, score.hinted)
+            return
+        if len(arrays) > 1:
+            raise DataError(f"{ROWS} holds all columns, so send no other input with it.")
+        if COLUMNS_KEY in given:
+            if given[COLUMNS_KEY] != self._columns_key:
+                raise DataError(f"{ROWS} holds other columns than this release takes.")
+            request.outputs = None
+        elif score.takes_list:
+            columns = {port["tensor"]: column for port, column in zip(ports, arrays[ROWS].T)}
+            request.data = tensors.to_model_input(columns, ports, True, score.hinted)
+            return
+        request.data = arrays[ROWS]
+        request.score = score.rows
+
+    def _read_encoded(self, request: Request, encoded: Any) -> None:
+        request.is_binary = codec.is_binary(encoded)
+        body = codec.loads(encoded, hinted=self._score.hinted)
+        request.params = body.get("params") if type(body) is dict else None
+        if type(body) is dict and (isinstance(request.params, dict) or not request.params):
+            if "data" in body:
+                request.data = body["data"]
+                return
+            request.can_merge = False
+            request.score = self._answer_question
+            request.data = body
+            return
+        raise _not_a_request()
+
+    def _answer_question(self, body: dict[str, Any], params: Any) -> Any:
+        if "example" in body:
+            return {"answer": example.blank_answer(self._score, self._model_path, params)}
+        if "engines" in body:
+            return self._model.timings
+        # Only the deployer of a release on a Python that we did not build has a reason to ask.
+        if "mismatches" in body and self._manifest["env"] not in ("build", "packed"):
+            return needs.mismatches(self._model.release / "model")
+        raise _not_a_request()
+
+    def parts(self, request: Request) -> Generator[Reply, None, None]:
+        """A reply for each chunk that the model yields. Closing this closes the model's stream."""
+        if request.error is None:
+            chunks = self._score.stream(request.data, request.params)
+            try:
+                for request.result in chunks:
+                    yield self.reply(request)
+                return
+            except Exception as error:
+                request.error = error
+            finally:
+                chunks.close()
+        yield self.reply(request)
+
+    def reply(self, request: Request) -> Reply:
+        """Each error starts with our words, since the client knows Triton's own refusals by how they start."""
+        if isinstance(request.error, DataError):
+            return {"error": str(request.error)[:MAX_ERROR_CHARS], "code": "INVALID_ARG"}
+        if request.error is not None:
+            return {"error": f"The model raised {with_traceback(request.error)}"}
+        try:
+            if request.outputs is None:
+                return self._encoded(request.result, binary=request.is_binary)
+            return self._reply_to_plain_client(request.result, request.outputs)
         except Exception as error:
             return {"error": f"The model's result cannot be returned: {str(error)[:MAX_ERROR_CHARS]}"}
 
-    def _reply_to_plain_client(self, body: dict[str, Any], outputs: list[str]) -> dict[str, Any]:
-        wanted = set(outputs) - {RESPONSE}
-        typed = tensors.from_model_result(body["predictions"], self._manifest["outputs"]) if wanted else None
+    def _encoded(self, result: Any, **options: bool) -> Reply:
+        body = {"predictions": result, "release": self._release}
+        return {"encoded": wire.pack_bytes(codec.dumps(body, result=True, **options))}
+
+    def _reply_to_plain_client(self, result: Any, outputs: set[str]) -> Reply:
+        wanted = outputs - {RESPONSE}
+        typed = tensors.from_model_result(result, self._manifest["outputs"]) if wanted else None
         if typed:
-            return {"tensors": {name: array for name, array in typed.items() if name in wanted}}
+            return {"tensors": {name: wire.pack_array(array) for name, array in typed.items() if name in wanted}}
         if RESPONSE not in outputs:
             return {"error": f"The result does not fit the output signature. Ask for {RESPONSE!r} instead."}
-        return {"encoded": codec.dumps(body, binary=False, result=True, for_json=True)}
+        return self._encoded(result, binary=False, for_json=True)
+
+
+def _not_a_request() -> DataError:
+    return DataError('The request must be {"data": ..., "params": {...}}.')

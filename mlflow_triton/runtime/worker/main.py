@@ -6,40 +6,43 @@ import contextlib
 import ctypes
 import gc
 import importlib.machinery
+import json
 import signal
 import socket
 from pathlib import Path
 from typing import Any
 
-from .. import phases, wire
+from .. import CANNOT_BATCH, ROWS_INTERACT, phases, wire
 from ..errors import why_not_loaded
 
 _PR_SET_PDEATHSIG = 1
 
 
-def run(release: str, name: str, descriptor: str) -> None:
+def run(release: str, name: str, descriptor: str, measured: str) -> None:
     with contextlib.suppress(AttributeError):  # only Linux has it
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # a hung model would never see the socket close
     _write_no_bytecode_under(release)
     sock = socket.socket(fileno=int(descriptor))
     sock.set_inheritable(False)
+    channel = wire.Channel(sock)
     report = phases.reporter(name, Path(release).name)
     report("loading the model")
     try:
-        from .handler import Handler  # imported here, so that the host is told of a broken environment
+        # Imported here, so that the host is told of a broken environment.
+        from . import loading, serving
 
-        handler = Handler(Path(release), report)
+        model = loading.load(Path(release), report, json.loads(measured))
     except BaseException as error:
-        wire.send(sock, {"error": why_not_loaded(error)})
+        channel.send(wire.NOT_LOADED, f"The model did not load. {why_not_loaded(error)}")
         return
-    if handler.cannot_batch:
-        wire.send(sock, {"cannot_batch": handler.cannot_batch})
+    if model.cannot_batch:
+        channel.send(wire.NOT_LOADED, f"{CANNOT_BATCH}: {ROWS_INTERACT}. {model.cannot_batch}")
         return
+    server = serving.Server(channel, model)
     gc.freeze()  # else each full collection walks every imported module, in the middle of a request
-    wire.send(sock, {})
+    channel.send(wire.LOADED, (model.concurrency, model.timings))
     with contextlib.suppress(EOFError, ConnectionError):
-        while True:
-            wire.send(sock, handler.answer(wire.receive(sock)))
+        server.serve()
 
 
 def _write_no_bytecode_under(folder: str) -> None:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import copy
 import itertools
+import math
 import sys
-from dataclasses import dataclass
-from typing import Any, Callable
+import time
+from typing import Any, Callable, Protocol
 
 from .. import codec, rows
 
@@ -14,62 +15,89 @@ MERGE_UP_TO_ROWS = 4096  # beyond this, a call's fixed cost no longer matters
 MERGES_TO_VERIFY = 3
 
 
-@dataclass
 class ModelRequest:
     """What one caller asks of the model, and then its result or its error."""
 
-    data: Any = None
-    params: Any = None
     result: Any = None
     error: Exception | None = None
+    can_merge = True
+
+    def __init__(self, score: Callable[[Any, Any], Any], data: Any = None, params: Any = None) -> None:
+        self.score = score
+        self.data = data
+        self.params = params
+
+
+Group = list[ModelRequest]
+
+
+class Observer(Protocol):
+    def starting(self, group: Group) -> Group:
+        """A call is about to start. Returns the requests that are still wanted."""
+
+    def finished(self, group: Group) -> None:
+        """Each of these has its result or its error."""
 
 
 class Merger:
-    def __init__(self, score: Callable[[Any, Any], Any], max_rows: int, rows_independent: bool) -> None:
-        self._score = score
+    def __init__(self, max_rows: int, rows_independent: bool, observer: Observer) -> None:
         self._max_rows = min(max_rows, MERGE_UP_TO_ROWS)
+        self._observer = observer
         # Unless the input example has shown that rows are independent, we compare with separate calls at first.
         self._merges_to_verify = 0 if rows_independent else MERGES_TO_VERIFY
         self._results_have_index = False
+        self._max_seconds = math.inf
+        self._seconds_a_row = 0.0
 
-    def run(self, requests: list[ModelRequest]) -> None:
-        """Set each request's result or error."""
-        for group in self._groups(requests):
-            parts = self._score_together(group) if len(group) > 1 else None
-            if parts is not None and not self._merges_to_verify:
-                for request, part in zip(group, parts):
-                    request.result = part
-                continue
-            for request in group:
-                try:
-                    request.result = self._score(request.data, request.params)
-                except Exception as error:
-                    request.error = error
-            if parts is not None:
-                self._merges_to_verify -= 1
-                if not all(map(_agrees, group, parts)):
-                    self._turn_off("it changed an answer")
+    def limit_time(self, max_seconds: float, seconds_a_row: float) -> None:
+        """Merge no more rows than fit in this time, at the pace of the latest call. A large batch is then no hang."""
+        self._max_seconds = max_seconds
+        self._seconds_a_row = seconds_a_row
 
-    def _turn_off(self, reason: str) -> None:
-        print(f"mlflow-triton: merging is now off, because {reason}.", file=sys.stderr)
-        self._max_rows = 0
-
-    def _groups(self, requests: list[ModelRequest]) -> list[list[ModelRequest]]:
+    def groups(self, requests: list[Any]) -> list[list[Any]]:
+        """The requests that can share a call."""
         if len(requests) == 1:
             return [requests]
-        groups: list[list[ModelRequest]] = []
-        open_groups: dict[Any, list[ModelRequest]] = {}
-        free_rows: dict[Any, int] = {}
+        max_rows = min(self._max_rows, self._max_seconds / max(self._seconds_a_row, 1e-9))
+        groups: list[Group] = []
+        open_groups: dict[Any, Group] = {}
+        free_rows: dict[Any, float] = {}
         for request in requests:
             size = rows.count(request.data) or 0
-            key = self._merge_key(request) if 0 < size < self._max_rows else None
+            key = self._merge_key(request) if 0 < size < max_rows and request.can_merge else None
             if key is None or size > free_rows.get(key, 0):
                 open_groups[key] = []
-                free_rows[key] = self._max_rows
+                free_rows[key] = max_rows
                 groups.append(open_groups[key])
             open_groups[key].append(request)
             free_rows[key] -= size
         return groups
+
+    def run(self, group: Group) -> None:
+        """Answer one of the groups."""
+        parts = None
+        if len(group) > 1:
+            group = self._observer.starting(group)
+            parts = self._score_together(group) if len(group) > 1 else None
+        if parts is not None and self._merges_to_verify <= 0:
+            for request, part in zip(group, parts):
+                request.result = part
+            self._observer.finished(group)
+            return
+        agreed = []
+        for position, request in enumerate(group):
+            if self._observer.starting([request]):
+                self._score_alone(request)
+                agreed.append(parts is None or _agrees(request, parts[position]))
+                self._observer.finished([request])
+        if parts is not None and len(agreed) == len(parts):
+            self._merges_to_verify -= 1
+        if not all(agreed):
+            self._turn_off("it changed an answer")
+
+    def _turn_off(self, reason: str) -> None:
+        print(f"mlflow-triton: merging is now off, because {reason}.", file=sys.stderr)
+        self._max_rows = 0
 
     def _merge_key(self, request: ModelRequest) -> Any:
         """What a request shares with those that it can be merged with, or None if it must run alone."""
@@ -77,19 +105,34 @@ class Merger:
             return None
         try:
             params = codec.dumps(request.params) if request.params else None
-            key = (rows.structure(request.data), params)
+            key = (request.score, rows.structure(request.data), params)
             hash(key)
         except (TypeError, ValueError):  # a list as a label, or params that nest too deep to encode again
             return None
         return key
 
-    def _score_together(self, group: list[ModelRequest]) -> list[Any] | None:
+    def _score(self, request: ModelRequest, data: Any, params: Any) -> Any:
+        size = rows.count(data) if self._max_rows else None
+        start = time.perf_counter()
+        result = request.score(data, params)
+        if size:
+            self._seconds_a_row = (time.perf_counter() - start) / size
+        return result
+
+    def _score_alone(self, request: ModelRequest) -> None:
+        try:
+            if request.error is None:
+                request.result = self._score(request, request.data, request.params)
+        except Exception as error:
+            request.error = error
+
+    def _score_together(self, group: Group) -> list[Any] | None:
         """Each request's part of one merged call, or None if they must run apart."""
         inputs = [request.data for request in group]
         edges = [0, *itertools.accumulate(rows.count(data) or 0 for data in inputs)]
         try:
             joined = rows.join(inputs, keep_index=rows.has_own_index(inputs[0]))
-            result = self._score(joined, copy.deepcopy(group[0].params))
+            result = self._score(group[0], joined, copy.deepcopy(group[0].params))
         except Exception:
             return None  # apart, only the request at fault fails
         if rows.count(result) and not rows.is_plain(result):

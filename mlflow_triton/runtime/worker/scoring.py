@@ -8,7 +8,8 @@ import functools
 import itertools
 import os
 import traceback
-from typing import Any
+from collections.abc import Generator
+from typing import Any, Callable, NoReturn
 
 import mlflow.pyfunc
 import numpy as np
@@ -19,7 +20,7 @@ from .. import DataError, casts, rows
 from ..codec import classes, limits
 from ..codec.frames import column_types, is_numeric_block
 from ..mlflow_types import NUMBER_DTYPES
-from . import fast_paths
+from .numbers import Numbers
 from .tensors import Port, label_of
 
 _NUMBERS = ("boolean", *NUMBER_DTYPES)
@@ -44,8 +45,9 @@ class Scorer:
             for position, port in enumerate(self._ports)
             if port["kind"] in _NUMBERS
         }
-        is_one_float_type = {port["kind"] for port in self._ports} in ({"double"}, {"float"})
-        self._takes_array = is_one_float_type and fast_paths.takes_array(self.model, list(self._number_types))
+        self.numbers = Numbers.of(ports)
+        self.shortcut: Callable[[Any], Any] | None = None
+        """A quicker way to the answer, from what `prepare` gives. If it raises, the model itself answers."""
         self.empty_result: Any = np.empty(0)
         self._matches_signature = functools.lru_cache(maxsize=256)(self._compare_with_signature)
         # MLflow rebuilds a frame column by column to check it, which costs more than most models do.
@@ -55,37 +57,90 @@ class Scorer:
 
     def __call__(self, data: Any, params: dict[str, Any] | None) -> Any:
         try:
-            return self._predict(data, params)
+            data, is_exact = self._fit_to_signature(data)
+            if is_exact and self.shortcut and not params:
+                answer = self._by_shortcut(self._prepare_exact(data))
+                if answer is not None:
+                    return answer
+            return self._predict(data, params, is_exact)
         except Exception:
             if rows.count(data) == 0:  # scikit-learn, for one, refuses an empty input
                 return self.empty_result
             raise
 
-    def _predict(self, data: Any, params: dict[str, Any] | None) -> Any:
-        is_exact = (
-            type(data) is pd.DataFrame
-            and not data.attrs
-            and self._matches_signature(tuple(np.asarray(data.columns).tolist()), tuple(column_types(data)))
-        )
+    def rows(self, matrix: np.ndarray, params: dict[str, Any] | None) -> Any:
+        """The answer to the frame that has the signature's columns side by side in this matrix."""
+        assert self.numbers is not None
+        answer = self._by_shortcut(self.numbers.matrix(matrix)) if self.shortcut and not params else None
+        if answer is not None:
+            return answer
+        frame = self.numbers.data(matrix)
+        return self._predict(frame, params, self._is_exact(frame)) if len(frame) else self(frame, params)
+
+    def prepare(self, data: Any) -> Any:
+        """What a shortcut would be given for this data, or None if it would not be asked."""
+        data, is_exact = self._fit_to_signature(data)
+        return self._prepare_exact(data) if is_exact else None
+
+    def prepared(self, data: Any) -> Any:
+        """The answer to what `prepare` has given."""
+        return self.rows(data, None) if self.numbers else self(data, None)
+
+    def stream(self, data: Any, params: dict[str, Any] | None) -> Generator[Any, None, None]:
+        data, _ = self._fit_to_signature(data)
         try:
-            data = data if is_exact else self._cast_to_signature(data)
+            yield from self.model.predict_stream(data, params=params)
+        except Exception as error:
+            self._raise_by_fault(error)
+
+    def _prepare_exact(self, data: Any) -> Any:
+        return self.numbers.matrix(data) if self.numbers else data
+
+    def _by_shortcut(self, prepared: Any) -> Any:
+        if prepared is None or self.shortcut is None or self.param_names:
+            return None
+        try:
+            return self.shortcut(prepared)
+        except Exception:
+            return None
+
+    def _fit_to_signature(self, data: Any) -> tuple[Any, bool]:
+        """The data to give to MLflow, and whether its check would hand that on unchanged."""
+        if self._is_exact(data):
+            return data, True
+        try:
+            data = self._cast_to_signature(data)
         except DataError:
             raise
         except (ValueError, TypeError) as error:  # ragged text, for one
             raise DataError(f"{_DOES_NOT_FIT} {error}") from error
+        return data, self._is_exact(data)
+
+    def _is_exact(self, data: Any) -> bool:
+        if type(data) is pd.DataFrame:
+            labels = tuple(data.columns.tolist())
+            return not data.attrs and self._matches_signature(labels, tuple(column_types(data)))
+        if type(data) is not np.ndarray or len(self._ports) != 1 or data.dtype.kind not in "biuf":
+            return False
+        (port,) = self._ports
+        is_tensor = port["kind"] == "tensor" and port["name"] is None and data.dtype.name == port["dtype"]
+        return is_tensor and data.ndim > 0 and port["shape"] == [-1, *data.shape[1:]]
+
+    def _predict(self, data: Any, params: dict[str, Any] | None, is_exact: bool) -> Any:
         try:
-            if not is_exact:
-                return self.model.predict(data, params=params)
-            if self._takes_array and not (params or self.param_names):
-                return self.model._predict_fn(np.asfortranarray(data.to_numpy()))
-            return self._unchecked.predict(_as_mlflow_lays_out(data), params=params)
+            if is_exact and type(data) is pd.DataFrame:
+                return self._unchecked.predict(_as_mlflow_lays_out(data), params=params)
+            return self.model.predict(data, params=params)
         except Exception as error:
-            refusal = _refusal(error, self.takes_list)
-            if refusal:
-                raise DataError(refusal) from error
-            if isinstance(error, DataError):  # the model's, not ours
-                raise ValueError(str(error)) from error
-            raise
+            self._raise_by_fault(error)
+
+    def _raise_by_fault(self, error: Exception) -> NoReturn:
+        refusal = _refusal(error, self.takes_list)
+        if refusal:
+            raise DataError(refusal) from error
+        if isinstance(error, DataError):  # the model's, not ours
+            raise ValueError(str(error)) from error
+        raise error
 
     def _compare_with_signature(self, names: tuple[Any, ...], dtypes: tuple[Any, ...]) -> bool:
         """Whether a frame's names and types alone show that MLflow's check would hand it on unchanged."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+import json
 from collections.abc import Container
 from typing import Any
 
@@ -22,6 +24,11 @@ Port = dict[str, Any]
 def label_of(port: Port, position: int) -> Any:
     """Its name in the signature, or else its position there."""
     return position if port["name"] is None else port["name"]
+
+
+def columns_key(names: list[Any]) -> str:
+    """A short name for these columns in this order. An update can reorder them and keep the shape of their matrix."""
+    return hashlib.sha256(json.dumps(names).encode()).hexdigest()[:16]
 
 
 def to_model_input(tensors: dict[str, np.ndarray], ports: list[Port], takes_list: bool, hinted: Container[type]) -> Any:

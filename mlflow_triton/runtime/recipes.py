@@ -1,6 +1,6 @@
 """What pyfunc would do around a model that runs on a native backend. The client does it instead, by a recipe.
 
-A recipe is a stored format: it is JSON in the model's config. This module also runs under the model's own Python.
+A recipe is a stored format: it is JSON in the model's config. The converter and a worker use it too.
 """
 
 from __future__ import annotations
@@ -10,8 +10,8 @@ from typing import Any, Literal, TypedDict
 import numpy as np
 import pandas as pd
 
-from .runtime import DataError, casts
-from .runtime.codec.frames import is_numeric_block
+from . import DataError, casts
+from .codec.frames import is_numeric_block
 
 
 class InputRecipe(TypedDict, total=False):
@@ -118,6 +118,16 @@ def _array(value: Any, entry: InputRecipe) -> np.ndarray:
         array = casts.from_python(array.tolist(), name)
     array = array.astype(object) if dtype.kind == "O" else casts.to_numbers(array, dtype, name)
     return array.reshape(-1, 1) if entry.get("column") else array
+
+
+def run(session: Any, data: Any, recipe: Recipe) -> Any:
+    """The answer of a compiled model in a session of onnxruntime."""
+    arrays = feed(data, recipe)
+    for name, array in arrays.items():
+        if array.dtype == object and pd.isna(array).any():
+            raise DataError(f"The column {name!r} has missing text, which ONNX cannot take.")
+    (output,) = session.run(None, arrays)
+    return result({recipe["result"]["output"]: output}, data, recipe)
 
 
 def result(outputs: dict[str, np.ndarray], data: Any, recipe: Recipe) -> Any:

@@ -1,0 +1,121 @@
+"""Starting a worker's process, noticing its exit, and ending it with all its children."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import struct
+import subprocess
+import threading
+from pathlib import Path
+from typing import Any, Callable
+
+from .. import FORMAT, PACKAGE, wire
+from ..environments.interpreters import child_environment
+
+# Its own process group lets its children be stopped with it. The first entry of the path is the working folder, which
+# the model must not import from by accident.
+_START_WORKER = (
+    f"import os, sys; os.setpgrp(); sys.path[0] = sys.argv[1] + '/{PACKAGE}.zip';"
+    f"from {PACKAGE}.worker import main; del sys.path[0]; main.run(*sys.argv[1:])"
+)
+_THREAD_POOLS = (
+    "OMP_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "NUMEXPR_NUM_THREADS",
+    "RAYON_NUM_THREADS",
+    "LOKY_MAX_CPU_COUNT",
+    "TF_NUM_INTRAOP_THREADS",
+)
+
+
+class WorkerFailed(RuntimeError):
+    """The worker did not load, died or hung. The text starts with our words, never with the model's."""
+
+
+def read_manifest(release: Path) -> dict[str, Any]:
+    manifest = json.loads((release / "manifest.json").read_bytes())
+    found = manifest.get("format")
+    if found not in range(1, FORMAT + 1):
+        raise WorkerFailed(
+            f"The release's manifest.json has format {found!r}, and the code beside it reads formats up to {FORMAT}. "
+            "Deploy the model again."
+        )
+    return manifest
+
+
+class Launcher:
+    """Starts the workers of one instance of a release."""
+
+    def __init__(self, python: str, name: str, release: Path, manifest: dict[str, Any], gpu: str | None) -> None:
+        self.name = name
+        self.manifest = manifest
+        self.measured: Any = None
+        """What the first worker has measured, which spares the later ones that time."""
+        self._command = [python, "-u", "-c", _START_WORKER, str(release), name]
+        self._environment = _environment(python, manifest, gpu)
+
+    def start(self, on_exit: Callable[[], None]) -> Process:
+        """The calling thread must outlive the worker, which Linux kills when that thread ends."""
+        ours, theirs = socket.socketpair()
+        # A worker that freezes in the middle of a message must not hold us up for ever.
+        timeout = struct.pack("ll", int(self.manifest["predict_timeout_s"]) + 1, 0)
+        ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, timeout)
+        ours.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, timeout)
+        with theirs:
+            popen = subprocess.Popen(
+                [*self._command, str(theirs.fileno()), json.dumps(self.measured)],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                env=self._environment,
+            )
+        return Process(popen, ours, on_exit)
+
+
+class Process:
+    """Its channel ends as soon as it exits, even if its children still hold the socket."""
+
+    def __init__(self, popen: subprocess.Popen[bytes], sock: socket.socket, on_exit: Callable[[], None]) -> None:
+        self.channel = wire.Channel(sock)
+        self._popen = popen
+        self._watcher = threading.Thread(target=self._watch, args=(on_exit,), daemon=True)
+        self._watcher.start()
+
+    def _watch(self, on_exit: Callable[[], None]) -> None:
+        self._popen.wait()
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._popen.pid, signal.SIGKILL)
+        self.channel.sock.shutdown(socket.SHUT_RDWR)
+        on_exit()
+
+    def stop(self, grace_s: float = 0) -> str:
+        """End it, unless it ends by itself within `grace_s`. Returns how it ended."""
+        if grace_s:
+            self.channel.sock.shutdown(socket.SHUT_RDWR)
+            self._watcher.join(grace_s)
+        self._popen.kill()
+        self._watcher.join()
+        self.channel.sock.close()
+        code = self._popen.returncode
+        return str(signal.strsignal(-code)) if code < 0 else f"exit code {code}"
+
+
+def _environment(python: str, manifest: dict[str, Any], gpu: str | None) -> dict[str, str]:
+    variables = child_environment()
+    variables["PATH"] = os.pathsep.join([os.path.dirname(python), variables.get("PATH", "")])
+    variables.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+    if manifest["threads"]:
+        variables.update(dict.fromkeys(_THREAD_POOLS, str(manifest["threads"])))
+    if manifest["inter_op_threads"]:
+        variables["TF_NUM_INTEROP_THREADS"] = str(manifest["inter_op_threads"])
+    if gpu is not None:
+        # Triton counts only the devices that it was allowed to see.
+        visible = variables.get("CUDA_VISIBLE_DEVICES")
+        variables["CUDA_VISIBLE_DEVICES"] = visible.split(",")[int(gpu)] if visible else gpu
+    elif manifest["device"] == "cpu":
+        variables["CUDA_VISIBLE_DEVICES"] = ""
+    return variables

@@ -1,0 +1,165 @@
+"""A fast path gives the model's own bits, refuses what the model refuses, and is not used on any doubt."""
+
+import lightgbm
+import mlflow
+import numpy as np
+import pandas as pd
+import pytest
+import xgboost
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+from mlflow.models import infer_signature
+from sklearn import ensemble, linear_model, preprocessing
+from sklearn.decomposition import PCA
+from sklearn.impute import SimpleImputer
+from sklearn.pipeline import make_pipeline
+from support.models import assert_same, new_path, save_sklearn
+
+from mlflow_triton.layouts import ports
+from mlflow_triton.runtime.worker import estimators, fast_paths
+from mlflow_triton.runtime.worker.scoring import Scorer
+
+pytestmark = [pytest.mark.core, pytest.mark.filterwarnings("ignore")]
+
+FRAME = pd.DataFrame(np.random.default_rng(0).normal(size=(300, 5)), columns=list("abcde"))
+AMOUNT = (FRAME.a + FRAME.b * FRAME.c).to_numpy()
+TWO = (AMOUNT > 0).astype(int)
+THREE = np.digitize(AMOUNT, [-0.5, 0.5])
+WORDS = np.array(["low", "middle", "high"])[THREE]
+FEW = {"n_estimators": 8}
+
+
+def scaled(model):
+    return make_pipeline(preprocessing.StandardScaler(), model)
+
+
+def stopped_early():
+    model = xgboost.XGBRegressor(n_estimators=50, learning_rate=1, early_stopping_rounds=3)
+    return model.fit(FRAME[:200], AMOUNT[:200], eval_set=[(FRAME[200:], AMOUNT[200:])], verbose=False)
+
+
+MODELS = {
+    "logistic": (lambda: scaled(linear_model.LogisticRegression()).fit(FRAME, TWO), "predict"),
+    "logistic chances": (lambda: scaled(linear_model.LogisticRegression()).fit(FRAME, TWO), "predict_proba"),
+    "three words": (lambda: linear_model.LogisticRegression().fit(FRAME, WORDS), "predict"),
+    "three chances": (lambda: linear_model.LogisticRegression().fit(FRAME, THREE), "predict_proba"),
+    "linear": (
+        lambda: make_pipeline(preprocessing.MinMaxScaler(), linear_model.LinearRegression()).fit(FRAME, AMOUNT),
+        "predict",
+    ),
+    "ridge with two targets": (lambda: linear_model.Ridge().fit(FRAME, FRAME[["a", "b"]].to_numpy()), "predict"),
+    "lasso": (lambda: linear_model.Lasso(0.01).fit(FRAME, AMOUNT), "predict"),
+    "elastic net": (lambda: linear_model.ElasticNet(0.01).fit(FRAME, AMOUNT), "predict"),
+    "forest": (lambda: ensemble.RandomForestClassifier(**FEW).fit(FRAME, WORDS), "predict"),
+    "forest regressor": (lambda: ensemble.RandomForestRegressor(**FEW).fit(FRAME, AMOUNT), "predict"),
+    "extra trees": (lambda: ensemble.ExtraTreesClassifier(max_depth=3, **FEW).fit(FRAME, TWO), "predict_proba"),
+    "extra trees regressor": (lambda: ensemble.ExtraTreesRegressor(**FEW).fit(FRAME, AMOUNT), "predict"),
+    "xgboost": (lambda: xgboost.XGBClassifier(**FEW).fit(FRAME, TWO), "predict"),
+    "xgboost chances": (lambda: scaled(xgboost.XGBClassifier(**FEW)).fit(FRAME, THREE), "predict_proba"),
+    "xgboost stopped early": (stopped_early, "predict"),
+    "xgboost booster": (lambda: xgboost.train({}, xgboost.DMatrix(FRAME, AMOUNT), 8), "predict"),
+    "lightgbm": (lambda: lightgbm.LGBMClassifier(verbose=-1, **FEW).fit(FRAME, WORDS), "predict"),
+    "lightgbm regressor": (lambda: lightgbm.LGBMRegressor(verbose=-1, **FEW).fit(FRAME, AMOUNT), "predict"),
+    "lightgbm booster": (lambda: lightgbm.train({"verbose": -1}, lightgbm.Dataset(FRAME, AMOUNT), 8), "predict"),
+}
+
+
+def load(folder, model, method="predict", data=FRAME):
+    """The worker's scorer with its fast path, and the model as it is locally."""
+    signature = infer_signature(data)
+    if isinstance(model, (xgboost.Booster, lightgbm.Booster)):
+        path = str(new_path(folder))
+        flavor = mlflow.xgboost if isinstance(model, xgboost.Booster) else mlflow.lightgbm
+        flavor.save_model(model, path, signature=signature, pip_requirements=[])
+    else:
+        path = save_sklearn(folder, model, signature=signature, pyfunc_predict_fn=method)
+    score = Scorer(path, ports.from_signature(signature.inputs.to_dict(), "input"))
+    score.shortcut = fast_paths.checked(score, path)
+    return score, mlflow.pyfunc.load_model(path)
+
+
+def outcome(call, *arguments):
+    try:
+        return call(*arguments)
+    except Exception as error:
+        return type(error).__name__
+
+
+@pytest.fixture(scope="module", params=MODELS)
+def loaded(request, tmp_path_factory):
+    fit, method = MODELS[request.param]
+    return load(tmp_path_factory.mktemp("fast"), fit(), method)
+
+
+def test_the_table_computes_the_answer(loaded):
+    score, local = loaded
+    model, method = fast_paths.raw_model(score)
+    *first, last = [step for _, step in getattr(model, "steps", [(None, model)])]
+    matrix = np.asfortranarray(FRAME[:20])
+    for step in first:
+        matrix = estimators.TABLE[estimators.name_of(step)](step)["transform"](matrix)
+    assert_same(estimators.TABLE[estimators.name_of(last)](last)[method](matrix), local.predict(FRAME[:20]))
+
+
+@pytest.mark.parametrize("count", [1, 300])
+def test_the_fast_path_passes_its_check_and_gives_the_local_bits(loaded, count):
+    score, local = loaded
+    assert_same(score.shortcut(np.ascontiguousarray(FRAME[:count])), local.predict(FRAME[:count]))
+
+
+@settings(max_examples=15)
+@given(arrays(float, st.tuples(st.integers(1, 3), st.just(5)), elements=st.floats(-3, 3) | st.floats()))
+def test_any_numbers_are_answered_or_refused_as_they_are_locally(loaded, matrix):
+    score, local = loaded
+    assert_same(outcome(score.rows, matrix, None), outcome(local.predict, pd.DataFrame(matrix, columns=FRAME.columns)))
+
+
+def test_every_row_of_the_table_is_tested():
+    fitted = [fit() for fit, _ in MODELS.values()]
+    steps = [step for model in fitted for _, step in getattr(model, "steps", [(None, model)])]
+    assert set(map(estimators.name_of, steps)) == set(estimators.TABLE)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [FRAME.astype("float32"), FRAME.assign(b=THREE, c=TWO == 1), FRAME.to_numpy(), (FRAME * 9).astype("int32")],
+    ids=["float32", "several types", "a tensor", "integers"],
+)
+@pytest.mark.parametrize("model", [scaled(linear_model.Ridge()), xgboost.XGBRegressor(**FEW)], ids=["ridge", "xgboost"])
+def test_other_numbers_have_a_fast_path_too(tmp_path, model, data):
+    score, local = load(tmp_path, model.fit(data, AMOUNT), data=data)
+    assert_same(score.shortcut(score.prepare(data)), local.predict(data))
+
+
+def test_steps_that_are_not_in_the_table_run_their_own_code(tmp_path):
+    model = make_pipeline(SimpleImputer(), PCA(3), "passthrough", linear_model.Ridge()).fit(FRAME, AMOUNT)
+    score, local = load(tmp_path, model)
+    gaps = FRAME.mask(FRAME > 1)
+    assert_same(score.shortcut(score.prepare(gaps)), local.predict(gaps))
+
+
+class Doubled(linear_model.Ridge):
+    def predict(self, data):
+        return 2 * super().predict(data)
+
+
+def test_a_subclass_keeps_its_own_arithmetic(tmp_path):
+    score, local = load(tmp_path, scaled(Doubled()).fit(FRAME, AMOUNT))
+    assert_same(score(FRAME, None), local.predict(FRAME))
+
+
+def test_a_model_that_computes_otherwise_than_the_table_keeps_its_answers(tmp_path):
+    model = xgboost.XGBClassifier(objective="multi:softmax", **FEW).fit(FRAME, THREE)
+    score, local = load(tmp_path, model)
+    assert_same(score(FRAME, None), local.predict(FRAME))
+
+
+def test_a_pipeline_that_passes_frames_on_has_no_fast_path(tmp_path):
+    model = scaled(linear_model.Ridge()).set_output(transform="pandas").fit(FRAME, AMOUNT)
+    assert load(tmp_path, model)[0].shortcut is None
+
+
+def test_a_model_that_refuses_the_signatures_columns_has_no_fast_path(tmp_path):
+    model = linear_model.Ridge().fit(FRAME, AMOUNT)
+    assert load(tmp_path, model, data=FRAME[list("bacde")])[0].shortcut is None
