@@ -1,6 +1,7 @@
 """The `onnx` flavor, and the embedded backend's strictness."""
 
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import mlflow
 import numpy as np
@@ -8,6 +9,7 @@ import onnx
 import onnxruntime
 import pandas as pd
 import pytest
+import requests
 import skl2onnx
 from mlflow.models import infer_signature
 from onnx import TensorProto, helper
@@ -169,6 +171,41 @@ def test_rows_that_interact_cannot_be_batched(client, name, tmp_path):
         client.create_deployment(name, path, config={"max_batch_size": 8})
 
 
+class TestBatchingByDefault:
+    NAME = "batched_by_default"
+
+    @pytest.fixture(scope="class", autouse=True)
+    @classmethod
+    def update(cls, client, tmp_path_factory):
+        """From the config that version 1.0 wrote to the default. The example is one row, without its dimension."""
+        path = save_onnx(tmp_path_factory.mktemp("doubling"), scale_graph(2), input_example=X[0])
+        client.create_deployment(cls.NAME, path, config={"max_batch_size": 0})
+        return client.update_deployment(cls.NAME, path, config={"max_batch_size": None})
+
+    def test_the_server_merges_up_to_a_limit(self, client):
+        assert client.describe(self.NAME).config["dynamic_batching"]["preferred_batch_size"] == [1024]
+
+    def test_it_is_no_change_of_interface(self, update):
+        assert update["interface_changes"] == []
+
+    def test_concurrent_callers_get_their_own_rows(self, client):
+        with ThreadPoolExecutor(16) as pool:
+            answers = pool.map(lambda number: client.predict(self.NAME, X * number), range(64))
+        assert [answer["outputs"]["OUTPUT0"][0, 0] for answer in answers] == list(range(0, 128, 2))
+
+    def test_a_plain_client_may_send_any_number_of_rows(self, triton):
+        tensor = {"name": "INPUT0", "datatype": "FP32", "shape": [70_000, 4], "data": [1] * 280_000}
+        reply = requests.post(f"http://{triton.address}/v2/models/{self.NAME}/infer", json={"inputs": [tensor]})
+        assert reply.json()["outputs"][0]["shape"] == [70_000, 4]
+
+    def test_no_rows_get_an_empty_answer(self, client):
+        assert client.predict(self.NAME, X[:0])["outputs"]["OUTPUT0"].shape == (0, 4)
+
+    def test_top_k_ranks_each_row(self, client):
+        ranked = client.predict(self.NAME, np.concatenate([X, -X]), top_k=1)["outputs"]["OUTPUT0"]
+        assert ranked["index"].tolist() == [[3], [0]]
+
+
 class TestADefaultSkl2onnxClassifier:
     NAME = "skl2onnx_classifier"
 
@@ -186,6 +223,9 @@ class TestADefaultSkl2onnxClassifier:
     def test_its_map_of_probabilities_becomes_a_tensor(self, client, original):
         probabilities = client.predict(self.NAME, IRIS)["outputs"]["output_probability"]
         np.testing.assert_allclose(probabilities, original.predict_proba(IRIS.to_numpy()), atol=1e-5)
+
+    def test_its_labels_keep_their_shape_for_plain_clients(self, client):
+        assert client.describe(self.NAME).outputs["output_label"].shape == (-1,)
 
     def test_its_classes_become_a_label_file(self, client, triton):
         labels = client.describe(self.NAME).config["output"][1]["label_filename"]

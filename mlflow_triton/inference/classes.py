@@ -48,7 +48,8 @@ def finished(answers: dict[str, np.ndarray], model: ModelSpec, wanted: dict[str,
         array = answers[name]
         if wanted.get(name):
             array = _parsed(array)
-            if ranks_whole_tensor(model, {name: wanted[name]}):
+            # A description that was made from the model's files does not know whether the server batches.
+            if array.ndim == 1 and ranks_whole_tensor(model, {name: wanted[name]}):
                 array = array[np.newaxis]
         elif name in model.outputs and model.outputs[name].padded and array.ndim > 1:
             array = array[..., 0]

@@ -78,6 +78,8 @@ class Layout:
     """Answers that the loaded model must give."""
     onnx_file: Path | None = None
     """An ONNX file on which the client can try the example before the server loads it."""
+    rows_checked: bool = False
+    """Whether the client has shown that the rows are independent, so that the server need not."""
 
 
 def signature(source: Source) -> Signature:

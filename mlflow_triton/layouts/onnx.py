@@ -65,8 +65,10 @@ def lay_out(request: LayoutRequest) -> Layout:
             files[filename] = "".join(f"{' '.join(label.splitlines())}\n" for label in classes[output.name]).encode()
         if filename:
             config.output[position].label_filename = f"1/{request.release}/{filename}"
-    batching = model_config.describe_batching(config)
-    notes.append(f"Runs on the onnxruntime backend: device={request.options.device}, dynamic batching {batching}.")
+    settings = f"device={request.options.device}"
+    if request.options.max_batch_size is not None:  # otherwise that is decided later, with a note of its own
+        settings += f", dynamic batching {model_config.describe_batching(config)}"
+    notes.append(f"Runs on the onnxruntime backend: {settings}.")
     return Layout(release_folder(request, config, files), True, notes, input_example(request), onnx_file=path)
 
 

@@ -11,7 +11,7 @@ from ..inference import spec
 from ..layouts import model_config
 from ..layouts.base import Layout, LayoutRequest
 from ..record import CONFIG, Record, content
-from . import checks, interfaces, plans
+from . import checks, interfaces, onnx_batching, plans
 from .commit import Outcome, go_live, without_response_cache
 from .releases import Proposal
 from .target import Target
@@ -33,6 +33,7 @@ def until_live(target: Target, record: Record, proposal: Proposal) -> Outcome:
     while True:  # only a load can show these faults, and each is put right once
         layout = layouts.lay_out(request, proposal.flavor)
         checks.name_can_load(request, layout)
+        onnx_batching.apply_default(request, layout)
         try:
             return _try(target, record, proposal, layout)
         except CannotBatch:

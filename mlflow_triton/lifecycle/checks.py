@@ -52,7 +52,8 @@ def loaded_release(server: Server, name: str, release: Release, layout: Layout) 
     if (instances := model_config.instances(spec.config)) > 1:  # only the server knows how many GPUs it has
         log.info("%s: instances=%d in all, at %s.", name, instances, replica.address)
     if layout.example is not None:
-        _try_example(model, layout.example, batched=spec.model_kind is not ModelKind.TRITON and spec.max_batch_size > 0)
+        batched = spec.model_kind is not ModelKind.TRITON and spec.max_batch_size > 0
+        _try_example(model, layout.example, row_by_row=batched and not layout.rows_checked)
     for reference in layout.references:
         _compare(model, reference, spec.max_batch_size)
     if spec.model_kind is ModelKind.PYFUNC and release.options.get("env", "build") not in ("build", "packed"):
@@ -91,13 +92,18 @@ def sample(source: Source, chosen: Options) -> Any:
         raise InvalidInput(f"compile_data={chosen.compile_data}: {error}") from error
 
 
+def is_small(source: Source) -> bool:
+    """Whether this machine may evaluate the model's ONNX graph."""
+    return sum(path.stat().st_size for path in source.files.values()) <= REHEARSE_UP_TO_BYTES
+
+
 def rehearse_onnx(source: Source, file: Path, example: Any) -> None:
     """Try the example here if that is cheap, so that a broken model never gets traffic.
 
     Triton's own model_warmup would be the place, but one that fails crashes Triton 2.51.
     Only onnxruntime's built-in operators run here, and none of them opens a file or a connection.
     """
-    if sum(path.stat().st_size for path in source.files.values()) > REHEARSE_UP_TO_BYTES:
+    if not is_small(source):
         return
     try:
         import onnxruntime
@@ -125,7 +131,7 @@ def rehearse_onnx(source: Source, file: Path, example: Any) -> None:
         timer.cancel()
 
 
-def _try_example(model: Predictor, example: Any, batched: bool) -> None:
+def _try_example(model: Predictor, example: Any, row_by_row: bool) -> None:
     def answer(data: Any) -> Any:
         result = model.predict(data)
         return result["predictions"] if isinstance(result, dict) else result["outputs"].to_dict()
@@ -135,6 +141,6 @@ def _try_example(model: Predictor, example: Any, batched: bool) -> None:
     except (InvalidInput, ModelFailed) as error:
         raise LoadFailed(fails_example(error)) from error
     size = rows.count(example) or 0
-    for row in range(min(size, 16) if batched and size > 1 else 0):
+    for row in range(min(size, 16) if row_by_row and size > 1 else 0):
         if not rows.agree(rows.cut(whole, row, row + 1), answer(rows.cut(example, row, row + 1))):
             raise CannotBatch(f"{CANNOT_BATCH}: {ROWS_INTERACT}. Set max_batch_size=0.")
