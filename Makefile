@@ -62,7 +62,8 @@ docs: .venv/.ready
 examples: .venv-all/.ready
 	set -e; for example in examples/[a-z]*.py; do echo "== $$example"; .venv-all/bin/python $$example; done
 
-bench: .venv/.ready .venv-mlserver/.ready
+# Also needs wrk. ONLY names groups, such as ONLY='linear wire'.
+bench: .venv/.bench-ready .venv-mlserver/.ready
 	.venv/bin/python -m benchmarks $(ONLY)
 
 clean:
@@ -94,8 +95,17 @@ endef
 .venv-flink/.ready: setup.py | $(UV)
 	$(call environment,-e '.[flink]' hypothesis pytest pytest-timeout)
 
-.venv-mlserver/.ready: .venv/.ready
-	$(call environment,'mlserver==1.7.*' 'mlserver-mlflow==1.7.*' $$($(UV) pip freeze -q --python .venv/bin/python | grep -E '^(mlflow|scikit-learn|xgboost-cpu)=='))
+.venv/.bench-ready: .venv/.ready
+	$(call environment,-e '.[bench]')
+
+# The peers get our versions of the libraries that run the models.
+# mlserver-xgboost comes without its requirements, since xgboost would overwrite xgboost-cpu.
+MODEL_LIBRARIES := cloudpickle|lightgbm|mlflow|numpy|onnxruntime|scikit-learn|tokenizers|xgboost-cpu
+.venv-mlserver/.ready: .venv/.bench-ready
+	$(UV) venv -q --allow-existing --python .venv-uv/bin/python $(@D)
+	$(UV) pip install -q --python $(@D)/bin/python --no-deps 'mlserver-xgboost==1.7.*'
+	$(call environment,$(foreach name,mlserver mlserver-mlflow mlserver-sklearn mlserver-lightgbm,'$(name)==1.7.*') \
+		httptools uvloop $$($(UV) pip freeze -q --python .venv/bin/python | grep -E '^($(MODEL_LIBRARIES))=='))
 
 # pandas 2 cannot read the time zones of later versions of python-dateutil.
 .venv-mlflow2/.ready: setup.py | $(UV)

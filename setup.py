@@ -45,6 +45,7 @@ COMPILE = ["onnxmltools", "onnxruntime", "scikit-learn", "skl2onnx"]
 COMPILE_TORCH = ["onnxruntime", "onnxscript", "torch"]
 
 # For work on this project.
+BENCH = ["huggingface-hub", "matplotlib", "orjson", "tokenizers"]
 LINT = ["import-linter", "mypy", "ruff", "types-PyYAML"]
 TEST = [
     *COMPILE,
@@ -82,6 +83,7 @@ EXTRAS = {
     "images": IMAGES,
     "spark": SPARK,
     "vertex": VERTEX,
+    "bench": BENCH,
     "lint": LINT,
     "test": TEST,
     "test-all": TEST_ALL,

@@ -2,18 +2,21 @@
 
 import os
 import subprocess
+import sys
+from collections.abc import Callable
 from pathlib import Path
 
+import mlflow
 import numpy as np
 import pandas as pd
 import psutil
 import pyarrow as pa
 import pyarrow.csv
-from support.servers import BIN, Triton
+from support.servers import BIN, Triton, command
 
 from mlflow_triton.batch import transform
 
-from . import data, peers, timing
+from . import data, peers, rest, score_csv, timing
 
 ROWS = 1_000_000
 
@@ -38,30 +41,52 @@ def run(triton: Triton, folder: Path) -> None:
         (output / f"{path.name}.out").unlink(missing_ok=True)
         transform("m", path, output, target=f"triton://{triton.address}")
 
-    def in_process() -> None:
+    def our_command() -> None:
+        (output / f"{csv.name}.out").unlink(missing_ok=True)
+        command("mlflow-triton", "transform", "m", "--input", csv, "--output", output, env=triton.env)
+
+    def script_command() -> None:
+        words = [sys.executable, "-m", "benchmarks.score_csv", Path(model, "model.pkl"), csv, folder / "script.csv"]
+        subprocess.run(words, check=True)
+
+    def mlflow_command() -> None:
         words = [BIN / "mlflow", "models", "predict", "-m", model, "-i", csv, "-t", "csv", "-o", folder / "theirs.json"]
         subprocess.run([*words, "--env-manager", "local"], check=True, capture_output=True)
 
-    with peers.mlflow_serve(model) as serve:
-        posted: list[int] = []
+    estimator = mlflow.sklearn.load_model(model)
+    expected = estimator.predict(frame)
+
+    def compare(how: str, script: Callable[[], None], call: Callable[[], None]) -> None:
+        for score, result in ((script, folder / "script.csv"), (call, output / "rows.csv.out")):
+            score()
+            np.testing.assert_array_equal(pd.read_csv(result)["prediction"], expected)
+        calls = {"pyarrow script": script, "mlflow-triton transform": call}
+        timing.latency(f"{work}, {how}", calls, 0, rounds=3, check=False)
+
+    work = f"a CSV of {ROWS:,} rows and 30 columns ({csv.stat().st_size >> 20} MB)"
+    compare(
+        "as calls in a warm process", lambda: score_csv.score(estimator, csv, folder / "script.csv"), lambda: ours(csv)
+    )
+    compare("as whole commands", script_command, our_command)
+
+    with peers.scoring_server(model) as server:
+        posted: list[np.ndarray] = []
 
         def in_pieces() -> None:
             posted.clear()
             with csv.open("rb") as file:
                 header = file.readline()
                 while piece := file.read(6 << 20) + file.readline():
-                    posted.extend(serve(header + piece, "text/csv")["predictions"])
+                    posted.append(server.send(rest.post("/invocations", header + piece, "text/csv")))
 
         calls = {
             "mlflow-triton transform": lambda: ours(csv),
             "6 MB pieces to models serve": in_pieces,
-            "mlflow models predict": in_process,
+            "mlflow models predict": mlflow_command,
         }
-        timing.latency(
-            f"a CSV of {ROWS:,} rows and 30 columns ({csv.stat().st_size >> 20} MB)", calls, 0, rounds=2, check=False
-        )
-    for theirs in (posted, pd.read_json(folder / "theirs.json")["predictions"]):
-        np.testing.assert_array_equal(pd.read_csv(output / "rows.csv.out")["prediction"], theirs)
+        timing.latency(f"{work}, beside MLflow", calls, 0, rounds=2, check=False)
+    for theirs in (np.concatenate(posted), pd.read_json(folder / "theirs.json")["predictions"]):
+        np.testing.assert_array_equal(theirs, expected)
 
     frames = [frame[start : start + 25_000] for start in range(0, ROWS, 25_000)]
     calls = {

@@ -1,15 +1,15 @@
 """The models and frames of the benchmarks."""
 
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import sklearn
 from sklearn.compose import make_column_transformer
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression
-from sklearn.pipeline import make_pipeline
+from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from support.models import save_sklearn
 
@@ -24,13 +24,21 @@ def labels(frame: pd.DataFrame) -> np.ndarray:
     return (frame["x0"] + frame["x1"] * frame["x2"] > 0).to_numpy(np.int64)
 
 
+def pinned(*packages: str) -> list[str]:
+    return [f"{package}=={version(package)}" for package in packages]
+
+
 def save(folder: Path, model: object, example: pd.DataFrame) -> str:
-    return save_sklearn(folder, model, input_example=example, pip_requirements=[f"scikit-learn=={sklearn.__version__}"])
+    return save_sklearn(folder, model, input_example=example, pip_requirements=pinned("scikit-learn"))
+
+
+def linear() -> Pipeline:
+    return make_pipeline(StandardScaler(), LogisticRegression())
 
 
 def logistic(folder: Path, columns: int = 30) -> str:
     frame = floats(2000, columns)
-    return save(folder, make_pipeline(StandardScaler(), LogisticRegression()).fit(frame, labels(frame)), frame[:5])
+    return save(folder, linear().fit(frame, labels(frame)), frame[:5])
 
 
 def mixed(rows: int) -> pd.DataFrame:

@@ -1,37 +1,40 @@
-"""The other servers, each with one model process, called as their own docs advise."""
+"""The other servers, each with one model process."""
 
 import contextlib
-import http.client
 import json
 import os
-import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import grpc
 import numpy as np
+import orjson
 import pandas as pd
 import psutil
 from support.models import write_files
 from support.servers import BIN, Service, eventually, free_port, status_of
 
+from . import rest, v2
+from .subjects import Subject
 
-def poster(port: int, path: str) -> Callable[..., dict]:
-    """POST over one kept connection for each thread, which is the peers' best case."""
-    local = threading.local()
+Callers = dict[str, Callable[[pd.DataFrame], np.ndarray]]
 
-    def post(body: str | bytes, content_type: str = "application/json") -> dict:
-        for attempt in range(2):
-            if attempt or not hasattr(local, "connection"):
-                local.connection = http.client.HTTPConnection("127.0.0.1", port)
-            with contextlib.suppress(ConnectionError):  # they close idle connections after 5 s
-                local.connection.request("POST", path, body, {"Content-Type": content_type})
-                reply = local.connection.getresponse()
-                text = reply.read()
-                assert reply.status == 200, text[:500]
-                return json.loads(text)
-        raise ConnectionError(f"port {port}")
-
-    return post
+_PEERS_BIN = BIN.parent.with_name(".venv-mlserver") / "bin"
+_NO_WARNINGS = {"PYTHONWARNINGS": "ignore"}  # a warning for each request would cost the peer time
+_NATIVE_RUNTIMES = {
+    "sklearn": "mlserver_sklearn.SKLearnModel",
+    "xgboost": "mlserver_xgboost.XGBoostModel",
+    "lightgbm": "mlserver_lightgbm.LightGBMModel",
+}
+_MLSERVER_SETTINGS = {
+    "host": "127.0.0.1",
+    "parallel_workers": 0,  # keeps the model in the server's process, which is fastest on few cores
+    "debug": False,
+    "metrics_endpoint": None,
+    "gzip_enabled": False,
+    "grpc_max_message_length": 1 << 28,
+}
+_BATCHING = {"max_batch_size": 32, "max_batch_time": 0.002}
 
 
 @contextlib.contextmanager
@@ -47,39 +50,78 @@ def _with_children(service: Service) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def mlflow_serve(model: str) -> Iterator[Callable[..., dict]]:
+def scoring_server(model: str) -> Iterator[rest.Endpoint]:
+    """`mlflow models serve`"""
+
+    def encode(frame: pd.DataFrame) -> bytes:
+        split = {"columns": list(frame), "data": frame.to_numpy().tolist()}
+        return rest.post("/invocations", orjson.dumps({"dataframe_split": split}), "application/json")
+
     port = free_port()
     words = [BIN / "mlflow", "models", "serve", "-m", model, "--env-manager", "local", "-p", port, "-w", 1]
     with _with_children(Service(words, f"http://127.0.0.1:{port}/ping", {"PATH": f"{BIN}:{os.environ['PATH']}"})):
-        yield poster(port, "/invocations")
-
-
-def ask_mlflow(post: Callable[..., dict], frame: pd.DataFrame) -> np.ndarray:
-    split = {"columns": list(frame), "data": frame.to_numpy().tolist()}
-    return np.array(post(json.dumps({"dataframe_split": split}).encode())["predictions"])
+        yield rest.Endpoint(port, encode, lambda body, _: np.array(orjson.loads(body)["predictions"]))
 
 
 @contextlib.contextmanager
-def mlserver(models: dict[str, str], folder: Path) -> Iterator[Callable[[str, pd.DataFrame], np.ndarray]]:
-    port = free_port(3)
-    ports = {"http_port": port, "grpc_port": port + 1, "metrics_port": port + 2}
-    # parallel_workers 0 keeps the model in the server's process, which is MLServer's fastest on few cores.
-    files = {"settings.json": json.dumps({"host": "127.0.0.1", "debug": False, "parallel_workers": 0, **ports})}
-    for name, uri in models.items():
-        settings = {"name": name, "implementation": "mlserver_mlflow.MLflowRuntime", "parameters": {"uri": uri}}
-        files[f"{name}/model-settings.json"] = json.dumps(settings)
-    root = write_files(folder / "mlserver", files)
-    words = ["env", "-C", root, BIN.parent.with_name(".venv-mlserver") / "bin/mlserver", "start", "."]
-    posters = {name: poster(port, f"/v2/models/{name}/infer") for name in models}
+def fastapi(subject: Subject) -> Iterator[rest.Endpoint]:
+    def encode(frame: pd.DataFrame) -> bytes:
+        if subject.text:
+            return rest.post("/text", "\n".join(frame.to_numpy().ravel()).encode(), "text/plain")
+        return rest.post("/numbers", frame.to_numpy().tobytes(), "application/octet-stream")
 
-    def predict(name: str, frame: pd.DataFrame) -> np.ndarray:
-        columns = zip(frame.columns.tolist(), frame.to_numpy().T.tolist())
-        inputs = [
-            {"name": label, "shape": [len(frame), 1], "datatype": "FP64", "data": values} for label, values in columns
-        ]
-        body = json.dumps({"parameters": {"content_type": "pd"}, "inputs": inputs}).encode()
-        return np.array(posters[name](body)["outputs"][0]["data"])
+    port = free_port()
+    words = [_PEERS_BIN / "uvicorn", "benchmarks.service:app", "--port", port, "--no-access-log"]
+    words += ["--loop", "uvloop", "--http", "httptools"]
+    answer_type = np.float32 if subject.text else np.int64
+    with Service(words, f"http://127.0.0.1:{port}/", {"MODEL": str(subject.pickle), **_NO_WARNINGS}):
+        yield rest.Endpoint(port, encode, lambda body, _: np.frombuffer(body, answer_type))
 
-    with _with_children(Service(words, f"http://127.0.0.1:{port}/v2/health/live")):
-        eventually(lambda: all(status_of(f"http://127.0.0.1:{port}/v2/models/{name}/ready") == 200 for name in models))
-        yield predict
+
+@contextlib.contextmanager
+def mlserver(subject: Subject, folder: Path) -> Iterator[Callers]:
+    """A caller for each of MLServer's set-ups, by its name."""
+    native = {f"mlserver-{subject.library}": (_NATIVE_RUNTIMES[subject.library], subject.native_file or subject.pickle)}
+    runtimes = {**native, "mlserver-mlflow": ("mlserver_mlflow.MLflowRuntime", Path(subject.bare_uri))}
+    with contextlib.ExitStack() as stack:
+        callers = stack.enter_context(_mlserver(subject, runtimes, folder / "mlserver", {}))
+        if subject.library != "sklearn":  # these use OpenMP, whose threads can cost a small request more than they give
+            single = stack.enter_context(_mlserver(subject, native, folder / "single", {"OMP_NUM_THREADS": "1"}))
+            callers |= {f"{name}, one thread": caller for name, caller in single.items()}
+        yield callers
+
+
+@contextlib.contextmanager
+def _mlserver(
+    subject: Subject, runtimes: dict[str, tuple[str, Path]], root: Path, variables: dict[str, str]
+) -> Iterator[Callers]:
+    port = free_port(2)
+    channel = grpc.insecure_channel(f"127.0.0.1:{port + 1}")
+    files = {"settings.json": json.dumps({**_MLSERVER_SETTINGS, "http_port": port, "grpc_port": port + 1})}
+    models = []
+    callers: Callers = {}
+    for runtime, (implementation, path) in runtimes.items():
+        parameters = {"uri": str(path), "content_type": "str" if subject.text else "np"}
+        finish = _to_labels if runtime == "mlserver-lightgbm" else np.asarray
+        for suffix, batching in (("", {}), (", batching", _BATCHING)):
+            model = f"model{len(models)}"
+            models.append(model)
+            settings = {"name": model, "implementation": implementation, "parameters": parameters, **batching}
+            files[f"{model}/model-settings.json"] = json.dumps(settings)
+            callers[f"{runtime}, REST{suffix}"] = v2.over_json(port, model, finish)
+            callers[f"{runtime}, gRPC{suffix}"] = v2.over_grpc(channel, model, finish)
+
+    url = f"http://127.0.0.1:{port}/v2"
+    words = ["env", "-C", write_files(root, files), _PEERS_BIN / "mlserver", "start", "."]
+    service = Service(words, f"{url}/health/live", {**_NO_WARNINGS, **variables})
+    with _with_children(service), channel:
+        eventually(
+            lambda: not service.alive() or all(status_of(f"{url}/models/{name}/ready") == 200 for name in models)
+        )
+        assert service.alive(), service.log.read_text()[-4000:]
+        yield callers
+
+
+def _to_labels(probabilities: np.ndarray) -> np.ndarray:
+    """MLServer's runtime for LightGBM runs the booster, which gives no labels."""
+    return (probabilities > 0.5).astype(np.int64)
