@@ -7,7 +7,6 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import NamedTuple
 
 import pandas as pd
 
@@ -18,18 +17,13 @@ _ROUNDS = 3
 _SCRIPT = Path(__file__).with_name("wrk.lua")
 
 
-class Result(NamedTuple):
-    rate: float
-    p99_ms: float
-
-
 def require_wrk() -> None:
     if not shutil.which("wrk"):
         sys.exit("The benchmark needs wrk. Install it with `apt-get install wrk`, or see https://github.com/wg/wrk.")
 
 
-def measure(endpoint: rest.Endpoint, frame: pd.DataFrame, seconds: int) -> Result:
-    """wrk sends the same bytes as `endpoint(frame)`, so that call checks their answer."""
+def measure(endpoint: rest.Endpoint, frame: pd.DataFrame, seconds: int) -> float:
+    """Requests a second. wrk sends the same bytes as `endpoint(frame)`, so that call checks their answer."""
     with tempfile.NamedTemporaryFile() as request:
         request.write(endpoint.encode(frame))
         request.flush()
@@ -40,19 +34,19 @@ def measure(endpoint: rest.Endpoint, frame: pd.DataFrame, seconds: int) -> Resul
     totals = json.loads(output.splitlines()[-1])
     if totals["refused"] or totals["socket_errors"]:
         raise RuntimeError(f"Requests failed under load:\n{output}")
-    return Result(totals["replies"] / totals["microseconds"] * 1e6, totals["p99"] / 1e3)
+    return totals["rate"]
 
 
-def rates(work: str, endpoints: dict[str, rest.Endpoint], frame: pd.DataFrame, seconds: int) -> dict[str, float]:
+def rates(work: str, endpoints: dict[str, rest.Endpoint], frame: pd.DataFrame) -> dict[str, float]:
     """Load the contenders in turn, round after round. Returns their median requests a second."""
-    results: dict[str, list[Result]] = {name: [] for name in endpoints}
+    results: dict[str, list[float]] = {name: [] for name in endpoints}
     for _ in range(_ROUNDS):
         for name, endpoint in endpoints.items():
-            results[name].append(measure(endpoint, frame, seconds))
-    medians = {name: statistics.median(result.rate for result in each) for name, each in results.items()}
+            results[name].append(measure(endpoint, frame, seconds=2))
+    medians = {name: statistics.median(each) for name, each in results.items()}
     print(work)
     for name, rate in medians.items():
-        p99 = statistics.median(result.p99_ms for result in results[name])
         ratio = next(iter(medians.values())) / rate
-        print(f"  {name:<56} median {rate:9.0f} /s  p99 {p99:9.2f} ms  {ratio:6.2f}x", flush=True)
+        spread = f"{min(results[name]):.0f} to {max(results[name]):.0f}"
+        print(f"  {name:<56} median {rate:9.0f} /s  {spread:>16}  {ratio:6.2f}x", flush=True)
     return medians

@@ -65,11 +65,10 @@ def _throughput(
     endpoints = {**ours, **over_rest, _FASTAPI: service}
     frame = next(iter(subject.frames.values()))
     _checked(subject, endpoints, frame)
-    finalists = sorted(over_rest, key=lambda name: -load.measure(over_rest[name], frame, 1).rate)[:_FINALISTS]
+    finalists = sorted(over_rest, key=lambda name: -load.measure(over_rest[name], frame, seconds=1))[:_FINALISTS]
     contenders = {name: endpoints[name] for name in (*ours, *finalists, _FASTAPI)}
     size = f"{load.CONNECTIONS} connections"
-    # wrk does not count the requests in flight at its end, which weighs more on a slow model.
-    rates = load.rates(f"{subject.title}, {size}", contenders, frame, seconds=3 if subject.text else 1)
+    rates = load.rates(f"{subject.title}, {size}", contenders, frame)
     return _rows(subject, size, list(ours), finalists, rates, under_load=True)
 
 
