@@ -45,7 +45,7 @@ COMPILE = ["onnxmltools", "onnxruntime", "scikit-learn", "skl2onnx"]
 COMPILE_TORCH = ["onnxruntime", "onnxscript", "torch"]
 
 # For work on this project.
-BENCH = ["huggingface-hub", "matplotlib", "orjson", "tokenizers"]
+BENCH = ["huggingface-hub", "matplotlib", "orjson", "tokenizers>=1,<2"]
 LINT = ["import-linter", "mypy", "ruff", "types-PyYAML"]
 TEST = [
     *COMPILE,

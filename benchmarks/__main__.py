@@ -7,6 +7,7 @@ import os
 import platform
 import sys
 import tempfile
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -36,6 +37,8 @@ def main(groups: list[str]) -> None:
     if models:
         load.require_wrk()
     logging.getLogger("mlflow_triton").setLevel(logging.WARNING)
+    logging.getLogger("mlflow").setLevel(logging.ERROR)  # its advice on saving models would bury the figures
+    warnings.filterwarnings("ignore", module=r"mlflow\.")
     print(f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}", flush=True)
 
     rows: list[report.Row] = []

@@ -11,7 +11,7 @@ from .report import Row, multiple
 _INK = "#767d86"
 _OURS = "#2f81f7"
 _COMPILED = "#2da44e"
-_FASTAPI = "#c9812a"
+_FASTAPI = "#9aa1a9"
 _STYLE = {
     "svg.fonttype": "none",  # text stays text
     "svg.hashsalt": "speed",  # the same figures give the same file
@@ -64,6 +64,7 @@ def draw(rows: list[Row], path: Path) -> None:
     axes.set_yticks(list(ticks.values()), list(ticks))
     axes.tick_params(length=0)
     axes.spines[:].set_visible(False)
+    legend["FastAPI by hand"] = legend.pop("FastAPI by hand")  # last, as in each group of bars
     title = "Speed as a multiple of MLServer's best set-up (log scale, further right is faster)"
     figure.legend(legend.values(), legend, title=title, loc="outside upper center", ncols=3, frameon=False)
     figure.savefig(path, transparent=True, metadata={"Date": None})

@@ -9,8 +9,9 @@ class Encoder:
     def __init__(self, graph: str, vocabulary: str) -> None:
         self.files = (graph, vocabulary)
         self.session = onnxruntime.InferenceSession(graph, providers=["CPUExecutionProvider"])
-        self.tokenizer = tokenizers.Tokenizer.from_file(vocabulary)
-        self.tokenizer.enable_padding()  # to the longest sentence, where the file asks for 128 tokens
+        tokenizer = tokenizers.Tokenizer.from_file(vocabulary)
+        tokenizer.padding = tokenizers.Padding()  # to the longest sentence, where the file asks for 128 tokens
+        self.tokenizer = tokenizer.compile()
 
     def __reduce__(self) -> tuple[type, tuple[str, str]]:
         return type(self), self.files  # a session cannot be pickled

@@ -1,6 +1,7 @@
 """The models that are served beside MLServer and the FastAPI service."""
 
 import inspect
+import shutil
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -97,7 +98,8 @@ def _forest(folder: Path) -> Subject:
 
 def _embedder(folder: Path) -> Subject:
     names = {"graph": "onnx/model.onnx", "vocabulary": "tokenizer.json"}
-    files = {key: hf_hub_download("Xenova/all-MiniLM-L6-v2", name) for key, name in names.items()}
+    # The hub's cache holds links, which MLflow does not take as artifacts.
+    files = {key: shutil.copy(hf_hub_download("Xenova/all-MiniLM-L6-v2", name), folder) for key, name in names.items()}
     model = encoder.Encoder(**files)
     frame = pd.DataFrame({"text": ["The parcel came two days late, and one of the glasses in it was broken."]})
     uri = save_pyfunc(
