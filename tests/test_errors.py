@@ -104,7 +104,7 @@ def test_a_second_create(client, name, model):
         ({"instance": 2}, "The nearest is 'instances'"),
         ({"instances": "two"}, "instances='two'"),
         ({"device": "tpu"}, "'auto', 'cpu' or 'gpu'"),
-        ({"max_queue_size": 5}, "need dynamic batching"),
+        ({"max_queue_delay_us": 5}, "needs dynamic batching"),
         ({"config": "/no/config.pbtxt"}, "not a file"),
     ],
 )

@@ -11,7 +11,7 @@ from mlflow.models import infer_signature
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
-from support.layouts import config_of, layout_of
+from support.layouts import config_of, lay_out
 from support.models import THIS_PYTHON, assert_same, save_pyfunc, save_sklearn
 
 from mlflow_triton.errors import ModelFailed
@@ -105,5 +105,5 @@ class TestACustomModel:
     ids=["two types", "text", "booleans", "a column of that name"],
 )
 def test_other_signatures_have_no_such_tensor(tmp_path, frame):
-    config = config_of(layout_of(save_pyfunc(tmp_path, "return 1", signature=infer_signature(frame))))
+    config = config_of(lay_out(save_pyfunc(tmp_path, "return 1", signature=infer_signature(frame))))
     assert [each.name for each in config.input] == [*frame, "mlflow_request"]

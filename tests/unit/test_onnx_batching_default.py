@@ -53,11 +53,12 @@ def test_rows_may_lie_along_another_dimension_inside_the_graph(decided):
 
 
 def widened(width):
-    return x_to_y(node("Tile", ["x", "times"], ["y"]), y=(FLOAT, ["n", width]), times=[1, width // 4])
+    steps = [node("Tile", ["x", "times"], ["wide"]), node("Gather", ["wide", "first"], ["y"], axis=1)]
+    return x_to_y(*steps, times=[1, width // 4], first=[0, 1, 2, 3])
 
 
 def test_large_rows_are_merged_in_smaller_batches(decided):
-    assert merged_rows(decided(widened(3 << 20))) == 10  # of 12 MB each
+    assert merged_rows(decided(widened(3 << 15))) == 341  # of 384 KB each
 
 
 def test_very_large_rows_are_not_merged(decided):

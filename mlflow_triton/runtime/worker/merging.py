@@ -50,7 +50,7 @@ class Merger:
         self._seconds_a_row = 0.0
 
     def limit_time(self, max_seconds: float, seconds_a_row: float) -> None:
-        """Merge no more rows than fit in this time, at the pace of the latest call. A large batch is then no hang."""
+        """Merge no more rows than fit in this time, at the pace of recent calls. A large batch is then no hang."""
         self._max_seconds = max_seconds
         self._seconds_a_row = seconds_a_row
 
@@ -116,7 +116,9 @@ class Merger:
         start = time.perf_counter()
         result = request.score(data, params)
         if size:
-            self._seconds_a_row = (time.perf_counter() - start) / size
+            pace = (time.perf_counter() - start) / size
+            # One quick call must not erase what a slow one has shown.
+            self._seconds_a_row = pace if self._seconds_a_row == math.inf else max(pace, self._seconds_a_row / 2)
         return result
 
     def _score_alone(self, request: ModelRequest) -> None:
