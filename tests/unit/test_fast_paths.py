@@ -11,7 +11,9 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from mlflow.models import infer_signature
 from sklearn import ensemble, linear_model, preprocessing
+from sklearn.compose import make_column_selector, make_column_transformer
 from sklearn.decomposition import PCA
+from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.impute import SimpleImputer
 from sklearn.pipeline import make_pipeline
 from support.models import assert_same, new_path, save_sklearn
@@ -49,6 +51,7 @@ MODELS = {
         "predict",
     ),
     "ridge with two targets": (lambda: linear_model.Ridge().fit(FRAME, FRAME[["a", "b"]].to_numpy()), "predict"),
+    "imputed": (lambda: make_pipeline(SimpleImputer(), linear_model.Ridge()).fit(FRAME, AMOUNT), "predict"),
     "lasso": (lambda: linear_model.Lasso(0.01).fit(FRAME, AMOUNT), "predict"),
     "elastic net": (lambda: linear_model.ElasticNet(0.01).fit(FRAME, AMOUNT), "predict"),
     "forest": (lambda: ensemble.RandomForestClassifier(**FEW).fit(FRAME, WORDS), "predict"),
@@ -133,7 +136,7 @@ def test_other_numbers_have_a_fast_path_too(tmp_path, model, data):
 
 
 def test_steps_that_are_not_in_the_table_run_their_own_code(tmp_path):
-    model = make_pipeline(SimpleImputer(), PCA(3), "passthrough", linear_model.Ridge()).fit(FRAME, AMOUNT)
+    model = make_pipeline(SimpleImputer(add_indicator=True), PCA(3), "passthrough", linear_model.Ridge()).fit(FRAME, AMOUNT)
     score, local = load(tmp_path, model)
     gaps = FRAME.mask(FRAME > 1)
     assert_same(score.shortcut(score.prepare(gaps)), local.predict(gaps))
@@ -163,3 +166,77 @@ def test_a_pipeline_that_passes_frames_on_has_no_fast_path(tmp_path):
 def test_a_model_that_refuses_the_signatures_columns_has_no_fast_path(tmp_path):
     model = linear_model.Ridge().fit(FRAME, AMOUNT)
     assert load(tmp_path, model, data=FRAME[list("bacde")])[0].shortcut is None
+
+
+TEXT = pd.Series(["text"]).dtype
+MIXED = FRAME[["a", "b"]].mask(FRAME.c > 1, axis=0).assign(visits=THREE, note=np.char.add(WORDS, " price"), size=WORDS)
+MIXED["plan"] = pd.Series(WORDS[::-1], dtype=TEXT).mask(FRAME.d > 1)
+
+
+def encoder(**options):
+    return preprocessing.OneHotEncoder(**options)
+
+
+def imputed():
+    return make_pipeline(SimpleImputer(strategy="median"), preprocessing.StandardScaler())
+
+
+COLUMNS = {
+    "dense": lambda: make_column_transformer(
+        (TfidfVectorizer(), "note"), (encoder(), ["plan", "size"]), remainder=SimpleImputer()
+    ),
+    "sparse": lambda: make_column_transformer(
+        (imputed(), [0, 1]), (encoder(handle_unknown="ignore"), ["size", "plan"]), sparse_threshold=1
+    ),
+    "passed through": lambda: make_column_transformer(
+        ("passthrough", ["visits"]), (encoder(sparse_output=False), ["size"]), ("drop", ["a"]), (imputed(), [])
+    ),
+    "their own code": lambda: make_column_transformer(
+        (make_pipeline(SimpleImputer(strategy="most_frequent"), encoder(drop="first")), ["plan"]),
+        (encoder(), ["visits"]),
+        (imputed(), make_column_selector(dtype_include="number")),
+    ),
+}
+
+
+@pytest.fixture(scope="module", params=COLUMNS)
+def by_columns(request, tmp_path_factory):
+    model = make_pipeline(COLUMNS[request.param](), linear_model.LogisticRegression()).fit(MIXED, TWO)
+    return load(tmp_path_factory.mktemp("columns"), model, "predict_proba", MIXED)
+
+
+@pytest.mark.parametrize("count", [1, 2, 300])
+def test_a_column_transformer_passes_its_check_and_gives_the_local_bits(by_columns, count):
+    score, local = by_columns
+    assert_same(score.shortcut(MIXED[:count]), local.predict(MIXED[:count]))
+
+
+NUMBER = st.floats(-3, 3) | st.floats()
+WORD = st.sampled_from(["low", "high", "LOW", "nan", "", None, np.nan])
+
+
+@settings(max_examples=25)
+@given(st.lists(st.tuples(NUMBER, NUMBER, st.integers(0, 3), WORD, WORD, WORD), min_size=1, max_size=2))
+def test_any_mixed_rows_are_answered_or_refused_as_they_are_without_the_fast_path(by_columns, rows):
+    score, local = by_columns
+    frame = pd.DataFrame(rows, columns=MIXED.columns)
+    frame = frame.assign(**{name: pd.Series(frame[name], dtype=TEXT) for name in ("note", "size", "plan")})
+    assert_same(outcome(score, frame, None), outcome(local.get_raw_model().predict_proba, frame))
+
+
+def test_a_column_transformer_of_numbers_has_a_fast_path(tmp_path):
+    columns = make_column_transformer((imputed(), ["a", "c"]), remainder="passthrough")
+    score, local = load(tmp_path, make_pipeline(columns, linear_model.Ridge()).fit(FRAME, AMOUNT))
+    assert_same(score.shortcut(FRAME.to_numpy()), local.predict(FRAME))
+
+
+def test_a_column_transformer_of_text_alone_has_a_fast_path(tmp_path):
+    texts = MIXED[["note", "size"]]
+    columns = make_column_transformer((TfidfVectorizer(), "note"), (encoder(), ["size"]))
+    score, local = load(tmp_path, make_pipeline(columns, linear_model.Ridge()).fit(texts, AMOUNT), data=texts)
+    assert_same(score.shortcut(texts), local.predict(texts))
+
+
+def test_columns_that_are_chosen_by_a_mask_have_no_fast_path(tmp_path):
+    columns = make_column_transformer((imputed(), [True, False, True, False, False]))
+    assert load(tmp_path, make_pipeline(columns, linear_model.Ridge()).fit(FRAME, AMOUNT))[0].shortcut is None

@@ -32,7 +32,7 @@ def encode(value: Any, encoder: Encoder) -> Any:
         node.update(_extras(value, encoder))
         if is_numeric_block(value):
             return {**node, "block": encoder(value.to_numpy())}
-        return {**node, "arrays": [_array(column, encoder) for _, column in value.items()]}
+        return {**node, "arrays": [_array(column, encoder) for column in column_arrays(value)]}
     if isinstance(value, pd.Series):
         node = {"$": "series", "array": _array(value, encoder), "index": _index(value.index, encoder)}
         return {**node, "name": encoder(value.name), **_extras(value, encoder)}
@@ -69,6 +69,14 @@ def column_types(frame: pd.DataFrame) -> list[Any]:
         return frame.dtypes.tolist()
 
 
+def column_arrays(frame: pd.DataFrame) -> list[Any]:
+    """Each column as a NumPy or pandas array, which must not be changed."""
+    try:
+        return list(frame._iter_column_arrays())  # the public way builds a Series for each
+    except AttributeError:
+        return [column.values if isinstance(column.dtype, np.dtype) else column.array for _, column in frame.items()]
+
+
 def has_text_labels(columns: pd.Index) -> bool:
     """Whether the index is of the kind that pandas makes of a list of strings."""
     return columns.name is None and columns.dtype == _TEXT
@@ -102,11 +110,11 @@ def _frequency(index: Any) -> str | None:
 
 
 def _array(column: Any, encoder: Encoder) -> Any:
-    """Encode the values of a Series or an Index."""
+    """Encode the values of a Series, an Index or an array."""
     dtype = column.dtype
     if isinstance(dtype, np.dtype):
-        return encoder(column.to_numpy())
-    array = column.array
+        return encoder(np.asarray(column))
+    array = getattr(column, "array", column)
     if isinstance(dtype, pd.StringDtype):
         node = {"$": "strings", "dtype": f"string[{dtype.storage}]" if dtype.na_value is pd.NA else "str"}
         if dtype.storage == "pyarrow" and len(array) >= _BUFFERS_FROM and encoder.binary:

@@ -38,9 +38,8 @@ def finite_or_missing(matrix: np.ndarray) -> np.ndarray:
 
 def _standard_scaler(scaler: Any) -> Methods:
     def transform(matrix: np.ndarray) -> np.ndarray:
-        matrix = finite_or_missing(matrix).copy("K")
-        if scaler.with_mean:
-            matrix -= scaler.mean_.astype(matrix.dtype, copy=False)
+        finite_or_missing(matrix)
+        matrix = matrix - scaler.mean_.astype(matrix.dtype, copy=False) if scaler.with_mean else matrix.copy("K")
         if scaler.with_std:
             matrix /= scaler.scale_.astype(matrix.dtype, copy=False)
         return matrix
@@ -56,6 +55,16 @@ def _min_max_scaler(scaler: Any) -> Methods:
         return matrix
 
     return {} if scaler.clip else {"transform": transform}
+
+
+def _simple_imputer(imputer: Any) -> Methods:
+    def transform(matrix: np.ndarray) -> np.ndarray:
+        matrix = finite_or_missing(matrix).copy("K")
+        np.copyto(matrix, imputer.statistics_, where=np.isnan(matrix))
+        return matrix
+
+    fills_gaps = np.isnan(imputer.missing_values) and np.isfinite(imputer.statistics_).all()
+    return {"transform": transform} if fills_gaps and not imputer.add_indicator else {}
 
 
 def _linear_regression(model: Any) -> Methods:
@@ -161,6 +170,7 @@ def _both_classes(chance: np.ndarray) -> np.ndarray:
 TABLE: dict[str, Callable[[Any], Methods]] = {
     "sklearn.StandardScaler": _standard_scaler,
     "sklearn.MinMaxScaler": _min_max_scaler,
+    "sklearn.SimpleImputer": _simple_imputer,
     "sklearn.LinearRegression": _linear_regression,
     "sklearn.Ridge": _linear_regression,
     "sklearn.Lasso": _linear_regression,
@@ -182,3 +192,26 @@ TABLE: dict[str, Callable[[Any], Methods]] = {
 def name_of(estimator: Any) -> str:
     """Its key in the table. A subclass has another, since it may compute otherwise."""
     return f"{type(estimator).__module__.partition('.')[0]}.{type(estimator).__name__}"
+
+
+def methods(estimator: Any) -> Methods:
+    """Its methods by the table, or none."""
+    build = TABLE.get(name_of(estimator))
+    try:
+        return build(estimator) if build and not labels_output(estimator) else {}
+    except Exception:  # another version of the library
+        return {}
+
+
+def steps_of(model: Any) -> list[Any]:
+    return [step for _, step in model.steps] if name_of(model) == "sklearn.Pipeline" else [model]
+
+
+def labels_output(step: Any) -> bool:
+    """Whether it gives the next step a frame, with labels that it takes from its input."""
+    if not hasattr(step, "set_output"):
+        return False
+    import sklearn
+
+    everywhere = sklearn.get_config().get("transform_output", "default") != "default"
+    return everywhere or bool(getattr(step, "_sklearn_output_config", None))

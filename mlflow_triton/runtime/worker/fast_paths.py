@@ -5,13 +5,13 @@ A fast path is used only if it has given the model's own bits on generated rows.
 
 from __future__ import annotations
 
-import functools
 import warnings
-from typing import Any
+from typing import Any, Callable
 
 import numpy as np
+import pandas as pd
 
-from . import estimators, samples
+from . import column_transformers, estimators, samples
 from .estimators import Methods, Step
 from .scoring import Scorer
 
@@ -43,54 +43,60 @@ def raw_model(score: Scorer) -> tuple[Any, str]:
 
 def checked(score: Scorer, path: str) -> Step | None:
     """The fast path of this model, if it has one that passes. It takes what `score.prepare` gives."""
-    model, method = raw_model(score)
-    if model is None or score.numbers is None:
+    model, _ = raw_model(score)
+    if model is None:
         return None
-    is_pipeline = estimators.name_of(model) == "sklearn.Pipeline"
-    steps = [step for _, step in model.steps] if is_pipeline else [model]
-    if not _starts_from_array(steps[0]):
+    first, *later = steps = estimators.steps_of(model)
+    if estimators.labels_output(first):
         return None
     warnings.filterwarnings("ignore", "X does not have valid feature names")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # of the odd values that we try
-        matrices = samples.matrices(score, path, ROWS_TO_COMPARE)
-        known = [_methods(step) for step in steps]
-        # Under a version that computes otherwise, the steps' own methods can still be spared the frame.
-        unknown: list[Methods] = [{}] * len(steps)
-        for tables in (known, unknown) if any(known) else (unknown,):
-            chain = functools.partial(_chain, steps, tables, score.numbers.is_frame)
-            finest = next(iter(tables[-1]), method)
-            if not agrees(chain(method), lambda data: score(data, None), score, matrices):
-                continue
-            if finest == method or agrees(chain(finest), getattr(model, finest), score, matrices):
-                return chain(method)
-    return None
+        if estimators.name_of(first) == "sklearn.ColumnTransformer" and later:
+            return _after_columns(score, path, first, later)
+        if score.numbers is None or not _starts_from_array(first):
+            return None
+        # A frame's array lies column by column in memory, and BLAS rounds by layout.
+        by_columns = score.numbers.is_frame and not estimators.name_of(first).startswith(_IGNORE_LAYOUT)
+        start: Step = np.asfortranarray if by_columns else np.asarray
+        return _checked_chain(score, start, steps, samples.matrices(score, path, ROWS_TO_COMPARE))
 
 
 def _starts_from_array(step: Any) -> bool:
-    is_known = type(step).__module__ in _ARRAY_FIRST or estimators.name_of(step) in estimators.TABLE
-    return is_known and not _labels_output(step)
+    return type(step).__module__ in _ARRAY_FIRST or estimators.name_of(step) in estimators.TABLE
 
 
-def _labels_output(step: Any) -> bool:
-    """Whether it gives the next step a frame, with labels that it takes from its input."""
-    if not hasattr(step, "set_output"):
-        return False
-    import sklearn
-
-    everywhere = sklearn.get_config().get("transform_output", "default") != "default"
-    return everywhere or bool(getattr(step, "_sklearn_output_config", None))
-
-
-def _methods(step: Any) -> Methods:
-    build = estimators.TABLE.get(estimators.name_of(step))
+def _after_columns(score: Scorer, path: str, first: Any, later: list[Any]) -> Step | None:
     try:
-        return build(step) if build and not _labels_output(step) else {}
-    except Exception:  # another version of the library
-        return {}
+        frames = samples.frames(score, path, ROWS_TO_COMPARE, column_transformers.categories(first))
+        transform = column_transformers.transform(first, frames[0])
+    except Exception:  # columns that it cannot follow, or another version of the library
+        return None
+
+    def start(prepared: Any) -> Any:
+        return transform(score.data_of(prepared))
+
+    inputs = [each for each in map(score.prepare, frames) if each is not None]
+    # A later step, such as a tree, could hide a difference on these rows.
+    return _checked_chain(score, start, later, inputs) if _agrees(start, first.transform, score, inputs) else None
 
 
-def _chain(steps: list[Any], tables: list[Methods], from_frame: bool, method: str) -> Step:
+def _checked_chain(score: Scorer, start: Step, steps: list[Any], inputs: list[Any]) -> Step | None:
+    model, method = raw_model(score)
+    known = [estimators.methods(step) for step in steps]
+    # Under a version that computes otherwise, the steps' own methods can still be spared the frame.
+    unknown: list[Methods] = [{}] * len(steps)
+    for tables in (known, unknown) if any(known) else (unknown,):
+        chain = _chain(start, steps, tables, method)
+        if not _agrees(chain, lambda data: score(data, None), score, inputs):
+            continue
+        finest = next(iter(tables[-1]), method)
+        if finest == method or _agrees(_chain(start, steps, tables, finest), getattr(model, finest), score, inputs):
+            return chain
+    return None
+
+
+def _chain(start: Step, steps: list[Any], tables: list[Methods], method: str) -> Step:
     """Each step by the table where it can be, and else by its own method."""
     names = ["transform"] * (len(steps) - 1) + [method]
     stages = [
@@ -98,12 +104,9 @@ def _chain(steps: list[Any], tables: list[Methods], from_frame: bool, method: st
         for step, table, name in zip(steps, tables, names)
         if step is not None and not isinstance(step, str)  # "passthrough"
     ]
-    # A frame's array lies column by column in memory, and BLAS rounds by layout.
-    by_columns = from_frame and not estimators.name_of(steps[0]).startswith(_IGNORE_LAYOUT)
 
     def predict(data: Any) -> Any:
-        if by_columns:
-            data = np.asfortranarray(data)
+        data = start(data)
         for quick, step, name in stages:
             if quick and type(data) is np.ndarray and data.dtype.char in "df" and data.ndim == 2:
                 try:
@@ -117,17 +120,16 @@ def _chain(steps: list[Any], tables: list[Methods], from_frame: bool, method: st
     return predict
 
 
-def agrees(candidate: Step, own: Step, score: Scorer, matrices: list[np.ndarray]) -> bool:
+def _agrees(candidate: Step, own: Callable[[pd.DataFrame], Any], score: Scorer, inputs: list[Any]) -> bool:
     """Whether it gives the same bits wherever it answers, answers nothing that the model refuses, and answers some."""
-    assert score.numbers is not None
     answered = False
-    for matrix in matrices:
+    for prepared in inputs:
         try:
-            got = candidate(matrix.copy())
+            got = candidate(prepared.copy())
         except Exception:
             continue
         try:
-            expected = own(score.numbers.data(matrix.copy()))
+            expected = own(score.data_of(prepared.copy()))
         except Exception:
             return False
         if not _same_bits(got, expected):
@@ -137,8 +139,10 @@ def agrees(candidate: Step, own: Step, score: Scorer, matrices: list[np.ndarray]
 
 
 def _same_bits(got: Any, expected: Any) -> bool:
-    if type(got) is not np.ndarray or type(expected) is not np.ndarray:
+    if type(got) is not type(expected) or getattr(got, "shape", None) != getattr(expected, "shape", None):
         return False
-    if got.dtype != expected.dtype or got.shape != expected.shape:
+    if getattr(got, "format", None) == "csr":
+        return all(_same_bits(getattr(got, part), getattr(expected, part)) for part in ("data", "indices", "indptr"))
+    if type(got) is not np.ndarray or got.dtype != expected.dtype:
         return False
     return got.tolist() == expected.tolist() if got.dtype.hasobject else got.tobytes() == expected.tobytes()

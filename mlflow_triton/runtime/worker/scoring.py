@@ -39,10 +39,10 @@ class Scorer:
         self.takes_list = hasattr(meta, "_is_signature_from_type_hint") and bool(meta._is_signature_from_type_hint())
         self.hinted = classes.in_hint(_input_hint(self.model))
         self.param_names = {spec.name for spec in meta.get_params_schema() or []}
-        self._ports = [] if self.takes_list else ports
+        self.ports = [] if self.takes_list else ports
         self._number_types = {
             label_of(port, position): np.dtype(port["dtype"])
-            for position, port in enumerate(self._ports)
+            for position, port in enumerate(self.ports)
             if port["kind"] in _NUMBERS
         }
         self.numbers = Numbers.of(ports)
@@ -82,6 +82,10 @@ class Scorer:
         data, is_exact = self._fit_to_signature(data)
         return self._prepare_exact(data) if is_exact else None
 
+    def data_of(self, prepared: Any) -> Any:
+        """What `prepare` was given."""
+        return self.numbers.data(prepared) if self.numbers else prepared
+
     def prepared(self, data: Any) -> Any:
         """The answer to what `prepare` has given."""
         return self.rows(data, None) if self.numbers else self(data, None)
@@ -120,9 +124,9 @@ class Scorer:
         if type(data) is pd.DataFrame:
             labels = tuple(data.columns.tolist())
             return not data.attrs and self._matches_signature(labels, tuple(column_types(data)))
-        if type(data) is not np.ndarray or len(self._ports) != 1 or data.dtype.kind not in "biuf":
+        if type(data) is not np.ndarray or len(self.ports) != 1 or data.dtype.kind not in "biuf":
             return False
-        (port,) = self._ports
+        (port,) = self.ports
         is_tensor = port["kind"] == "tensor" and port["name"] is None and data.dtype.name == port["dtype"]
         return is_tensor and data.ndim > 0 and port["shape"] == [-1, *data.shape[1:]]
 
@@ -144,21 +148,21 @@ class Scorer:
 
     def _compare_with_signature(self, names: tuple[Any, ...], dtypes: tuple[Any, ...]) -> bool:
         """Whether a frame's names and types alone show that MLflow's check would hand it on unchanged."""
-        wanted = tuple(port["name"] for port in self._ports)
-        return bool(names) and names == wanted and all(map(_is_exactly, dtypes, self._ports))
+        wanted = tuple(port["name"] for port in self.ports)
+        return bool(names) and names == wanted and all(map(_is_exactly, dtypes, self.ports))
 
     def _cast_to_signature(self, data: Any) -> Any:
         """Cast numbers to the signature's types where no meaning is lost: JSON has no float32."""
-        if not self._ports:
+        if not self.ports:
             return data
-        first = self._ports[0]
+        first = self.ports[0]
         if first["kind"] == "tensor":
             if first["name"] is None or not isinstance(data, dict):
-                return _as_tensor(data, first) if len(self._ports) == 1 else data
-            ports = {port["name"]: port for port in self._ports}
+                return _as_tensor(data, first) if len(self.ports) == 1 else data
+            ports = {port["name"]: port for port in self.ports}
             return {key: _as_tensor(item, ports[key]) if key in ports else item for key, item in data.items()}
         limits.check_table(data)  # we or MLflow will make a frame of it
-        if len(self._number_types) == len(self._ports) and isinstance(data, (dict, list, np.ndarray)):
+        if len(self._number_types) == len(self.ports) and isinstance(data, (dict, list, np.ndarray)):
             data = self._as_frame(data)
         if not isinstance(data, pd.DataFrame) or not data.columns.is_unique:
             return data
