@@ -7,7 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 from ..errors import InvalidInput, ModelFailed
-from ..runtime import COLUMNS_KEY, REQUEST, RESPONSE, ROWS, DataError, codec, recipes, rows
+from ..runtime import BY_COLUMNS, COLUMNS_KEY, REQUEST, RESPONSE, ROWS, DataError, codec, recipes, rows
+from ..runtime.codec import replies
 from ..schema import ModelKind
 from ..transports import tensors
 from ..transports.protocol import Json
@@ -38,12 +39,12 @@ def _call_native_model(remote: RemoteModel, model: ModelSpec, data: Any, call: C
 
 
 def _call_worker(remote: RemoteModel, model: ModelSpec, data: Any, call: Call) -> Predictions:
-    replies = _send_as_rows(remote, model, data, call) or _send_encoded(remote, model, data, call)
-    if len(replies) == 1:  # workers of version 1.0 do not name their release
-        return results.predictions(replies[0]["predictions"], replies[0].get("release") or model.release)
-    chunks = [reply["predictions"] for reply in replies]
+    answers = _send_as_rows(remote, model, data, call) or _send_encoded(remote, model, data, call)
+    if len(answers) == 1:  # workers of version 1.0 do not name their release
+        return results.predictions(answers[0]["predictions"], answers[0].get("release") or model.release)
+    chunks = [answer["predictions"] for answer in answers]
     whole = rows.join(chunks, keep_index=any(map(rows.has_own_index, chunks)))
-    releases = dict.fromkeys(reply.get("release") or model.release or "" for reply in replies)
+    releases = dict.fromkeys(answer.get("release") or model.release or "" for answer in answers)
     return results.predictions(whole, ",".join(releases) or None)
 
 
@@ -63,9 +64,11 @@ def _send_as_rows(remote: RemoteModel, model: ModelSpec, data: Any, call: Call) 
     # A chunk of a matrix would lose its place in the frame's index.
     if matrix is None or not remote.fits_in_one(matrix, model.max_batch_size):
         return None
-    sent = [tensors.from_array(ROWS, wanted.datatype, matrix)]
+    by_columns = not matrix.flags.c_contiguous  # else both ends would transpose it
+    sent = tensors.from_array(ROWS, wanted.datatype, matrix.T if by_columns else matrix)
+    sent.shape = matrix.shape
     try:
-        return [ask_worker(remote, model, sent, call, {COLUMNS_KEY: wanted.key})]
+        return [ask_worker(remote, model, [sent], call, {COLUMNS_KEY: wanted.key, BY_COLUMNS: by_columns})]
     except InvalidInput:  # an update may have changed the columns, which the encoding names
         remote.forget()
         return None
@@ -86,7 +89,7 @@ def ask_worker(
     arrays = remote.infer(model, sent, call, {}, {"timeout": timeout_us, **(params or {})})
     if RESPONSE not in arrays:
         raise _Replaced(f"{remote.name!r} did not answer as a pyfunc model does.")
-    return codec.loads(arrays[RESPONSE].item())
+    return replies.loads(arrays[RESPONSE].item())
 
 
 def _exchange_tensors(remote: RemoteModel, model: ModelSpec, data: Any, call: Call) -> Arrays:

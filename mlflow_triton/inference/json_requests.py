@@ -23,10 +23,10 @@ _MLFLOW_KEYS = ("inputs", "instances", "dataframe_split", "dataframe_records")
 
 def file_behind_mlflow_command(inputs: Any) -> Path | None:
     """The file of `mlflow deployments predict`, whose pandas reader changes "007", 0.3 and more."""
-    context = click.get_current_context(silent=True)
-    if context is None or "mlflow.deployments.cli" not in sys.modules or not isinstance(inputs, pd.DataFrame):
+    if "mlflow.deployments.cli" not in sys.modules or not isinstance(inputs, pd.DataFrame):
         return None
-    if getattr(context.command.callback, "__module__", None) != "mlflow.deployments.cli":
+    context = click.get_current_context(silent=True)
+    if context is None or getattr(context.command.callback, "__module__", None) != "mlflow.deployments.cli":
         return None
     path = Path(context.params.get("input_path") or "")
     return path if path.is_file() and path.suffix not in (".gz", ".bz2", ".zip", ".xz") else None

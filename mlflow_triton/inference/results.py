@@ -20,6 +20,7 @@ from ..errors import InvalidState
 
 # The whole of a refusal by runtime/casts.py. A worker can send it only as text.
 _REFUSAL = re.compile(r"(Input [^\n]+? takes [^,\n]+, but )row ([0-9]+)( holds [^\n]*\.)")
+_PLAIN_FRAME = pd.DataFrame()
 
 
 class Predictions(PredictionsResponse):
@@ -46,6 +47,10 @@ class Outputs(pd.DataFrame):
     def release(self) -> str | None:
         """The release that answered, as for `Predictions`."""
         return self.attrs.get("release")
+
+    def _constructor_sliced_from_mgr(self, mgr: Any, axes: Any) -> pd.Series:
+        """pandas builds a subclass's column twice, which takes a tenth of a small call's time."""
+        return _PLAIN_FRAME._constructor_sliced_from_mgr(mgr, axes)
 
     def to_json(self, path_or_buf: Any = None, **options: Any) -> str | None:
         """Return the result as JSON with every digit, or write it. With any of pandas' options, pandas writes it."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from .. import layouts, sources
 from ..errors import Denied
@@ -24,7 +25,7 @@ from ..transports.protocol import CallExtras, Json, Transport
 class RowsInput(NamedTuple):
     """The columns that a worker takes side by side in one tensor."""
 
-    names: list[str]
+    labels: pd.Index
     dtypes: list[np.dtype]
     datatype: str
     key: str
@@ -73,7 +74,7 @@ def rows_input(model: ModelSpec) -> RowsInput | None:
     if ROWS not in model.inputs or ROWS in names or set(map(type, names)) != {str}:
         return None
     datatype = model.inputs[ROWS].datatype
-    return RowsInput(names, [DTYPES[datatype]] * len(names), datatype, columns_key(names))
+    return RowsInput(pd.Index(names), [DTYPES[datatype]] * len(names), datatype, columns_key(names))
 
 
 def fetch(transport: Transport, name: str, version: str, extras: CallExtras) -> ModelSpec:

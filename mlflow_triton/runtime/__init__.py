@@ -4,6 +4,7 @@ It runs under other Pythons and without the rest of this package, so its imports
 """
 
 from .constants import (
+    BY_COLUMNS,
     CANNOT_BATCH,
     COLUMNS_KEY,
     FORMAT,
@@ -18,6 +19,7 @@ from .constants import (
 from .errors import DataError
 
 __all__ = [
+    "BY_COLUMNS",
     "CANNOT_BATCH",
     "COLUMNS_KEY",
     "FORMAT",

@@ -13,6 +13,9 @@ ROWS = "mlflow_rows"
 COLUMNS_KEY = "mlflow_columns"
 """The request parameter with which our client says which columns it has put into ROWS."""
 
+BY_COLUMNS = "mlflow_by_columns"
+"""Another, with which it says that the bytes are in column-major order, as they lie in a frame."""
+
 LOAD_MARK = "mlflow_triton_load"
 """The parameter of a config that is new at each load that we ask for."""
 

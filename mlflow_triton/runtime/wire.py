@@ -105,6 +105,9 @@ class Channel:
 
 def send_buffers(sock: socket.socket, parts: list[Any]) -> None:
     """Send small buffers in one call, and large ones without copying them."""
+    if sum(map(len, parts)) < _LARGE:
+        sock.sendall(b"".join(parts))
+        return
     small: list[Any] = []
     for part in parts:
         if len(part) < _LARGE:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 from typing import Any
 
@@ -13,10 +14,34 @@ from . import tensors
 from .protocol import Json, Output, Request
 
 _dumps = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False, check_circular=False).encode
+# A program sends the same JSON again and again around other bytes, and gets the same back.
+_KEPT_TEXTS = 256
+_KEPT_BYTES = 4096
+_written: dict[Any, bytes] = {}
 
 
 def write(request: Request) -> list[Any]:
     """The JSON part, then the buffers. The bytes are tritonclient's, without its copies."""
+    if request.id or request.outputs or not request.binary:
+        return _write(request)
+    key: list[Any] = [repr(request.parameters)]  # which tells 1 from True
+    buffers = []
+    for tensor in request.inputs:
+        if tensor.region:
+            return _write(request)
+        key += (tensor.name, tensor.datatype, tuple(tensor.shape), tensor.size)
+        buffers += tensor.parts
+    text = _written.get(tuple(key))
+    if text is None:
+        text = _write(request)[0]
+        if len(_written) >= _KEPT_TEXTS:
+            _written.clear()
+        if len(text) <= _KEPT_BYTES:
+            _written[tuple(key)] = text
+    return [text, *buffers]
+
+
+def _write(request: Request) -> list[Any]:
     body: Json = {"id": request.id} if request.id else {}
     body["inputs"] = []
     buffers = []
@@ -60,11 +85,19 @@ def _as_json(tensor: tensors.Tensor) -> list[Any]:
         raise InvalidInput(f"Input {tensor.name!r} cannot travel as JSON ({error}). Use binary=True.") from error
 
 
+def _parse(text: bytes) -> list[Json]:
+    return json.loads(text.decode())["outputs"]
+
+
+_parse_again = functools.lru_cache(_KEPT_TEXTS)(_parse)
+
+
 def read(body: memoryview, json_size: int | None) -> dict[str, Output]:
     """Raises ValueError, LookupError or TypeError if the body is not Triton's."""
     position = len(body) if json_size is None else json_size
     outputs = {}
-    for entry in json.loads(str(body[:position], "utf-8"))["outputs"]:
+    parse = _parse_again if json_size and json_size <= _KEPT_BYTES else _parse
+    for entry in parse(bytes(body[:position])):
         datatype, shape = entry["datatype"], entry["shape"]
         array = None
         size = entry.get("parameters", {}).get("binary_data_size")

@@ -7,6 +7,7 @@ a small reply than Triton spends on the request.
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import select
 import socket
@@ -14,7 +15,7 @@ import ssl
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,6 +26,7 @@ from .protocol import Address, timed_out, unreachable
 
 CONNECT_TIMEOUT_S = 5.0
 MAX_IDLE = 64
+KEPT_HEADS = 64
 MAX_HEAD_BYTES = 1 << 16
 MAX_REPLY_BYTES = 16 << 30
 JSON_LENGTH = "inference-header-content-length"
@@ -33,7 +35,7 @@ JSON_LENGTH = "inference-header-content-length"
 @dataclass(slots=True)
 class Reply:
     status: int
-    headers: dict[str, str]
+    headers: Mapping[str, str]
     body: memoryview
 
 
@@ -47,7 +49,7 @@ class Pool:
         self._idle: list[socket.socket] = []
         self._pid = os.getpid()
         headers = {"Host": address.authority, **access.headers}
-        self._headers = {name.lower(): f"{name}: {value}\r\n" for name, value in headers.items()}
+        self._head = functools.lru_cache(KEPT_HEADS)(functools.partial(_request_head, address.prefix, headers))
         self._tls = _tls_context(access) if address.scheme == "https" else None
 
     def close(self) -> None:
@@ -59,10 +61,7 @@ class Pool:
     __del__ = close
 
     def request(self, method: str, path: str, headers: Mapping[str, Any], body: list[Any], timeout_s: float) -> Reply:
-        fields = {**self._headers, **{name.lower(): f"{name}: {value}\r\n" for name, value in headers.items()}}
-        size = sum(map(len, body))
-        head = f"{method} {self.address.prefix}{path} HTTP/1.1\r\n{''.join(fields.values())}"
-        head += f"Content-Length: {size}\r\n\r\n"
+        head = self._head(method, path, tuple(headers.items()), sum(map(len, body)))
         deadline = time.monotonic() + timeout_s
         if self._pid != os.getpid():  # on connections shared with the parent, the replies would cross
             self.close()
@@ -70,7 +69,7 @@ class Pool:
         idle = self._idle
         sock = _take_open(idle) or self._connect(min(timeout_s, CONNECT_TIMEOUT_S))
         try:
-            reply, reusable = _exchange(sock, [head.encode(), *body], deadline)
+            reply, reusable = _exchange(sock, [head, *body], deadline)
         except BaseException as error:
             sock.close()
             if not isinstance(error, (_NoReply, OSError, EOFError, ValueError)):
@@ -109,6 +108,32 @@ class Pool:
             raise self._tls_failure(error) from error
         except OSError as error:
             raise unreachable(self.address, error.strerror or error) from error
+
+
+def _request_head(prefix: str, own: Mapping[str, str], method: str, path: str, more: Any, size: int) -> bytes:
+    fields = {name.lower(): f"{name}: {value}\r\n" for name, value in (*own.items(), *more)}
+    return f"{method} {prefix}{path} HTTP/1.1\r\n{''.join(fields.values())}Content-Length: {size}\r\n\r\n".encode()
+
+
+class _ReplyHead(NamedTuple):
+    status: int
+    headers: Mapping[str, str]
+    keeps_open: bool
+    is_chunked: bool
+    size: int | None
+    json_size: int
+
+
+@functools.lru_cache(KEPT_HEADS)
+def _reply_head(text: bytes) -> _ReplyHead:
+    first, *lines = text.decode("latin-1").split("\r\n")
+    status = int(first[9:12])
+    headers = {name.lower(): value.strip() for name, _, value in (line.partition(":") for line in lines)}
+    keeps_open = first.startswith("HTTP/1.1") and headers.get("connection", "").lower() != "close"
+    is_chunked = "chunked" in headers.get("transfer-encoding", "")
+    has_size = not is_chunked and ("content-length" in headers or status in (204, 304))
+    size = int(headers.get("content-length", 0)) if has_size else None
+    return _ReplyHead(status, headers, keeps_open, is_chunked, size, int(headers.get(JSON_LENGTH, 0)))
 
 
 def _take_open(idle: list[socket.socket]) -> socket.socket | None:
@@ -175,6 +200,10 @@ class _Reader:
 
     def exactly(self, size: int, aligned_at: int = 0) -> memoryview:
         """The next bytes, placed so that tensors starting at `aligned_at` need no copy."""
+        if size == len(self.held):  # a small reply, whose tensors are copied anyway
+            view = memoryview(self.held)
+            self.held = b""
+            return view
         if not 0 <= size <= MAX_REPLY_BYTES:
             raise ValueError(f"it announces {size:,} bytes")
         view = np.empty(size + 16, np.uint8).data[-aligned_at % 16 :][:size]
@@ -206,20 +235,17 @@ def _exchange(sock: socket.socket, parts: list[Any], deadline: float) -> tuple[R
         raise _NoReply from error
     if not b"HTTP/1.".startswith(reader.held[:7]):
         raise ValueError(f"it began with {reader.held[:12]!r}")
-    status = 100
-    while status < 200:
-        first, *lines = reader.until(b"\r\n\r\n").decode("latin-1").split("\r\n")
-        status = int(first[9:12])
-    headers = {name.lower(): value.strip() for name, _, value in (line.partition(":") for line in lines)}
-    reusable = reusable and first.startswith("HTTP/1.1") and headers.get("connection", "").lower() != "close"
-    if "chunked" in headers.get("transfer-encoding", ""):
+    head = _reply_head(reader.until(b"\r\n\r\n"))
+    while head.status < 200:
+        head = _reply_head(reader.until(b"\r\n\r\n"))
+    if head.size is not None:
+        body = reader.exactly(head.size, head.json_size)
+    elif head.is_chunked:
         body = _chunks(reader)
-    elif "content-length" in headers or status in (204, 304):
-        body = reader.exactly(int(headers.get("content-length", 0)), int(headers.get(JSON_LENGTH, 0)))
     else:
         body = _until_closed(reader)
         reusable = False
-    return Reply(status, headers, body), reusable and not reader.held
+    return Reply(head.status, head.headers, body), reusable and head.keeps_open and not reader.held
 
 
 def _chunks(reader: _Reader) -> memoryview:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import struct
 import zlib
@@ -19,6 +20,7 @@ _EITHER_COMPRESSION = 47
 _PROXY_REFUSALS = (401, 403, 413, 429, 502, 503, 504)
 
 
+@functools.lru_cache(maxsize=1024)
 def model_path(model: str, version: str = "") -> str:
     # Triton does not percent-decode names, so only what would break the request line is escaped.
     path = f"/models/{quote(model, safe='+@=,:~')}"

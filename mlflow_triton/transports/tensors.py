@@ -12,6 +12,8 @@ import numpy as np
 from ..schema import DTYPES
 from . import strings
 
+_COPY_UP_TO_BYTES = 1 << 14  # that is quicker than making a view
+
 
 @dataclass(slots=True)
 class Tensor:
@@ -32,6 +34,8 @@ def from_array(name: str, datatype: str, array: np.ndarray) -> Tensor:
     """`array` must already have the tensor's type, unless that is BYTES."""
     if datatype == "BYTES":
         return Tensor(name, datatype, array.shape, [strings.pack(array, name)])
+    if array.nbytes <= _COPY_UP_TO_BYTES:
+        return Tensor(name, datatype, array.shape, [array.tobytes()])
     return Tensor(name, datatype, array.shape, [np.ascontiguousarray(array).reshape(-1).view(np.uint8).data])
 
 

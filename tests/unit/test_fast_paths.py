@@ -240,3 +240,8 @@ def test_a_column_transformer_of_text_alone_has_a_fast_path(tmp_path):
 def test_columns_that_are_chosen_by_a_mask_have_no_fast_path(tmp_path):
     columns = make_column_transformer((imputed(), [True, False, True, False, False]))
     assert load(tmp_path, make_pipeline(columns, linear_model.Ridge()).fit(FRAME, AMOUNT))[0].shortcut is None
+
+
+def test_a_column_transformer_with_the_users_own_code_has_no_fast_path(tmp_path):
+    columns = make_column_transformer((preprocessing.FunctionTransformer(lambda frame: frame * 2), ["a"]))
+    assert load(tmp_path, make_pipeline(columns, linear_model.Ridge()).fit(FRAME, AMOUNT))[0].shortcut is None

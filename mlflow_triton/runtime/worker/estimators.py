@@ -11,6 +11,8 @@ from typing import Any, Callable
 
 import numpy as np
 
+from . import boosted_trees
+
 Step = Callable[[np.ndarray], Any]
 Methods = dict[str, Step]
 """The first method has the finest answer, so it is the best one to compare."""
@@ -138,8 +140,16 @@ def _xgboost(model: Any) -> Methods:
     single = threaded.copy()
     single.set_param({"nthread": 1})
     missing = getattr(model, "missing", np.nan)
+    try:
+        trees = boosted_trees.Trees(single) if np.isnan(missing) else None
+    except (ValueError, KeyError):
+        trees = None
 
     def values(matrix: np.ndarray) -> np.ndarray:
+        if trees and len(matrix) <= trees.max_rows and np.abs(matrix).max() < LARGEST:  # which a NaN is not
+            found = trees.predict(matrix)
+            if found is not None:
+                return found
         booster = single if len(matrix) <= FEW_ROWS else threaded
         return booster.inplace_predict(finite_or_missing(matrix), missing=missing, validate_features=False)
 

@@ -16,6 +16,7 @@ from .estimators import Methods, Step
 from .scoring import Scorer
 
 ROWS_TO_COMPARE = 48
+SINGLE_ROWS_TO_COMPARE = 12
 _RAW_MODELS = {"mlflow.sklearn": "sklearn_model", "mlflow.xgboost": "xgb_model", "mlflow.lightgbm": "lgb_model"}
 # These turn a frame into its array before anything else. Subclasses and meta-estimators may not.
 _ARRAY_FIRST = (
@@ -59,7 +60,9 @@ def checked(score: Scorer, path: str) -> Step | None:
         # A frame's array lies column by column in memory, and BLAS rounds by layout.
         by_columns = score.numbers.is_frame and not estimators.name_of(first).startswith(_IGNORE_LAYOUT)
         start: Step = np.asfortranarray if by_columns else np.asarray
-        return _checked_chain(score, start, steps, samples.matrices(score, path, ROWS_TO_COMPARE))
+        matrices = samples.matrices(score, path, ROWS_TO_COMPARE)
+        single_rows = list(matrices[0][:SINGLE_ROWS_TO_COMPARE, None])  # these can take another way than many do
+        return _checked_chain(score, start, steps, matrices + single_rows)
 
 
 def _starts_from_array(step: Any) -> bool:

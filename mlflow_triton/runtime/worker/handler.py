@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import json
 from collections.abc import Generator
 from typing import Any
 
-from .. import COLUMNS_KEY, RESPONSE, ROWS, DataError, codec, wire
+from .. import BY_COLUMNS, COLUMNS_KEY, RESPONSE, ROWS, DataError, codec, wire
+from ..codec import replies
 from ..environments import needs
 from ..errors import MAX_ERROR_CHARS, with_traceback
 from . import example, tensors
@@ -57,7 +59,7 @@ class Handler:
     def _read_tensors(self, request: Request, message: dict[str, Any]) -> None:
         score = self._score
         ports = self._manifest["inputs"]
-        given = {} if message["parameters"] == "{}" else json.loads(message["parameters"] or "{}")
+        given = _parameters(message["parameters"])
         if score.param_names:
             request.params = {name: given[name] for name in score.param_names.intersection(given)} or None
         request.outputs = message["outputs"]
@@ -71,6 +73,8 @@ class Handler:
             if given[COLUMNS_KEY] != self._columns_key:
                 raise DataError(f"{ROWS} holds other columns than this release takes.")
             request.outputs = None
+            if given.get(BY_COLUMNS):
+                arrays[ROWS] = arrays[ROWS].reshape(arrays[ROWS].shape[::-1]).T
         elif score.takes_list:
             columns = {port["tensor"]: column for port, column in zip(ports, arrays[ROWS].T)}
             request.data = tensors.to_model_input(columns, ports, True, score.hinted)
@@ -130,8 +134,7 @@ class Handler:
             return {"error": f"The model's result cannot be returned: {str(error)[:MAX_ERROR_CHARS]}"}
 
     def _encoded(self, result: Any, **options: bool) -> Reply:
-        body = {"predictions": result, "release": self._release}
-        return {"encoded": wire.pack_bytes(codec.dumps(body, result=True, **options))}
+        return {"encoded": wire.pack_bytes(replies.dumps(result, self._release, **options))}
 
     def _reply_to_plain_client(self, result: Any, outputs: set[str]) -> Reply:
         wanted = outputs - {RESPONSE}
@@ -141,6 +144,12 @@ class Handler:
         if RESPONSE not in outputs:
             return {"error": f"The result does not fit the output signature. Ask for {RESPONSE!r} instead."}
         return self._encoded(result, binary=False, for_json=True)
+
+
+@functools.lru_cache(maxsize=1)
+def _parameters(text: str) -> dict[str, Any]:
+    """Most requests have those of the one before."""
+    return json.loads(text or "{}")
 
 
 def _not_a_request() -> DataError:

@@ -124,17 +124,23 @@ def _write(value: Any, port: Port) -> np.ndarray:
         cells = [cell if isinstance(cell, bytes) else cell.encode() for cell in texts.flat]
         array = np.array(cells, object).reshape(texts.shape)
     else:
-        given = np.asarray(value)
-        with np.errstate(all="ignore"):
-            array = given.astype(port["dtype"], copy=False)
-        if array is not given and not np.array_equal(array, given, equal_nan=True):
-            raise ValueError
+        array = np.asarray(value)
+        if array.dtype != port["dtype"]:
+            array = _cast_exactly(array, port["dtype"])
     if len(port["shape"]) <= 1 and array.ndim <= 1:
         array = array.reshape(-1, 1)
     expected = wire_shape(port["shape"])
     if array.ndim != len(expected) or any(want not in (-1, got) for want, got in zip(expected, array.shape)):
         raise ValueError
     return np.ascontiguousarray(array)
+
+
+def _cast_exactly(given: np.ndarray, dtype: str) -> np.ndarray:
+    with np.errstate(all="ignore"):
+        array = given.astype(dtype)
+    if not np.array_equal(array, given, equal_nan=True):
+        raise ValueError
+    return array
 
 
 def wire_shape(shape: list[int]) -> list[int]:
