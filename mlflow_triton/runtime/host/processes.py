@@ -22,6 +22,14 @@ _START_WORKER = (
     f"import os, sys; os.setpgrp(); sys.path[0] = sys.argv[1] + '/{PACKAGE}.zip';"
     f"from {PACKAGE}.worker import main; del sys.path[0]; main.run(*sys.argv[1:])"
 )
+_DEFAULTS = {
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    # Its threads then spin for only 2**20 cycles after a call. Triton needs the cores too.
+    "OPENBLAS_THREAD_TIMEOUT": "20",
+    # glibc then keeps the memory of one large request for the next, instead of faulting each page in again.
+    "MALLOC_MMAP_THRESHOLD_": str(16 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(32 << 20),
+}
 _THREAD_POOLS = (
     "OMP_NUM_THREADS",
     "OPENBLAS_NUM_THREADS",
@@ -105,9 +113,8 @@ class Process:
 
 
 def _environment(python: str, manifest: dict[str, Any], gpu: str | None) -> dict[str, str]:
-    variables = child_environment()
+    variables = {**_DEFAULTS, **child_environment()}
     variables["PATH"] = os.pathsep.join([os.path.dirname(python), variables.get("PATH", "")])
-    variables.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
     if manifest["threads"]:
         variables.update(dict.fromkeys(_THREAD_POOLS, str(manifest["threads"])))
     if manifest["inter_op_threads"]:
