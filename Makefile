@@ -69,9 +69,11 @@ bench: .venv/.bench-ready .venv-mlserver/.ready
 clean:
 	rm -rf .venv .venv-* build dist *.egg-info
 
+# Giving the environment a pip of its own takes longer than all the rest, so that is only for a Python without one.
 $(UV):
-	$(PYTHON) -m venv .venv-uv
-	.venv-uv/bin/pip install -q uv
+	$(PYTHON) -m venv --without-pip .venv-uv
+	$(PYTHON) -m pip --python .venv-uv install -q uv 2>/dev/null || \
+		{ $(PYTHON) -m venv .venv-uv && .venv-uv/bin/pip install -q uv; }
 
 # $(call environment,WHAT TO INSTALL)
 define environment

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import mlflow
 
+from mlflow_triton import cli
+
 
 def run(*command: str) -> None:
     """Run a command of this environment, as you would in a shell."""
@@ -26,4 +28,4 @@ def sandbox() -> Iterator[Path]:
         try:
             yield Path(folder)
         finally:
-            run("mlflow-triton", "server", "stop")
+            cli.main(["server", "stop"], standalone_mode=False)  # as in a shell, without importing MLflow again

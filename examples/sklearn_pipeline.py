@@ -2,7 +2,8 @@
 
 import mlflow
 import numpy as np
-from _sandbox import run, sandbox
+import sklearn
+from _sandbox import sandbox
 from mlflow.deployments import get_deploy_client
 from sklearn.datasets import load_breast_cancer
 from sklearn.linear_model import LogisticRegression
@@ -14,14 +15,19 @@ data = load_breast_cancer(as_frame=True)
 train, test, train_labels, _ = train_test_split(data.data, data.target_names[data.target], random_state=0)
 pipeline = make_pipeline(StandardScaler(), LogisticRegression()).fit(train, train_labels)
 
-with sandbox():
-    mlflow.sklearn.log_model(pipeline, name="model", input_example=train[:5], registered_model_name="tumours")
+with sandbox(), get_deploy_client("triton:/local") as client:
+    mlflow.sklearn.log_model(
+        pipeline,
+        name="model",
+        input_example=train[:5],
+        registered_model_name="tumours",
+        pip_requirements=[f"scikit-learn=={sklearn.__version__}", "skops"],  # which is quicker than inferring them
+    )
     mlflow.MlflowClient().set_registered_model_alias("tumours", "champion", "1")
     uri = "models:/tumours@champion"
 
-    run("mlflow-triton", "deploy", uri, "-t", "triton:/local")
-    served = get_deploy_client("triton:/local").predict("tumours", test)["predictions"]
+    client.deploy(uri)  # in a shell: mlflow-triton deploy models:/tumours@champion -t triton:/local
+    served = client.predict("tumours", test)["predictions"]
 
     np.testing.assert_array_equal(served, mlflow.pyfunc.load_model(uri).predict(test), strict=True)
     print(f"All {len(served)} answers from Triton equal the local model's: {served[:4]} ...")
-    run("mlflow-triton", "delete", "tumours", "-t", "triton:/local")

@@ -10,6 +10,7 @@ import platform
 import shlex
 import shutil
 import sys
+import sysconfig
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -66,6 +67,7 @@ class Installation:
             "MLFLOW_TRITON_OUTER_LIBRARY_PATH": outer,
             # The Python backend finds its environment through PATH, and hangs if bash is not there.
             "PATH": os.pathsep.join([str(self.folder / "venv/bin"), variables.get("PATH") or os.defpath, os.defpath]),
+            "MLFLOW_TRITON_BYTECODE_FROM": variables.get("MLFLOW_TRITON_BYTECODE_FROM", sysconfig.get_path("purelib")),
             "MLFLOW_TRITON_CACHE": str(settings.cache()),
             "MLFLOW_TRITON_UV": variables.get("MLFLOW_TRITON_UV", uv.find_uv_bin()),
         }

@@ -13,13 +13,14 @@ from pathlib import Path
 from typing import Any, Callable
 
 from .. import phases
-from . import failures, local_packages
+from . import bytecode, failures, local_packages
 from .caches import cache_folder
 from .interpreters import installed_pythons, on_path, run_pip, run_uv
 from .needs import Needs, read
 from .resolution import Resolver
 
 SHARED_WITHIN_DAYS = 7
+LENDERS = 3
 _COMPLETE = ".complete"
 _INSTALL = "install the model's requirements"
 
@@ -118,9 +119,19 @@ def _environment(
             run_uv(command, f"find Python {minor}, which the model needs", (lock,))
         with failures.with_remedy(failures.BAD_REQUIREMENTS):
             install(uv, python, lock)
+        packages = f"lib/python{minor}/site-packages"
+        for lender in _lenders(folder.parent, minor, packages):
+            bytecode.borrow(folder / packages, lender)
 
     once(folder, make, "bin/python", report)
     return str(python)
+
+
+def _lenders(environments: Path, minor: str, packages: str) -> list[Path]:
+    """The packages of the newest environments, and of the client that has started an embedded server."""
+    markers = sorted(environments.glob(f"py{minor}-*/{_COMPLETE}"), key=os.path.getmtime)
+    named = os.environ.get("MLFLOW_TRITON_BYTECODE_FROM")
+    return [marker.parent / packages for marker in markers[-LENDERS:]] + ([Path(named)] if named else [])
 
 
 def once(folder: Path, make: Callable[[Path, int], None], program: str, report: phases.Report = phases.ignore) -> Path:
