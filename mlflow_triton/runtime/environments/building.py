@@ -121,7 +121,7 @@ def _environment(
             install(uv, python, lock)
         packages = f"lib/python{minor}/site-packages"
         for lender in _lenders(folder.parent, minor, packages):
-            bytecode.borrow(folder / packages, lender)
+            bytecode.borrow(folder / packages, lender, minor)
 
     once(folder, make, "bin/python", report)
     return str(python)
