@@ -22,9 +22,7 @@ PYTEST := -m pytest -n $(WORKERS) --dist loadgroup --no-loadscope-reorder
 
 .PHONY: demo test test-all test-long test-mlflow2 test-engines test-installs test-server lint docs examples bench clean
 
-# In a new environment, most of the time goes into compiling modules, so a second core starts with the later ones.
 demo: .venv-demo/.ready
-	.venv-demo/bin/python -c 'import scipy.stats, sklearn.datasets, skops.io, alembic.command' 2>/dev/null &
 	.venv-demo/bin/python examples/sklearn_pipeline.py
 
 # Needs only Python, make and a package index.

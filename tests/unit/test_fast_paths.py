@@ -136,7 +136,9 @@ def test_other_numbers_have_a_fast_path_too(tmp_path, model, data):
 
 
 def test_steps_that_are_not_in_the_table_run_their_own_code(tmp_path):
-    model = make_pipeline(SimpleImputer(add_indicator=True), PCA(3), "passthrough", linear_model.Ridge()).fit(FRAME, AMOUNT)
+    model = make_pipeline(SimpleImputer(add_indicator=True), PCA(3), "passthrough", linear_model.Ridge()).fit(
+        FRAME, AMOUNT
+    )
     score, local = load(tmp_path, model)
     gaps = FRAME.mask(FRAME > 1)
     assert_same(score.shortcut(score.prepare(gaps)), local.predict(gaps))

@@ -37,7 +37,7 @@ def transform(step: Any, sample: pd.DataFrame) -> Callable[[pd.DataFrame], Any]:
 
 def categories(step: Any) -> dict[Any, list[Any]]:
     """The values that its encoders know, by column."""
-    known = {}
+    known: dict[Any, list[Any]] = {}
     for transformer, labels in _transformers(step):
         encoder = estimators.steps_of(transformer)[-1]
         known.update(zip(labels, map(list, getattr(encoder, "categories_", ()))))
@@ -99,7 +99,9 @@ def _on_numbers(stages: list[Any], positions: list[int]) -> Part:
 def _is_plain_encoder(encoder: Any) -> bool:
     """Whether it has one column for each category, and they are text."""
     folds = encoder.drop is not None or encoder.min_frequency or encoder.max_categories
-    return not (folds or estimators.labels_output(encoder)) and all(each.dtype == object for each in encoder.categories_)
+    return not (folds or estimators.labels_output(encoder)) and all(
+        each.dtype == object for each in encoder.categories_
+    )
 
 
 def _one_hot(encoder: Any, positions: list[int]) -> Part:
