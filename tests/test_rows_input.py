@@ -48,8 +48,10 @@ class TestAModelWithAFastPath:
         assert_same(reply.as_numpy("output_0"), local.predict(FRAME[:count]))
 
     @pytest.mark.parametrize("count", [1, 7, 20_000])
-    def test_our_client_gets_the_local_bits(self, client, local, count):
-        assert_same(client.predict("rows", FRAME[:count])["predictions"], local.predict(FRAME[:count]))
+    @pytest.mark.parametrize("order", "CF")
+    def test_our_client_gets_the_local_bits(self, client, local, count, order):
+        frame = pd.DataFrame(np.array(FRAME[:count], order=order), columns=FRAME.columns, copy=False)
+        assert_same(client.predict("rows", frame)["predictions"], local.predict(frame))
 
     def test_merged_callers_get_their_own_rows(self, triton, local):
         def call(row):

@@ -51,3 +51,15 @@ def test_their_strings_are_read(values):
 def test_text_and_bytes_together_are_packed_as_they_pack_them(values):
     ours = tensors.from_array("t", "BYTES", np.array(values, object))
     assert b"".join(ours.parts) == their_input("t", "BYTES", as_bytes(values))._get_binary_data()
+
+
+def test_a_body_like_an_earlier_one_has_its_own_parameters_and_bytes():
+    def body(flag, number):
+        sent = tensors.from_array("x", "FP32", np.full(2, number, np.float32))
+        return bodies.write(Request("m", [sent], 1, parameters={"flag": flag}))
+
+    body(1, 1)
+    body(True, 1)
+    text, data = body(True, 2)
+    assert b'"flag":true' in text
+    assert np.frombuffer(data, np.float32).tolist() == [2, 2]
