@@ -26,7 +26,10 @@ LOADED = "loaded"
 NOT_LOADED = "not loaded"
 """The reason."""
 STARTED = "started"
-"""The ids that share the call of the model which starts now. A call of all of a RUN's requests starts without it."""
+"""The ids that share the call of the model which starts now.
+
+A call of all of a RUN's requests starts without it, unless they are several and the worker runs several calls at once.
+"""
 PART = "part"
 """An id, and a reply after which more follow."""
 DONE = "done"

@@ -1,10 +1,13 @@
 """The host's side of a release, with a real worker and without Triton."""
 
+import queue
 import sys
 
 from mlflow_triton.layouts import pyfunc
 from mlflow_triton.record import content
+from mlflow_triton.runtime import codec, wire
 from mlflow_triton.runtime.host import processes, supervisor
+from mlflow_triton.runtime.host.jobs import Job
 
 from .layouts import layout_request
 from .models import write_files
@@ -19,3 +22,24 @@ def supervise(folder, model, **options):
     return supervisor.Supervisor(
         processes.Launcher(sys.executable, "m", release, processes.read_manifest(release), None)
     )
+
+
+class Caller(Job):
+    has_gone = False
+
+    def __init__(self, data, **flags):
+        super().__init__({"encoded": wire.pack_bytes(codec.dumps({"data": data})), **flags})
+        self._replies = queue.Queue()
+
+    def deliver(self, reply, is_last):
+        self._replies.put(reply)
+
+    def is_cancelled(self):
+        return self.has_gone
+
+    def detach(self):
+        return True
+
+    def next(self):
+        reply = self._replies.get(timeout=60)
+        return codec.loads(reply["encoded"])["predictions"] if reply and "encoded" in reply else reply

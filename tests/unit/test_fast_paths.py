@@ -1,5 +1,7 @@
 """A fast path gives the model's own bits, refuses what the model refuses, and is not used on any doubt."""
 
+import functools
+
 import lightgbm
 import mlflow
 import numpy as np
@@ -15,7 +17,7 @@ from sklearn.compose import make_column_selector, make_column_transformer
 from sklearn.decomposition import PCA
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.impute import SimpleImputer
-from sklearn.pipeline import make_pipeline
+from sklearn.pipeline import make_pipeline, make_union
 from support.models import assert_same, new_path, save_sklearn
 
 from mlflow_triton.layouts import ports
@@ -247,3 +249,41 @@ def test_columns_that_are_chosen_by_a_mask_have_no_fast_path(tmp_path):
 def test_a_column_transformer_with_the_users_own_code_has_no_fast_path(tmp_path):
     columns = make_column_transformer((preprocessing.FunctionTransformer(lambda frame: frame * 2), ["a"]))
     assert load(tmp_path, make_pipeline(columns, linear_model.Ridge()).fit(FRAME, AMOUNT))[0].shortcut is None
+
+
+def refuse_generated_rows(matrix):
+    if len(matrix) != len(FRAME):
+        raise SystemExit("which no handler catches")
+    return matrix
+
+
+@pytest.mark.parametrize(
+    "first",
+    [preprocessing.StandardScaler(), make_column_transformer((imputed(), ["a", "b"]))],
+    ids=["a scaler", "columns"],
+)
+def test_a_later_step_of_the_users_gets_no_generated_rows(tmp_path, first):
+    own = make_union(preprocessing.FunctionTransformer(refuse_generated_rows))
+    score, local = load(tmp_path, make_pipeline(first, own, linear_model.Ridge()).fit(FRAME, AMOUNT))
+    assert_same(score.shortcut(FRAME.to_numpy()), local.predict(FRAME))
+
+
+def test_a_step_that_works_in_place_does_not_hide_what_the_model_refuses(tmp_path):
+    model = make_pipeline(preprocessing.RobustScaler(copy=False), ensemble.RandomForestRegressor(**FEW))
+    score, _ = load(tmp_path, model.fit(FRAME * 1e3, AMOUNT))
+    with pytest.raises(ValueError, match="too large"):
+        score.rows(np.full((1, 5), 1e43), None)
+
+
+def scale_by_reciprocal(mean, scale, data):
+    return ((np.asarray(data) - mean) * (1 / scale).astype(np.float32)).astype(np.float32)
+
+
+def test_a_step_whose_last_bits_differ_is_found_though_trees_follow(tmp_path):
+    """As under scikit-learn 1.7, which rounds float32 otherwise. Only real values lie exactly on the splits."""
+    whole = (FRAME * 900).round().astype("float32")
+    scaler = preprocessing.StandardScaler().fit(whole)
+    scaler.transform = functools.partial(scale_by_reciprocal, scaler.mean_, scaler.scale_)
+    trees = xgboost.XGBClassifier(**FEW).fit(scaler.transform(whole), TWO)
+    score, local = load(tmp_path, make_pipeline(scaler, trees), "predict_proba", whole)
+    assert_same(score.shortcut(whole.to_numpy()), local.predict(whole))

@@ -1,14 +1,11 @@
 """Replies in parts, and cancellation, between the host and a real worker."""
 
-import queue
-
 import pytest
-from support.hosts import supervise
+from support.hosts import Caller, supervise
 from support.models import save_pyfunc
 from support.servers import eventually
 
-from mlflow_triton.runtime import codec
-from mlflow_triton.runtime.host.jobs import CANCELLED, Job
+from mlflow_triton.runtime.host.jobs import CANCELLED
 
 pytestmark = pytest.mark.slow
 
@@ -22,27 +19,6 @@ def chunks(self, context, model_input, params=None):
     finally:
         open(model_input["gate"] + ".closed", "w").close()
 """
-
-
-class Caller(Job):
-    has_gone = False
-
-    def __init__(self, data, **flags):
-        super().__init__({"encoded": codec.dumps({"data": data}), **flags})
-        self._replies = queue.Queue()
-
-    def deliver(self, reply, is_last):
-        self._replies.put(reply)
-
-    def is_cancelled(self):
-        return self.has_gone
-
-    def detach(self):
-        return True
-
-    def next(self):
-        reply = self._replies.get(timeout=60)
-        return codec.loads(reply["encoded"])["predictions"] if reply and "encoded" in reply else reply
 
 
 @pytest.fixture(scope="module", params=[1, 2], ids=["on the main thread", "in a pool"])

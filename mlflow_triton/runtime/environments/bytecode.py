@@ -30,7 +30,9 @@ def _copy(compiled: Path, target: Path, source_name: str) -> None:
     code = compiled.read_bytes()
     if code[4:16] == _stamp(their_source):  # else it is of an earlier source
         target.parent.mkdir(exist_ok=True)
-        target.write_bytes(code[:4] + _stamp(own_source) + code[16:])
+        partial = target.with_suffix(".part")  # Python would trust a file that a full disk has cut short
+        partial.write_bytes(code[:4] + _stamp(own_source) + code[16:])
+        partial.rename(target)
 
 
 def _stamp(source: Path) -> bytes:

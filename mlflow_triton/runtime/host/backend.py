@@ -94,11 +94,15 @@ class _Request(Job):
 
     def deliver(self, reply: Reply | None, is_last: bool) -> None:
         assert reply is not None  # we ask for no stream
+        try:
+            response = _response(reply)
+        except (pb_utils.TritonModelException, MemoryError) as error:
+            response = _response({"error": f"The model's result cannot be returned: {error!r}"})
         if self._sender is None:
-            self.response = _response(reply)
+            self.response = response
             return
         try:
-            self._sender.send(_response(reply), pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+            self._sender.send(response, pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
         except pb_utils.TritonModelException:
             traceback.print_exc()
 

@@ -14,6 +14,7 @@ import select
 import sys
 import threading
 import time
+import traceback
 
 from .jobs import EXPIRED, QUEUE_FULL, Job
 from .processes import Launcher, WorkerFailed
@@ -169,7 +170,7 @@ class Supervisor:
                 if jobs:
                     worker.send(jobs)
             except OSError:
-                waiting.extendleft(reversed(jobs))
+                self._retry_unsent(jobs)
                 self._lose(worker)
             self._is_spare = False
 
@@ -197,6 +198,14 @@ class Supervisor:
 
     def _requeue(self, jobs: list[Job]) -> None:
         self._waiting.extendleft(job for job in reversed(jobs) if not job.is_over)
+
+    def _retry_unsent(self, jobs: list[Job]) -> None:
+        """The worker may have died before, or of their size. So each gets one more try, alone."""
+        for job in jobs:
+            if job.is_suspect:
+                job.finish({"error": f"{_failure('died while it read the request')} It is being restarted."})
+            job.is_suspect = True
+        self._requeue(jobs)
 
     def _blame(self, jobs: list[Job], problem: str) -> None:
         """One of these jobs has crashed or hung the worker. If it is not known which, each runs again alone."""
@@ -290,6 +299,9 @@ class Supervisor:
         except WorkerFailed as error:
             self._fail_load(worker, str(error))
         except (EOFError, OSError):
+            self._lose(worker)
+        except Exception:  # such as no memory for a reply, which leaves the link in the middle of a message
+            traceback.print_exc()
             self._lose(worker)
 
     def _lose(self, worker: Worker) -> None:

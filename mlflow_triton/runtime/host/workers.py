@@ -16,8 +16,10 @@ EXIT_GRACE_S = 1
 class Call:
     """The jobs that share one call of the model."""
 
-    def __init__(self, jobs: dict[int, Job]) -> None:
+    def __init__(self, jobs: dict[int, Job], is_announced: bool = False) -> None:
         self.jobs = jobs
+        self.may_split = len(jobs) > 1 and not is_announced
+        """Whether the worker may yet make several calls of it."""
         self.since = time.monotonic()
         """Its start, or its latest part."""
 
@@ -46,6 +48,8 @@ class Worker:
         if not self.calls:
             return self.is_loaded
         if job.is_suspect or self.queued or len(self.calls) >= self.concurrency:
+            return False
+        if any(call.may_split for call in self.calls):
             return False
         return not any(each.is_suspect for each in self.calls[0].jobs.values())
 
@@ -89,7 +93,7 @@ class Worker:
         self._take_call_of(ids[0])
         jobs = {each: self.queued.pop(each) for each in ids if each in self.queued}
         if jobs:
-            self.calls.append(Call(jobs))
+            self.calls.append(Call(jobs, is_announced=True))
 
     def _finish(self, replies: list[tuple[int, Any]]) -> None:
         self._take_call_of(replies[0][0])

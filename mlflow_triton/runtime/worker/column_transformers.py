@@ -59,18 +59,7 @@ def _transformers(step: Any) -> list[tuple[Any, Any]]:
         labels = list(map(label, columns)) if pd.api.types.is_list_like(columns) else label(columns)
         if labels != [] and not (isinstance(transformer, str) and transformer == "drop"):
             found.append((transformer, labels))
-        if any(map(_is_users_code, estimators.steps_of(transformer))):
-            raise Doubt
     return found
-
-
-def _is_users_code(step: Any) -> bool:
-    """Such a step may be slow or call a service, so it must not get our generated rows."""
-    return not isinstance(step, str) and (not estimators.name_of(step).startswith("sklearn.") or _has_function(step))
-
-
-def _has_function(step: Any) -> bool:
-    return not isinstance(getattr(step, "func", None), (type(None), np.ufunc))
 
 
 def _part(transformer: Any, labels: Any, sample: pd.DataFrame) -> Part:

@@ -176,6 +176,8 @@ def _problem(engine: Engine, score: Scorer, cases: list[tuple[Any, Any]], tolera
             continue
         if expected is None:
             return "it answers rows that the model refuses"
+        if type(got) is not type(expected):
+            return f"it cannot give the model's {type(expected).__name__}"
         if not _is_close(got, expected, 0 if gives_labels else tolerance):
             return f"its answers differ from the model's, and tolerance={tolerance:g}"
         answered = True
@@ -183,7 +185,7 @@ def _problem(engine: Engine, score: Scorer, cases: list[tuple[Any, Any]], tolera
 
 
 def _is_close(got: Any, expected: Any, tolerance: float) -> bool:
-    if type(got) is not type(expected) or not isinstance(expected, (np.ndarray, pd.DataFrame)):
+    if not isinstance(expected, (np.ndarray, pd.DataFrame)):
         return False
     got, expected = np.asarray(got), np.asarray(expected)
     if got.dtype != expected.dtype or got.shape != expected.shape:

@@ -9,7 +9,6 @@ import warnings
 from typing import Any, Callable
 
 import numpy as np
-import pandas as pd
 
 from . import column_transformers, estimators, samples
 from .estimators import Methods, Step
@@ -32,6 +31,7 @@ _ARRAY_FIRST = (
     "lightgbm.sklearn",
     "lightgbm.basic",
 )
+_LIBRARIES = ("sklearn.", "xgboost.", "lightgbm.")
 _IGNORE_LAYOUT = ("xgboost.", "lightgbm.", "sklearn.RandomForest", "sklearn.ExtraTrees")
 
 
@@ -48,7 +48,8 @@ def checked(score: Scorer, path: str) -> Step | None:
     if model is None:
         return None
     first, *later = steps = estimators.steps_of(model)
-    if estimators.labels_output(first):
+    works_in_place = getattr(first, "copy", True) is False  # the model could then not take over after a failure
+    if works_in_place or estimators.labels_output(first) or _is_users_code(first):
         return None
     warnings.filterwarnings("ignore", "X does not have valid feature names")
     with warnings.catch_warnings():
@@ -69,34 +70,69 @@ def _starts_from_array(step: Any) -> bool:
     return type(step).__module__ in _ARRAY_FIRST or estimators.name_of(step) in estimators.TABLE
 
 
+def _is_users_code(step: Any) -> bool:
+    """Such a step may be slow or call a service, so it must not get our generated rows."""
+    try:
+        parts = [step, *step.get_params(deep=True).values()] if hasattr(step, "get_params") else [step]
+    except Exception:
+        return True
+    runs = [part for part in parts if hasattr(part, "fit") or (callable(part) and type(part) not in (type, np.ufunc))]
+    return not all(str(getattr(part, "__module__", "")).startswith(_LIBRARIES) for part in runs)
+
+
 def _after_columns(score: Scorer, path: str, first: Any, later: list[Any]) -> Step | None:
     try:
         frames = samples.frames(score, path, ROWS_TO_COMPARE, column_transformers.categories(first))
         transform = column_transformers.transform(first, frames[0])
+        inputs = [each for each in map(score.prepare, frames) if each is not None]
     except Exception:  # columns that it cannot follow, or another version of the library
         return None
 
     def start(prepared: Any) -> Any:
         return transform(score.data_of(prepared))
 
-    inputs = [each for each in map(score.prepare, frames) if each is not None]
-    # A later step, such as a tree, could hide a difference on these rows.
-    return _checked_chain(score, start, later, inputs) if _agrees(start, first.transform, score, inputs) else None
+    if not _agrees(start, _on_data(score, first.transform), inputs):
+        return None
+    return _checked_chain(score, start, later, inputs)
 
 
 def _checked_chain(score: Scorer, start: Step, steps: list[Any], inputs: list[Any]) -> Step | None:
     model, method = raw_model(score)
-    known = [estimators.methods(step) for step in steps]
-    # Under a version that computes otherwise, the steps' own methods can still be spared the frame.
-    unknown: list[Methods] = [{}] * len(steps)
-    for tables in (known, unknown) if any(known) else (unknown,):
-        chain = _chain(start, steps, tables, method)
-        if not _agrees(chain, lambda data: score(data, None), score, inputs):
+    own_from = next((position for position, step in enumerate(steps) if _is_users_code(step)), None)
+    tables = _checked_transforms(start, steps[: -1 if own_from is None else own_from], inputs)
+    if own_from is not None:  # if the user's code gets the same bits, the rest needs no check
+        head = _chain(start, steps[:own_from], tables, "transform")
+        if not _agrees(head, _on_data(score, model[: own_from - len(steps)].transform), inputs):
+            return None
+        return _chain(start, steps, tables + [{}] * (len(steps) - own_from), method)
+
+    known = estimators.methods(steps[-1])
+    # Under a version that computes otherwise, the last step's own method can still be spared the frame.
+    unknown: Methods = {}
+    for last in (known, unknown) if known else (unknown,):
+        chain = _chain(start, steps, [*tables, last], method)
+        if not _agrees(chain, _on_data(score, lambda data: score(data, None)), inputs):
             continue
-        finest = next(iter(tables[-1]), method)
-        if finest == method or _agrees(_chain(start, steps, tables, finest), getattr(model, finest), score, inputs):
+        finest = next(iter(last), method)
+        finer = _chain(start, steps, [*tables, last], finest)
+        if finest == method or _agrees(finer, _on_data(score, getattr(model, finest)), inputs):
             return chain
     return None
+
+
+def _checked_transforms(start: Step, steps: list[Any], inputs: list[Any]) -> list[Methods]:
+    """Each is compared where it stands, since a later step, such as a tree, could hide a difference on these rows."""
+    tables: list[Methods] = []
+    for count, step in enumerate(steps, 1):
+        table = estimators.methods(step)
+        quick = _chain(start, steps[:count], [*tables, table], "transform")
+        own = _chain(start, steps[:count], [*tables, {}], "transform")
+        tables.append(table if table and _agrees(quick, own, inputs) else {})
+    return tables
+
+
+def _on_data(score: Scorer, method: Callable[[Any], Any]) -> Step:
+    return lambda prepared: method(score.data_of(prepared))
 
 
 def _chain(start: Step, steps: list[Any], tables: list[Methods], method: str) -> Step:
@@ -123,7 +159,7 @@ def _chain(start: Step, steps: list[Any], tables: list[Methods], method: str) ->
     return predict
 
 
-def _agrees(candidate: Step, own: Callable[[pd.DataFrame], Any], score: Scorer, inputs: list[Any]) -> bool:
+def _agrees(candidate: Step, own: Step, inputs: list[Any]) -> bool:
     """Whether it gives the same bits wherever it answers, answers nothing that the model refuses, and answers some."""
     answered = False
     for prepared in inputs:
@@ -132,7 +168,7 @@ def _agrees(candidate: Step, own: Callable[[pd.DataFrame], Any], score: Scorer, 
         except Exception:
             continue
         try:
-            expected = own(score.data_of(prepared.copy()))
+            expected = own(prepared.copy())
         except Exception:
             return False
         if not _same_bits(got, expected):

@@ -43,7 +43,7 @@ class Server:
         requests = [self._handler.read(job_id, message) for job_id, message in body]
         self._open.update([(request.id, request) for request in requests])
         groups = self._merger.groups(requests)
-        if len(groups) == 1:
+        if len(requests) == 1 or (len(groups) == 1 and not self._pool):
             groups[0][0].is_announced = True
         for group in groups:
             if self._pool:
