@@ -43,6 +43,7 @@ VERTEX = ["google-auth[requests]"]
 # compile=onnx runs in the model's environment. These are for one that you name with the option env.
 COMPILE = ["onnxmltools", "onnxruntime", "scikit-learn", "skl2onnx"]
 COMPILE_TORCH = ["onnxruntime", "onnxscript", "torch"]
+ONEDAL = ['scikit-learn-intelex; platform_machine == "x86_64"']  # likewise, for compile=auto
 
 # For work on this project.
 BENCH = ["huggingface-hub", "matplotlib", "orjson", "tokenizers>=1,<2"]
@@ -81,6 +82,7 @@ EXTRAS = {
     "compile-torch": COMPILE_TORCH,
     "flink": FLINK,
     "images": IMAGES,
+    "onedal": ONEDAL,
     "spark": SPARK,
     "vertex": VERTEX,
     "bench": BENCH,

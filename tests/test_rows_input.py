@@ -22,13 +22,13 @@ FRAME = pd.DataFrame(np.random.default_rng(0).normal(size=(20_000, 8)), columns=
 PAIR = pd.DataFrame({"a": [1, 2], "b": [30, 40]})
 
 
-def call_plainly(triton, name, **tensors):
+def call_plainly(triton, name, parameters=None, **tensors):
     inputs = [
         plain.InferInput(key, array.shape, plain.np_to_triton_dtype(array.dtype)).set_data_from_numpy(array)
         for key, array in tensors.items()
     ]
     with plain.InferenceServerClient(triton.address) as http:
-        return http.infer(name, inputs)
+        return http.infer(name, inputs, parameters=parameters)
 
 
 @pytest.mark.core
@@ -80,6 +80,10 @@ class TestACustomModel:
 
     def test_it_gets_the_signatures_columns(self, triton, echo):
         assert call_plainly(triton, echo, mlflow_rows=PAIR.to_numpy()).as_numpy("b").tolist() == [[30], [40]]
+
+    def test_a_plain_client_can_send_column_by_column(self, triton, echo):
+        reply = call_plainly(triton, echo, {"mlflow_by_columns": True}, mlflow_rows=PAIR.to_numpy().T)
+        assert reply.as_numpy("b").tolist() == [[30], [40]]
 
     @pytest.mark.parametrize(
         "frame",

@@ -49,6 +49,8 @@ def lay_out(request: LayoutRequest) -> Layout:
     layout.notes += notes
     if requirements:
         layout.details["engines"] = True
+    elif not is_xgboost and not files:
+        layout.notes.append(f"compile=auto uses {MODEL_ITSELF}.")
     return layout
 
 

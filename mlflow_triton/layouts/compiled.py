@@ -71,8 +71,8 @@ def write_task(request: LayoutRequest, folder: Path) -> exchange.Task:
     pyfunc_flavor = source.flavors.get("python_function", {})
     flavor = pyfunc_flavor.get("loader_module", "").removeprefix("mlflow.")
     if flavor not in converters.CONVERTERS:
-        supported = list(converters.CONVERTERS)
-        raise exchange.Refused(f"It converts {supported} models, and this one has the flavors {list(source.flavors)}.")
+        supported, own = ", ".join(converters.CONVERTERS), ", ".join(source.flavors)
+        raise exchange.Refused(f"It converts the flavors {supported}, and this model has {own}.")
     if logged["params"] or request.options.config:
         raise exchange.Refused("A compiled model takes no params, and its config is generated.")
     if request.sample is None and not source.mlmodel.get("saved_input_example_info"):

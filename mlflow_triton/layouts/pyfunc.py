@@ -79,9 +79,11 @@ def lay_out(request: LayoutRequest, engines: Engines | None = None) -> Layout:
         files.update({f"wheels/{name}": path for name, path in packed.items()})
         environment += f", architecture={manifest['architecture']}"
     files["manifest.json"] = json.dumps(manifest, indent=1).encode()
+    chosen = options.model_dump(include={"concurrency", "idle_timeout", "max_queue_size"}, exclude_none=True)
     note = (
         f"Runs in a worker: Python {python}, {environment}, {model_config.describe_instances(config)}, "
         f"device={options.device}, threads={options.threads or 'all'}, "
+        f"{''.join(f'{name}={value:g}, ' for name, value in chosen.items())}"
         f"dynamic batching {model_config.describe_batching(config)}."
     )
     folder = {f"1/{config.default_model_filename}": _ENTRY_FILE, **release_folder(request, config, files)}

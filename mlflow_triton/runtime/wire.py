@@ -19,6 +19,8 @@ RUN = "run"
 """A list of pairs of an id and a request."""
 CANCEL = "cancel"
 """An id. The request is skipped if it has not started, and a stream ends. DONE follows in any case."""
+PING = "ping"
+"""Nothing. A worker that runs several calls at once sends it back, unless one of them holds Python's lock."""
 
 # From the worker.
 LOADED = "loaded"

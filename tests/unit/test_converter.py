@@ -72,7 +72,7 @@ def test_a_model_without_an_example_is_refused(tmp_path):
 
 
 def test_a_flavor_without_a_converter_is_refused(tmp_path):
-    with pytest.raises(InvalidInput, match=r"It converts \['sklearn'.*has the flavors \['python_function'\]"):
+    with pytest.raises(InvalidInput, match=r"It converts the flavors sklearn, .* has python_function"):
         lay_out(save_pyfunc(tmp_path, "return [1]"), compile="onnx")
 
 

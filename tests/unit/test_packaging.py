@@ -10,10 +10,11 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 ROOT = Path(__file__).parent.parent.parent
-DEVELOPERS_EXTRAS = {"lint", "test", "test-all"}
+DEVELOPERS_EXTRAS = {"bench", "lint", "test", "test-all"}
 # The distribution of each module whose name differs from it.
 DISTRIBUTIONS = {
     "PIL": "pillow",
+    "daal4py": "scikit-learn-intelex",
     "google.auth": "google-auth",
     "google.oauth2": "google-auth",
     "google.protobuf": "protobuf",

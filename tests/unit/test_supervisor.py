@@ -31,3 +31,14 @@ def test_waiting_behind_concurrent_calls_is_no_hang(tmp_path):
     with contextlib.closing(supervise(tmp_path / "release", model, **options)) as supervisor:
         supervisor.run(callers, 0)
         assert [caller.next() for caller in callers] == [6] * 7
+
+
+def test_a_call_that_freezes_all_threads_fails_alone(tmp_path):
+    body = "import re\ntime.sleep(model_input[0])\nreturn bool(re.match('(a+)+$', 'a' * model_input[1] + 'b'))"
+    before, frozen, after = Caller([1, 1]), Caller([0.2, 99]), Caller([1, 1])
+    options = {"predict_timeout": 4, "concurrency": 4}
+    with contextlib.closing(supervise(tmp_path / "release", save_pyfunc(tmp_path, body), **options)) as supervisor:
+        supervisor.run([before, frozen, after], 0)
+        assert before.next() is False
+        assert "did not answer in 4 s" in frozen.next()["error"]
+        assert after.next() is False

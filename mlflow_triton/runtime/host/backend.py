@@ -53,7 +53,8 @@ class TritonPythonModel:
         now = time.monotonic()
         jobs: list[Any] = [_Request(request, now) for request in requests]
         is_backlog = now - self._returned < PAUSE_S
-        if is_backlog and self._returned - self._entered > SLOW_S and not self._gets_whole_queue:
+        may_have_waited = now - self._returned < self._returned - self._entered
+        if may_have_waited and self._returned - self._entered > SLOW_S and not self._gets_whole_queue:
             for job in jobs:
                 job.drop_if_unwanted(now)
         has_caught_up = self._returned > self._keep_until and (self._newest is None or self._newest.is_over)

@@ -230,10 +230,20 @@ class Supervisor:
         for worker in self._workers():
             if not worker.is_loaded and now - worker.started > self._load_timeout_s:
                 self._fail_load(worker, _failure(_unanswered(self._load_timeout_s, "timeout")))
+            if len(worker.calls) > 1 and self._is_frozen(worker, now):
+                self._lose(worker, _unanswered(self._timeout_s, "predict_timeout"))
+                continue
             for call in list(worker.calls):
                 self._check_call(worker, call, now - call.since)
         if now >= self._idle_at() and not self._is_busy():
             self._stop_worker()
+
+    def _is_frozen(self, worker: Worker, now: float) -> bool:
+        """Whether a call is out of time while no thread can run. Any of the calls may then be the one at fault."""
+        age_s = now - min(call.since for call in worker.calls)
+        if age_s > OVERDUE * self._timeout_s:
+            worker.ping(now)
+        return age_s > self._timeout_s and now - worker.pinged > OVERDUE * self._timeout_s
 
     def _check_call(self, worker: Worker, call: Call, age_s: float) -> None:
         if age_s > self._timeout_s:
@@ -304,8 +314,9 @@ class Supervisor:
             traceback.print_exc()
             self._lose(worker)
 
-    def _lose(self, worker: Worker) -> None:
-        problem = f"died ({worker.stop(gently=True)})"
+    def _lose(self, worker: Worker, problem: str | None = None) -> None:
+        ending = worker.stop(gently=problem is None)
+        problem = problem or f"died ({ending})"
         if worker is self._worker:
             self._worker = None
         else:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import time
 from typing import Any, Callable
 
@@ -40,6 +41,8 @@ class Worker:
         self.concurrency = 1
         self.is_stuck = False
         """Whether it is still in a call that we have given up on."""
+        self.pinged = math.inf
+        """When it was sent the PING that it has not answered."""
         self.calls: list[Call] = []
         self.queued: dict[int, Job] = {}
         """The jobs that it has, and has not started."""
@@ -75,6 +78,8 @@ class Worker:
                 if job_id in call.jobs:
                     call.since = time.monotonic()
                     call.jobs[job_id].add_part(reply)
+        elif kind == wire.PING:
+            self.pinged = math.inf
         elif kind == wire.LOADED:
             self.is_loaded = True
             self.concurrency, self._launcher.measured = body
@@ -121,6 +126,12 @@ class Worker:
         for job in queued:
             self._cancel(job)
         return queued
+
+    def ping(self, now: float) -> None:
+        if self.pinged == math.inf:
+            self.pinged = now
+            with contextlib.suppress(OSError):
+                self._channel.send_unless_full(wire.PING, None)
 
     def _cancel(self, job: Job) -> None:
         with contextlib.suppress(OSError):

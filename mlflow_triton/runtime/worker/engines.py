@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import contextlib
+import importlib.util
 import os
 import time
 import warnings
@@ -29,8 +30,14 @@ LONG_CALL_S = 0.1
 """Larger sizes are not timed once the quickest engine takes this long."""
 MARGIN = 0.8
 """The share of the model's own time that an engine must stay below. Timings are not exact."""
+CLOSE = 1.1
+"""The engine of the size before stays, unless it takes this many times as long as another."""
 ROWS_TO_COMPARE = 2000
 TIE = 1e-5
+
+
+class LeftOut(Exception):
+    """The reason why an engine cannot be built."""
 
 
 class Timings(TypedDict):
@@ -76,7 +83,7 @@ def _builders(score: Scorer, release: Path, wanted: dict[str, Any]) -> dict[str,
         threads = int(os.environ.get("OMP_NUM_THREADS") or 0)
         builders["onnxruntime on one thread"] = lambda: _onnxruntime(release, wanted["recipe"], 1)
         if threads != 1:
-            builders["onnxruntime"] = lambda: _onnxruntime(release, wanted["recipe"], threads)
+            builders["onnxruntime on all threads"] = lambda: _onnxruntime(release, wanted["recipe"], threads)
     if wanted["onedal"] and score.numbers:
         builders["oneDAL"] = lambda: _onedal(*fast_paths.raw_model(score))
     return builders
@@ -95,12 +102,14 @@ def _onnxruntime(release: Path, recipe: recipes.Recipe, threads: int) -> Engine:
 
 def _onedal(model: Any, method: str) -> Engine:
     """Only for XGBoost, whose splits are float32 as oneDAL's are. LightGBM's would be rounded."""
+    if not importlib.util.find_spec("daal4py"):
+        raise LeftOut("the model's environment lacks scikit-learn-intelex")
     import daal4py.mb
 
     if os.environ.get("OMP_NUM_THREADS"):
         daal4py.daalinit(int(os.environ["OMP_NUM_THREADS"]))
     if not np.isnan(getattr(model, "missing", np.nan)):
-        raise ValueError("the model has a missing value of its own")
+        raise LeftOut("the model has a missing value of its own")
     converted = daal4py.mb.convert_model(estimators.xgboost_trees(model))
 
     def values(matrix: np.ndarray) -> np.ndarray:
@@ -126,6 +135,8 @@ def _measure(
         try:
             engine = build()
             problem = _problem(engine, score, cases, wanted["tolerance"])
+        except LeftOut as reason:
+            problem = str(reason)
         except Exception as error:
             problem = headline(error)[:300]
         if problem:
@@ -143,6 +154,8 @@ def _measure(
         if MODEL_ITSELF not in seconds:
             break
         quickest = min(seconds, key=seconds.__getitem__)
+        if timings["chosen"] and seconds.get(timings["chosen"][-1], np.inf) < CLOSE * seconds[quickest]:
+            quickest = timings["chosen"][-1]
         timings["sizes"].append(size)
         timings["seconds"].append(seconds)
         timings["chosen"].append(quickest if seconds[quickest] < MARGIN * seconds[MODEL_ITSELF] else MODEL_ITSELF)

@@ -69,12 +69,12 @@ class Handler:
             return
         if len(arrays) > 1:
             raise DataError(f"{ROWS} holds all columns, so send no other input with it.")
+        if given.get(BY_COLUMNS) is True:
+            arrays[ROWS] = arrays[ROWS].reshape(arrays[ROWS].shape[::-1]).T
         if COLUMNS_KEY in given:
             if given[COLUMNS_KEY] != self._columns_key:
-                raise DataError(f"{ROWS} holds other columns than this release takes.")
+                raise DataError(f"{COLUMNS_KEY} is not the digest of this release's columns, {self._columns_key}.")
             request.outputs = None
-            if given.get(BY_COLUMNS):
-                arrays[ROWS] = arrays[ROWS].reshape(arrays[ROWS].shape[::-1]).T
         elif score.takes_list:
             columns = {port["tensor"]: column for port, column in zip(ports, arrays[ROWS].T)}
             request.data = tensors.to_model_input(columns, ports, True, score.hinted)

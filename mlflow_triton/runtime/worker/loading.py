@@ -48,6 +48,8 @@ def load(release: Path, report: phases.Report, timings: engines.Timings | None) 
     if findings.cannot_batch:
         return loaded
     score.shortcut = fast_paths.checked(score, path)
+    if score.shortcut:
+        report("its fast path has passed the check")
     if "engines" in manifest:
         report("timing the engines")
         score.shortcut, loaded.timings = engines.choose(score, release, manifest["engines"], timings)

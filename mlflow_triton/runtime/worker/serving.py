@@ -36,6 +36,9 @@ class Server:
             self._take(*self._channel.receive())
 
     def _take(self, kind: str, body: Any) -> None:
+        if kind == wire.PING:
+            self._send(wire.PING, None)
+            return
         if kind == wire.CANCEL:
             if cancelled := self._open.get(body):
                 cancelled.is_cancelled = True
