@@ -85,7 +85,15 @@ def test_the_batching_settings_reach_the_server(client, created):
     config = client.describe(NAME).config
     assert config["max_batch_size"] == 16
     assert config["dynamic_batching"]["max_queue_delay_microseconds"] == 500
-    assert config["dynamic_batching"]["default_queue_policy"]["max_queue_size"] == 32
+
+
+def test_the_queue_limit_reaches_whoever_keeps_the_queue(client, triton, created):
+    model = client.describe(NAME)
+    if model.kind == "pyfunc":
+        limits = json.loads((triton.repository / NAME / "1" / model.release / "manifest.json").read_bytes())
+    else:
+        limits = model.config["dynamic_batching"]["default_queue_policy"]
+    assert limits["max_queue_size"] == 32
 
 
 def test_the_config_declares_the_signatures_tensors(layout):
