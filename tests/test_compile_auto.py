@@ -47,7 +47,10 @@ class TestAPipelineWithACategory:
         return create(client, "auto_mixed", path), mlflow.pyfunc.load_model(path)
 
     def test_create_says_what_it_has_measured(self, deployed):
-        assert "compile=auto uses onnxruntime" in deployed[0]
+        """Which engine wins depends on the machine, so only their times must be there."""
+        (line, *_) = [line for line in deployed[0].splitlines() if "compile=auto uses" in line]
+        assert "onnxruntime on one thread" in line
+        assert "the model itself" in line
 
     @pytest.mark.parametrize("count", [1, 5000])
     def test_the_labels_are_the_local_ones(self, client, deployed, count):

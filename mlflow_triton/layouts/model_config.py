@@ -131,8 +131,8 @@ def apply_options(config: ModelConfig, options: Options) -> None:
         raise InvalidInput("A model of sequences takes neither max_queue_delay_us nor max_queue_size.")
     if options.max_queue_delay_us is not None and not config.max_batch_size:
         raise InvalidInput(
-            "max_queue_delay_us needs dynamic batching with a max_batch_size. Set one if the model's rows are "
-            "independent."
+            "max_queue_delay_us needs dynamic batching with a size of your own. "
+            "Set max_batch_size if the model's rows are independent."
         )
     sets_instances = options.instances or options.gpus or options.device != "auto"
     if config.platform == "ensemble" and (sets_queue or sets_instances):
