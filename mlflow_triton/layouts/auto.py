@@ -23,9 +23,7 @@ def lay_out(request: LayoutRequest) -> Layout:
     if not logged["inputs"] or logged["params"]:
         reason = "other engines need a signature that has inputs and no params"
     if reason:
-        layout = pyfunc.lay_out(request)
-        layout.notes.append(f"compile=auto uses {MODEL_ITSELF}, because {reason}.")
-        return layout
+        return _without_engines(request, [], reason)
 
     is_xgboost = request.source.flavors["python_function"].get("loader_module") == "mlflow.xgboost"
     manifest: dict[str, Any] = {"recipe": None, "onedal": is_xgboost, "tolerance": request.options.tolerance}
@@ -40,17 +38,21 @@ def lay_out(request: LayoutRequest) -> Layout:
         manifest["recipe"] = report["recipe"]
         files = {ENGINE_GRAPH: graph, ENGINE_SAMPLES: codec.dumps([data for data, *_ in report["references"]])}
         requirements.append("onnxruntime")
+    if not requirements:
+        return _without_engines(request, notes)
     try:
-        layout = pyfunc.lay_out(request, pyfunc.Engines(manifest, files, requirements) if requirements else None)
+        layout = pyfunc.lay_out(request, pyfunc.Engines(manifest, files, requirements))
     except InvalidInput:  # under env=packed, an engine may have no wheel
-        layout = pyfunc.lay_out(request)
-        requirements = []
-        notes.append(f"compile=auto uses {MODEL_ITSELF}, because the other engines cannot be packed.")
+        return _without_engines(request, notes, "the other engines cannot be packed")
     layout.notes += notes
-    if requirements:
-        layout.details["engines"] = True
-    elif not is_xgboost and not files:
-        layout.notes.append(f"compile=auto uses {MODEL_ITSELF}.")
+    layout.details["engines"] = True
+    return layout
+
+
+def _without_engines(request: LayoutRequest, notes: list[str], reason: str | None = None) -> Layout:
+    layout = pyfunc.lay_out(request)
+    because = f", because {reason}" if reason else ""
+    layout.notes += [*notes, f"compile=auto uses {MODEL_ITSELF}{because}."]
     return layout
 
 

@@ -16,7 +16,7 @@ from . import limits, zones
 if TYPE_CHECKING:
     from .messages import Decoder, Encoder
 
-_TEXT = pd.Index(["text"]).dtype  # object before pandas 3, then "str"
+TEXT_DTYPE = pd.Index(["text"]).dtype  # object before pandas 3, then "str"
 _BUFFERS_FROM = 256
 _MISSING = {"NA": pd.NA, "NaT": pd.NaT}
 _NULLABLE = (pd.arrays.IntegerArray, pd.arrays.FloatingArray, pd.arrays.BooleanArray)
@@ -79,7 +79,7 @@ def column_arrays(frame: pd.DataFrame) -> list[Any]:
 
 def has_text_labels(columns: pd.Index) -> bool:
     """Whether the index is of the kind that pandas makes of a list of strings."""
-    return columns.name is None and columns.dtype == _TEXT
+    return columns.name is None and columns.dtype == TEXT_DTYPE
 
 
 def _labels(columns: pd.Index, encoder: Encoder) -> Any:
@@ -250,7 +250,7 @@ def _zoned(utc: np.ndarray, zone: Any) -> Any:
 
 def _strings(node: dict[str, Any], decoder: Decoder) -> Any:
     dtype = _matching(_STRING_TYPE, node["dtype"], "type")
-    as_objects = dtype == "str" and not isinstance(_TEXT, pd.StringDtype)
+    as_objects = dtype == "str" and not isinstance(TEXT_DTYPE, pd.StringDtype)
     values = node.get("values")
     if values is None:
         utf8, offsets, missing = _checked_string_buffers(node, decoder)

@@ -16,7 +16,7 @@ import threading
 import time
 import traceback
 
-from .jobs import EXPIRED, QUEUE_FULL, Job
+from .jobs import EXPIRED, QUEUE_FULL, Job, Reply
 from .processes import Launcher, WorkerFailed
 from .workers import Call, Worker
 
@@ -203,7 +203,7 @@ class Supervisor:
         """The worker may have died before, or of their size. So each gets one more try, alone."""
         for job in jobs:
             if job.is_suspect:
-                job.finish({"error": f"{_failure('died while it read the request')} It is being restarted."})
+                job.finish(_blamed("died while it read the request"))
             job.is_suspect = True
         self._requeue(jobs)
 
@@ -212,7 +212,7 @@ class Supervisor:
         for job in jobs:
             job.is_suspect = True
             if len(jobs) == 1 or job.has_parts:
-                job.finish({"error": f"{_failure(problem)} It is being restarted."})
+                job.finish(_blamed(problem))
         self._requeue(jobs)
 
     # The timers
@@ -346,6 +346,10 @@ class Supervisor:
 
 def _failure(problem: str) -> str:
     return f"The model's worker {problem}. The server's log has its output."
+
+
+def _blamed(problem: str) -> Reply:
+    return {"error": f"{_failure(problem)} It is being restarted."}
 
 
 def _unanswered(timeout_s: float, option: str) -> str:

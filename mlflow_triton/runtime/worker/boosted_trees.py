@@ -24,14 +24,14 @@ class Trees:
         """Raises ValueError for a model that needs more than a sum of numeric trees."""
         from scipy.special import expit
 
-        if len(booster.save_raw("ubj")) > MAX_MODEL_BYTES:
-            raise ValueError
-        learner = json.loads(booster.save_raw("json"))["learner"]
+        learner = json.loads(booster.save_config())["learner"]
         objective = learner["objective"]["name"]
         has_one_output = learner["learner_model_param"].get("num_target", "1") == "1"
         if objective not in _OBJECTIVES or learner["gradient_booster"]["name"] != "gbtree" or not has_one_output:
             raise ValueError
-        trees = learner["gradient_booster"]["model"]["trees"]
+        if len(booster.save_raw("ubj")) > MAX_MODEL_BYTES:
+            raise ValueError
+        trees = json.loads(booster.save_raw("json"))["learner"]["gradient_booster"]["model"]["trees"]
         if any(any(tree["split_type"]) for tree in trees):
             raise ValueError
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ..codec.frames import TEXT_DTYPE
 from . import example
 from .numbers import Numbers
 from .scoring import Scorer
@@ -39,7 +40,7 @@ def frames(score: Scorer, path: str, count: int, categories: dict[Any, list[Any]
                 texts = known or (["some words"] if given is None else given[label].tolist())
                 picked = random.choice(np.array(texts, object), len(matrix))
                 picked[: len(odd)] = odd
-                columns[label] = pd.Series(picked, dtype=pd.Series(["text"]).dtype)
+                columns[label] = pd.Series(picked, dtype=TEXT_DTYPE)
             elif known:
                 columns[label] = random.choice(known, len(matrix)).astype(port["dtype"])
         return pd.DataFrame({port["name"]: columns[port["name"]] for port in score.ports})
