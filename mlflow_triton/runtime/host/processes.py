@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import mmap
 import os
 import signal
 import socket
@@ -62,6 +63,7 @@ class Launcher:
     def __init__(self, python: str, name: str, release: Path, manifest: dict[str, Any], gpu: str | None) -> None:
         self.name = name
         self.manifest = manifest
+        self.has_gpu = gpu is not None
         self.measured: Any = None
         """What the first worker has measured, which spares the later ones that time."""
         self._command = [python, "-u", "-c", _START_WORKER, str(release), name]
@@ -99,6 +101,13 @@ class Process:
             os.killpg(self._popen.pid, signal.SIGKILL)
         self.channel.sock.shutdown(socket.SHUT_RDWR)
         on_exit()
+
+    def resident_bytes(self) -> int:
+        try:
+            pages = Path(f"/proc/{self._popen.pid}/statm").read_text().split()[1]
+        except OSError:  # it has just exited
+            return 0
+        return int(pages) * mmap.PAGESIZE
 
     def stop(self, grace_s: float = 0) -> str:
         """End it, unless it ends by itself within `grace_s`. Returns how it ended."""

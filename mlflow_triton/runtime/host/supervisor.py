@@ -24,6 +24,8 @@ TICK_S = 0.1
 """How often the timers are looked at while there is work."""
 OVERDUE = 0.25
 """The share of the timeout after which a call that is in doubt gets a second worker, for the requests behind it."""
+SMALL_WORKER_BYTES = 1 << 30
+"""A larger worker is ended before its successor starts, unless a call is in doubt. Two might not fit in memory."""
 MAX_JOBS_AT_ONCE = 1024
 
 
@@ -248,12 +250,19 @@ class Supervisor:
     def _check_call(self, worker: Worker, call: Call, age_s: float) -> None:
         if age_s > self._timeout_s:
             self._give_up(worker, call)
-        elif age_s > OVERDUE * self._timeout_s and call.is_in_doubt:
-            if worker is self._worker and not self._retired and (len(call.jobs) > 1 or self._waiting):
+        elif age_s > OVERDUE * self._timeout_s and (call.is_in_doubt or self._is_successor_due(worker, age_s)):
+            holds_up_others = len(call.jobs) > 1 or self._waiting or worker.queued
+            if worker is self._worker and not self._retired and holds_up_others:
                 self._retired.append(worker)
                 self._start_worker()
             elif len(call.jobs) > 1 and worker is not self._worker and self._worker and self._worker.is_loaded:
                 self._give_up(worker, call)
+
+    def _is_successor_due(self, worker: Worker, age_s: float) -> bool:
+        """Whether one that starts now would be ready just as a call of this age runs out of time."""
+        if age_s + worker.load_s < self._timeout_s or self._launcher.has_gpu:
+            return False
+        return worker.resident_bytes() < SMALL_WORKER_BYTES
 
     def _give_up(self, worker: Worker, call: Call) -> None:
         """The worker's other calls may still end, while a new one takes over."""

@@ -38,6 +38,7 @@ class Worker:
         self.descriptor = self._channel.sock.fileno()
         self.started = time.monotonic()
         self.is_loaded = False
+        self.load_s = 0.0
         self.concurrency = 1
         self.is_stuck = False
         """Whether it is still in a call that we have given up on."""
@@ -82,6 +83,7 @@ class Worker:
             self.pinged = math.inf
         elif kind == wire.LOADED:
             self.is_loaded = True
+            self.load_s = time.monotonic() - self.started
             self.concurrency, self._launcher.measured = body
         else:
             raise WorkerFailed(body)
@@ -136,6 +138,9 @@ class Worker:
     def _cancel(self, job: Job) -> None:
         with contextlib.suppress(OSError):
             self._channel.send_unless_full(wire.CANCEL, job.id)
+
+    def resident_bytes(self) -> int:
+        return self._process.resident_bytes()
 
     def stop(self, gently: bool = False) -> str:
         """Returns how its process ended. A gentle stop lets the model's exit handlers run."""
