@@ -16,6 +16,8 @@ from support.models import THIS_PYTHON, assert_same, new_path, save_pyfunc, save
 
 from mlflow_triton.errors import ModelFailed
 from mlflow_triton.layouts import auto
+from mlflow_triton.runtime.constants import MODEL_ITSELF
+from mlflow_triton.runtime.worker import engines
 
 AUTO = {**THIS_PYTHON, "compile": "auto"}
 RANDOM = np.random.default_rng(0)
@@ -123,3 +125,23 @@ def test_the_findings_name_each_range_of_sizes():
         "compile=auto uses onnxruntime from 1 to 8 rows. It takes 0.02 ms for 4 rows (the model itself 0.3 ms).",
         "compile=auto uses the model itself from 9 rows on. It takes 1 ms for 16 rows (onnxruntime 2 ms).",
     ]
+
+
+@pytest.mark.parametrize(
+    ("timed", "previous", "expected"),
+    [
+        pytest.param({"a": (0.7, 0.7)}, MODEL_ITSELF, "a", id="quicker"),
+        pytest.param({"a": (0.9, 0.9)}, "a", MODEL_ITSELF, id="within the noise"),
+        pytest.param({"a": (0.7, 1.4)}, "a", MODEL_ITSELF, id="quicker only while a second core is free"),
+        pytest.param({"a": (0.1, 1.4)}, MODEL_ITSELF, "a", id="far quicker on many cores"),
+        pytest.param({"a": (0.6, 1.2), "b": (0.75, 0.75)}, "a", "b", id="the quickest does not count"),
+        pytest.param({"a": (0.5, 0.5), "b": (0.52, 0.52)}, "b", "b", id="all but tied"),
+        pytest.param({"a": (0.5, 0.5), "b": (0.7, 0.7)}, "b", "a", id="overtaken"),
+    ],
+)
+def test_an_engine_must_clearly_beat_the_model(timed, previous, expected):
+    """Each engine has its time and its CPU time, as shares of the model's."""
+    timed = {MODEL_ITSELF: (1, 1), **timed}
+    seconds = {name: each[0] for name, each in timed.items()}
+    cpu_seconds = {name: each[1] for name, each in timed.items()}
+    assert engines.pick(seconds, cpu_seconds, previous) == expected

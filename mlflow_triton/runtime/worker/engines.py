@@ -30,6 +30,8 @@ LONG_CALL_S = 0.1
 """Larger sizes are not timed once the quickest engine takes this long."""
 MARGIN = 0.8
 """The share of the model's own time that an engine must stay below. Timings are not exact."""
+MARGIN_WITH_MORE_CPU = 0.5
+"""The same for an engine that uses more CPU time than the model. Its lead shrinks when the cores are busy."""
 CLOSE = 1.1
 """The engine of the size before stays, unless it takes this many times as long as another."""
 ROWS_TO_COMPARE = 2000
@@ -147,21 +149,32 @@ def _measure(
         return engines, timings
 
     typical = next(data for data, answer in cases if answer is not None)
+    chosen = MODEL_ITSELF
     for size in SIZES:
         positions = np.arange(size) % len(typical)
         data = typical[positions] if type(typical) is np.ndarray else typical.iloc[positions].reset_index(drop=True)
-        seconds = _time({MODEL_ITSELF: score.prepared, **engines}, data)
+        seconds, cpu_seconds = _time({MODEL_ITSELF: score.prepared, **engines}, data)
         if MODEL_ITSELF not in seconds:
             break
-        quickest = min(seconds, key=seconds.__getitem__)
-        if timings["chosen"] and seconds.get(timings["chosen"][-1], np.inf) < CLOSE * seconds[quickest]:
-            quickest = timings["chosen"][-1]
+        chosen = pick(seconds, cpu_seconds, chosen)
         timings["sizes"].append(size)
         timings["seconds"].append(seconds)
-        timings["chosen"].append(quickest if seconds[quickest] < MARGIN * seconds[MODEL_ITSELF] else MODEL_ITSELF)
-        if seconds[quickest] > LONG_CALL_S or 4 * data.size > MAX_TIMED_CELLS:
+        timings["chosen"].append(chosen)
+        if min(seconds.values()) > LONG_CALL_S or 4 * data.size > MAX_TIMED_CELLS:
             break
     return engines, timings
+
+
+def pick(seconds: dict[str, float], cpu_seconds: dict[str, float], previous: str) -> str:
+    """The engine for one size of request. `previous` is that of the size before."""
+
+    def beats_model(name: str) -> bool:
+        margin = MARGIN_WITH_MORE_CPU if cpu_seconds[name] > cpu_seconds[MODEL_ITSELF] else MARGIN
+        return seconds[name] < margin * seconds[MODEL_ITSELF]
+
+    better = list(filter(beats_model, seconds))
+    quickest = min(better, key=seconds.__getitem__, default=MODEL_ITSELF)
+    return previous if previous in better and seconds[previous] < CLOSE * seconds[quickest] else quickest
 
 
 def _samples(score: Scorer, release: Path) -> list[Any]:
@@ -210,15 +223,18 @@ def _is_close(got: Any, expected: Any, tolerance: float) -> bool:
     return bool(np.allclose(got, expected, rtol=tolerance, atol=tolerance * floor, equal_nan=True))
 
 
-def _time(engines: dict[str, Engine], data: Any) -> dict[str, float]:
-    """The least time of each engine that answers, over turns. Another load may be using the machine."""
+def _time(engines: dict[str, Engine], data: Any) -> tuple[dict[str, float], dict[str, float]]:
+    """The least time and CPU time of each engine that answers, over turns. Another load may be using the machine."""
     seconds: dict[str, float] = {}
+    cpu_seconds: dict[str, float] = {}
     for turn in range(9):
         for name, engine in engines.items():
             if turn > 1 and seconds.get(name, np.inf) * turn > LONG_CALL_S:
                 continue
+            cpu_start = time.process_time()
             start = time.perf_counter()
             with contextlib.suppress(Exception):
                 engine(data)
                 seconds[name] = min(seconds.get(name, np.inf), time.perf_counter() - start)
-    return seconds
+                cpu_seconds[name] = min(cpu_seconds.get(name, np.inf), time.process_time() - cpu_start)
+    return seconds, cpu_seconds
