@@ -206,6 +206,22 @@ class TestBatchingByDefault:
         assert ranked["index"].tolist() == [[3], [0]]
 
 
+def test_top_k_ranks_each_row_for_a_caller_that_has_missed_the_end_of_batching(triton, client, name, tmp_path):
+    path = save_onnx(tmp_path, scale_graph(2))
+    client.create_deployment(name, path)
+    caller = triton.client()
+
+    def best():
+        return caller.predict(name, np.concatenate([X, -X]), top_k=1)["outputs"]["OUTPUT0"]["index"].tolist()
+
+    with ThreadPoolExecutor(1) as pool:
+        update = pool.submit(client.update_deployment, name, path, config={"max_batch_size": 0})
+        while not update.done():  # so that what it knows of the model is recent
+            assert best() == [[3], [0]]
+    update.result()
+    assert best() == [[3], [0]]
+
+
 class TestADefaultSkl2onnxClassifier:
     NAME = "skl2onnx_classifier"
 

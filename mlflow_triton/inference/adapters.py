@@ -111,6 +111,8 @@ def _exchange_tensors(remote: RemoteModel, model: ModelSpec, data: Any, call: Ca
 
     def send(sent: list[Tensor]) -> Arrays:
         answers = remote.infer(model, sent, call, wanted, params)
+        if wanted and classes.has_lost_rows(answers, model, wanted):
+            raise _Replaced(f"{remote.name!r} was replaced during the call.")
         # A model may leave outputs out, but one that we do not know means that it was replaced.
         if model.outputs and not wanted and not answers.keys() <= model.outputs.keys():
             return classes.finished(answers, _successor(remote, model, call), wanted)

@@ -39,6 +39,11 @@ def ranks_whole_tensor(model: ModelSpec, wanted: dict[str, Json]) -> bool:
     return not model.max_batch_size and any(len(shape) > 1 and shape[0] in (-1, 1) for shape in ranked)
 
 
+def has_lost_rows(answers: dict[str, np.ndarray], model: ModelSpec, wanted: dict[str, Json]) -> bool:
+    """Whether Triton has ranked all rows together, although we know the model as one with a batch dimension."""
+    return bool(model.max_batch_size) and any(wanted.get(name) and array.ndim == 1 for name, array in answers.items())
+
+
 def finished(answers: dict[str, np.ndarray], model: ModelSpec, wanted: dict[str, Json]) -> dict[str, np.ndarray]:
     """The outputs in the config's order and the model's own shapes."""
     done = {}
