@@ -17,6 +17,7 @@ _DOUBTFUL = {
         *("Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
     ),
     "takes its scale from all rows": ("DynamicQuantizeLinear",),
+    "may add up values of other rows": ("CumSum",),
     "has steps that only some rows may reach": ("If", "Loop", "Scan", "SequenceMap"),
     "gives a shape that depends on the values": (
         *("Compress", "ImageDecoder", "NonMaxSuppression", "NonZero", "StringNormalizer", "StringSplit", "Unique"),

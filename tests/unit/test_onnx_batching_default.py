@@ -65,9 +65,10 @@ def test_very_large_rows_are_not_merged(decided):
     assert_off(decided(widened(10 << 20)), "more than 32 MB of memory")
 
 
+BACKWARDS = {"start": [-1], "stop": [-(2**31)], "axes": [0], "step": [-1]}
 INTERACTING = {
     "normalised over the batch": x_to_y(node("Softmax", ["x"], ["y"], axis=0)),
-    "time comes first": x_to_y(node("CumSum", ["x", "axis"], ["y"]), axis=0),
+    "time comes first": x_to_y(node("Slice", ["x", *BACKWARDS], ["y"]), **BACKWARDS),
     "only for rare values": x_to_y(
         node("ReduceMax", ["x"], ["largest"]),
         node("Max", ["largest", "floor"], ["scale"]),
@@ -75,11 +76,11 @@ INTERACTING = {
         floor=np.float32(1e6),
     ),
     "behind a threshold": x_to_y(
-        node("CumSum", ["x", "axis"], ["total"]),
-        node("Greater", ["total", "limit"], ["over"]),
+        node("Slice", ["x", *BACKWARDS], ["other"]),
+        node("Greater", ["other", "limit"], ["over"]),
         node("Where", ["over", "limit", "x"], ["y"]),
-        axis=0,
         limit=np.float32(1e6),
+        **BACKWARDS,
     ),
 }
 
@@ -119,6 +120,12 @@ def test_rows_that_the_graph_cannot_compute_refuse_nothing(decided):
 
 def test_random_numbers_are_not_batched(decided):
     assert_off(decided(x_to_y(node("RandomNormalLike", ["x"], ["y"]))), "draws random numbers")
+
+
+def test_a_running_sum_of_rare_values_is_not_batched(decided):
+    steps = [node("Sub", ["x", "limit"], ["shifted"]), node("Relu", ["shifted"], ["excess"])]
+    steps += [node("CumSum", ["excess", "axis"], ["total"]), node("Add", ["x", "total"], ["y"])]
+    assert_off(decided(x_to_y(*steps, axis=0, limit=np.float32(1000))), "may add up values of other rows")
 
 
 def test_dynamic_quantisation_is_not_batched(decided):
