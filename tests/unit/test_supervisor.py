@@ -48,6 +48,14 @@ def test_a_call_that_freezes_all_threads_fails_alone(tmp_path):
         assert after.next() is False
 
 
+SLEEP = "import os\ntime.sleep(model_input[0])\nreturn os.getpid()"
+SECOND_WORKER = "so a second worker starts"
+LARGE_CHILD = f"""import subprocess, sys; \
+code = "held = b'x' * {SMALL_WORKER_BYTES}; print(flush=True); input()"; \
+self.child = subprocess.Popen([sys.executable, "-c", code], stdin=-1, stdout=-1); \
+self.child.stdout.readline()"""
+
+
 def count_workers(folder):
     count = 0
     for child in psutil.Process().children():
@@ -57,14 +65,14 @@ def count_workers(folder):
 
 
 @pytest.mark.parametrize(
-    ("held_bytes", "has_neighbour", "most_workers"),
-    [(0, True, 2), (0, False, 1), (SMALL_WORKER_BYTES, True, 1)],
-    ids=["small", "nobody waits", "large"],
+    ("load", "has_neighbour", "most_workers"),
+    [("pass", True, 2), ("pass", False, 1), (LARGE_CHILD, True, 1)],
+    ids=["small", "nobody waits", "large with its child"],
 )
 def test_a_small_workers_successor_loads_while_a_hang_holds_others_up(
-    tmp_path, held_bytes, has_neighbour, most_workers
+    tmp_path, capfd, load, has_neighbour, most_workers
 ):
-    model = save_pyfunc(tmp_path, "time.sleep(model_input[0])\nreturn 1", load=f"self.held = b'x' * {held_bytes}")
+    model = save_pyfunc(tmp_path, SLEEP, load=load)
     hung = Caller([600])
     neighbours = [Caller([0])] if has_neighbour else []
     with contextlib.closing(supervise(tmp_path / "release", model, predict_timeout=3)) as supervisor:
@@ -75,14 +83,57 @@ def test_a_small_workers_successor_loads_while_a_hang_holds_others_up(
             time.sleep(0.05)
         assert max(counts) == most_workers
         assert "did not answer in 3 s" in hung.next()["error"]
-        assert all(each.next() == 1 for each in neighbours)
+        assert all(isinstance(each.next(), int) for each in neighbours)
+    assert "the worker of 'm' did not answer in 3 s" in capfd.readouterr().err
 
 
-def test_a_slow_call_that_ends_in_time_keeps_its_worker(tmp_path):
-    body = "import os\ntime.sleep(model_input[0])\nreturn os.getpid()"
-    slow, neighbour = Caller([2.5]), Caller([0])
-    model = save_pyfunc(tmp_path, body, load="time.sleep(5)")
+def test_slow_calls_that_end_in_time_keep_their_worker_and_start_only_one_other(tmp_path, capfd):
+    callers = [Caller([3.0]), Caller([2.5]), Caller([0])]
+    model = save_pyfunc(tmp_path, SLEEP, load="time.sleep(5)")
     with contextlib.closing(supervise(tmp_path / "release", model, predict_timeout=6)) as supervisor:
-        supervisor.run([slow, neighbour], 0)
-        assert slow.next() == neighbour.next()
+        supervisor.run(callers, 0)
+        assert len({caller.next() for caller in callers}) == 1
         assert count_workers(tmp_path) == 1
+    assert capfd.readouterr().err.count(SECOND_WORKER) == 1
+
+
+def test_a_slow_call_leaves_the_other_threads_of_its_worker_in_use(tmp_path, capfd):
+    slow, others = Caller([4]), [Caller([0.5]) for _ in range(5)]
+    model = save_pyfunc(tmp_path, SLEEP, load="time.sleep(5)")
+    with contextlib.closing(supervise(tmp_path / "release", model, predict_timeout=6, concurrency=2)) as supervisor:
+        supervisor.run([slow, *others], 0)
+        assert len({caller.next() for caller in (slow, *others)}) == 1
+    assert SECOND_WORKER not in capfd.readouterr().err
+
+
+def test_a_call_that_computes_has_more_time_while_its_successor_loads(tmp_path):
+    body = "end = time.monotonic() + model_input[0]\nwhile time.monotonic() < end: pass\nreturn 1"
+    slowed, neighbour = Caller([4.0]), Caller([0.0])
+    model = save_pyfunc(tmp_path, body, load="time.sleep(4)")
+    with contextlib.closing(supervise(tmp_path / "release", model, predict_timeout=3)) as supervisor:
+        supervisor.run([slowed, neighbour], 0)
+        assert slowed.next() == neighbour.next() == 1
+
+
+def test_a_model_that_cannot_run_twice_gets_its_successor_after_the_hang(tmp_path):
+    load = (
+        f"import subprocess; self.lock = open('{tmp_path}/lock', 'w'); "
+        "locking = subprocess.run(['flock', '--nonblock', '0'], stdin=self.lock); "
+        "time.sleep(6 * locking.returncode + 4); locking.check_returncode()"
+    )
+    hung, neighbour = Caller([600]), Caller([0])
+    model = save_pyfunc(tmp_path, SLEEP, load=load)
+    with contextlib.closing(supervise(tmp_path / "release", model, predict_timeout=8)) as supervisor:
+        supervisor.run([hung, neighbour], 0)
+        assert "did not answer in 8 s" in hung.next()["error"]
+        assert isinstance(neighbour.next(), int)
+
+
+def test_a_merged_call_that_outlasts_a_quarter_of_the_timeout_keeps_its_worker(tmp_path, capfd):
+    body = "time.sleep(model_input.max())\nreturn model_input + 1"
+    callers = [Caller(np.array([26.0])), Caller(np.array([0.0]))]
+    model = save_pyfunc(tmp_path, body, input_example=np.zeros(2))
+    with contextlib.closing(supervise(tmp_path / "release", model, predict_timeout=99, max_batch_size=8)) as supervisor:
+        supervisor.run(callers, 0)
+        assert [caller.next().tolist() for caller in callers] == [[27], [1]]
+    assert SECOND_WORKER not in capfd.readouterr().err

@@ -11,6 +11,7 @@ import socket
 import struct
 import subprocess
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Callable
 
@@ -40,6 +41,8 @@ _THREAD_POOLS = (
     "LOKY_MAX_CPU_COUNT",
     "TF_NUM_INTRAOP_THREADS",
 )
+_STATE = 0
+_RESIDENT_PAGES = 21
 
 
 class WorkerFailed(RuntimeError):
@@ -103,11 +106,17 @@ class Process:
         on_exit()
 
     def resident_bytes(self) -> int:
-        try:
-            pages = Path(f"/proc/{self._popen.pid}/statm").read_text().split()[1]
-        except OSError:  # it has just exited
-            return 0
-        return int(pages) * mmap.PAGESIZE
+        return sum(int(fields[_RESIDENT_PAGES]) for fields in self._group()) * mmap.PAGESIZE
+
+    def is_computing(self) -> bool:
+        return any(fields[_STATE] == b"R" for fields in self._group())
+
+    def _group(self) -> Iterator[list[bytes]]:
+        """The fields of /proc/PID/stat that follow the name, for this process and those that it has started."""
+        for pid in filter(str.isdigit, os.listdir("/proc")):
+            with contextlib.suppress(OSError):  # it has just exited
+                if os.getpgid(int(pid)) == self._popen.pid:
+                    yield Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
 
     def stop(self, grace_s: float = 0) -> str:
         """End it, unless it ends by itself within `grace_s`. Returns how it ended."""

@@ -23,9 +23,11 @@ from .workers import Call, Worker
 TICK_S = 0.1
 """How often the timers are looked at while there is work."""
 OVERDUE = 0.25
-"""The share of the timeout after which a call that is in doubt gets a second worker, for the requests behind it."""
+"""The share of the timeout that must pass before a call gets a second worker, for the requests behind it."""
 SMALL_WORKER_BYTES = 1 << 30
-"""A larger worker is ended before its successor starts, unless a call is in doubt. Two might not fit in memory."""
+"""A larger worker is ended before its successor starts, unless it runs a merged call. Two might not fit in memory."""
+CLEARLY_LONGER = 1.2
+"""After a call that proved only slow, the next must be this many times as long to get a second worker."""
 MAX_JOBS_AT_ONCE = 1024
 
 
@@ -46,6 +48,8 @@ class Supervisor:
         self._retired: list[Worker] = []
         """Workers that take no more jobs, and end with their last call."""
         self._load_error = ""
+        self._overlaps = False
+        """Whether the latest worker was started beside a retired one."""
         self._is_spare = False
         """Whether the worker has replaced a dead one, and no request has needed it yet."""
         self._next_check = 0.0
@@ -162,7 +166,7 @@ class Supervisor:
     def _dispatch(self) -> None:
         waiting = self._waiting
         while waiting:
-            if self._worker is None:
+            if self._worker is None and not self._retired:
                 self._start_worker()
             worker = self._worker
             if worker is None or not worker.has_room(waiting[0]):
@@ -193,7 +197,9 @@ class Supervisor:
 
     def _refuse_excess(self, arrived: int) -> None:
         """Only jobs that have just arrived are refused."""
-        room = self._max_waiting - (len(self._worker.queued) if self._worker else 0)
+        if not self._waiting:
+            return
+        room = self._max_waiting - sum(len(worker.queued) for worker in self._workers())
         while arrived and self._waiting and len(self._waiting) > room:
             self._waiting.pop().finish(QUEUE_FULL)
             arrived -= 1
@@ -248,21 +254,38 @@ class Supervisor:
         return age_s > self._timeout_s and now - worker.pinged > OVERDUE * self._timeout_s
 
     def _check_call(self, worker: Worker, call: Call, age_s: float) -> None:
-        if age_s > self._timeout_s:
+        if age_s > self._timeout_s and not self._is_slowed_by_successor(worker, age_s):
+            self._report(_unanswered(self._timeout_s, "predict_timeout"))
             self._give_up(worker, call)
-        elif age_s > OVERDUE * self._timeout_s and (call.is_in_doubt or self._is_successor_due(worker, age_s)):
+        elif worker is self._worker:
             holds_up_others = len(call.jobs) > 1 or self._waiting or worker.queued
-            if worker is self._worker and not self._retired and holds_up_others:
+            if holds_up_others and not self._retired and self._is_successor_due(worker, call, age_s):
+                self._report(f"has been in one call for {age_s:.0f} s, so a second worker starts")
                 self._retired.append(worker)
                 self._start_worker()
-            elif len(call.jobs) > 1 and worker is not self._worker and self._worker and self._worker.is_loaded:
-                self._give_up(worker, call)
+        elif len(call.jobs) > 1 and age_s > OVERDUE * self._timeout_s and self._worker and self._worker.is_loaded:
+            self._report(f"is replaced, and the {len(call.jobs)} requests of its call run again one by one")
+            self._give_up(worker, call)
+        else:
+            worker.longest_call_s = max(worker.longest_call_s, age_s)
 
-    def _is_successor_due(self, worker: Worker, age_s: float) -> bool:
-        """Whether one that starts now would be ready just as a call of this age runs out of time."""
-        if age_s + worker.load_s < self._timeout_s or self._launcher.has_gpu:
+    def _is_successor_due(self, worker: Worker, call: Call, age_s: float) -> bool:
+        """It starts as late as it can without the others waiting longer than the timeout. The call may be only slow."""
+        if age_s <= OVERDUE * self._timeout_s:
             return False
-        return worker.resident_bytes() < SMALL_WORKER_BYTES
+        left_s = self._timeout_s - age_s
+        if len(call.jobs) > 1:  # the one at fault must then be found. That takes two loads, which may be slow ones
+            return left_s < OVERDUE * self._timeout_s + 3 * worker.load_s
+        if call.is_suspect:
+            return True
+        is_due = left_s < worker.load_s and age_s > CLEARLY_LONGER * worker.longest_call_s
+        can_overlap = worker.concurrency == 1 and not self._launcher.has_gpu
+        return is_due and can_overlap and worker.process.resident_bytes() < SMALL_WORKER_BYTES
+
+    def _is_slowed_by_successor(self, worker: Worker, age_s: float) -> bool:
+        """A load takes CPU time from the call. More time for the call costs the others nothing until the load ends."""
+        is_loading = self._worker is not None and not self._worker.is_loaded
+        return is_loading and age_s < self._timeout_s + worker.load_s and worker.process.is_computing()
 
     def _give_up(self, worker: Worker, call: Call) -> None:
         """The worker's other calls may still end, while a new one takes over."""
@@ -300,6 +323,7 @@ class Supervisor:
         return self._worker
 
     def _start_worker(self) -> None:
+        self._overlaps = bool(self._retired)
         try:
             self._worker = Worker(self._launcher, self._wake)
         except OSError as error:
@@ -333,7 +357,7 @@ class Supervisor:
         if not worker.is_loaded:
             self._fail_waiting(_failure(problem))
             return
-        print(f"mlflow-triton: the worker of {self._launcher.name!r} {problem}.", file=sys.stderr, flush=True)
+        self._report(problem)
         self._requeue(list(worker.queued.values()))
         self._blame([job for call in worker.calls for job in call.jobs.values()], problem)
         if self._worker is None and not self._is_spare:  # else one that keeps dying would be started for ever
@@ -347,10 +371,13 @@ class Supervisor:
 
     def _fail_waiting(self, reason: str) -> None:
         self._load_error = reason
-        if any(not worker.is_stuck for worker in self._retired):  # it may yet be taken back
+        if self._overlaps:  # the other may have held a lock or a port, so the next is tried once that one has gone
             return
         while self._waiting:
             self._waiting.popleft().finish({"error": reason})
+
+    def _report(self, event: str) -> None:
+        print(f"mlflow-triton: the worker of {self._launcher.name!r} {event}.", file=sys.stderr, flush=True)
 
 
 def _failure(problem: str) -> str:

@@ -25,20 +25,21 @@ class Call:
         """Its start, or its latest part."""
 
     @property
-    def is_in_doubt(self) -> bool:
-        """Whether others will have to wait again if it hangs."""
-        return len(self.jobs) > 1 or any(job.is_suspect for job in self.jobs.values())
+    def is_suspect(self) -> bool:
+        return any(job.is_suspect for job in self.jobs.values())
 
 
 class Worker:
     def __init__(self, launcher: Launcher, on_exit: Callable[[], None]) -> None:
         self._launcher = launcher
-        self._process = launcher.start(on_exit)
-        self._channel = self._process.channel
+        self.process = launcher.start(on_exit)
+        self._channel = self.process.channel
         self.descriptor = self._channel.sock.fileno()
         self.started = time.monotonic()
         self.is_loaded = False
         self.load_s = 0.0
+        self.longest_call_s = 0.0
+        """Of those for which a second worker was started."""
         self.concurrency = 1
         self.is_stuck = False
         """Whether it is still in a call that we have given up on."""
@@ -55,7 +56,7 @@ class Worker:
             return False
         if any(call.may_split for call in self.calls):
             return False
-        return not any(each.is_suspect for each in self.calls[0].jobs.values())
+        return not self.calls[0].is_suspect
 
     def send(self, jobs: list[Job]) -> None:
         """Raises OSError if the worker cannot have got them."""
@@ -139,9 +140,6 @@ class Worker:
         with contextlib.suppress(OSError):
             self._channel.send_unless_full(wire.CANCEL, job.id)
 
-    def resident_bytes(self) -> int:
-        return self._process.resident_bytes()
-
     def stop(self, gently: bool = False) -> str:
         """Returns how its process ended. A gentle stop lets the model's exit handlers run."""
-        return self._process.stop(EXIT_GRACE_S if gently and not self.is_stuck else 0)
+        return self.process.stop(EXIT_GRACE_S if gently and not self.is_stuck else 0)
