@@ -68,7 +68,7 @@ def test_very_large_rows_are_not_merged(decided):
 BACKWARDS = {"start": [-1], "stop": [-(2**31)], "axes": [0], "step": [-1]}
 INTERACTING = {
     "normalised over the batch": x_to_y(node("Softmax", ["x"], ["y"], axis=0)),
-    "time comes first": x_to_y(node("Slice", ["x", *BACKWARDS], ["y"]), **BACKWARDS),
+    "rows in reverse": x_to_y(node("Slice", ["x", *BACKWARDS], ["y"]), **BACKWARDS),
     "only for rare values": x_to_y(
         node("ReduceMax", ["x"], ["largest"]),
         node("Max", ["largest", "floor"], ["scale"]),

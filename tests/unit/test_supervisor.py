@@ -48,8 +48,10 @@ def test_a_call_that_freezes_all_threads_fails_alone(tmp_path):
         assert after.next() is False
 
 
-SLEEP = "import os\ntime.sleep(model_input[0])\nreturn os.getpid()"
+SLEEP = "time.sleep(model_input[0])\nreturn 1"
+SLEEP_AND_GIVE_PID = "import os\ntime.sleep(model_input[0])\nreturn os.getpid()"
 SECOND_WORKER = "so a second worker starts"
+LARGE = f"self.held = b'x' * {SMALL_WORKER_BYTES}"
 LARGE_CHILD = f"""import subprocess, sys; \
 code = "held = b'x' * {SMALL_WORKER_BYTES}; print(flush=True); input()"; \
 self.child = subprocess.Popen([sys.executable, "-c", code], stdin=-1, stdout=-1); \
@@ -66,8 +68,8 @@ def count_workers(folder):
 
 @pytest.mark.parametrize(
     ("load", "has_neighbour", "most_workers"),
-    [("pass", True, 2), ("pass", False, 1), (LARGE_CHILD, True, 1)],
-    ids=["small", "nobody waits", "large with its child"],
+    [("pass", True, 2), ("pass", False, 1), (LARGE, True, 1), (LARGE_CHILD, True, 1)],
+    ids=["small", "nobody waits", "large", "large with its child"],
 )
 def test_a_small_workers_successor_loads_while_a_hang_holds_others_up(
     tmp_path, capfd, load, has_neighbour, most_workers
@@ -83,13 +85,13 @@ def test_a_small_workers_successor_loads_while_a_hang_holds_others_up(
             time.sleep(0.05)
         assert max(counts) == most_workers
         assert "did not answer in 3 s" in hung.next()["error"]
-        assert all(isinstance(each.next(), int) for each in neighbours)
+        assert all(each.next() == 1 for each in neighbours)
     assert "the worker of 'm' did not answer in 3 s" in capfd.readouterr().err
 
 
 def test_slow_calls_that_end_in_time_keep_their_worker_and_start_only_one_other(tmp_path, capfd):
     callers = [Caller([3.0]), Caller([2.5]), Caller([0])]
-    model = save_pyfunc(tmp_path, SLEEP, load="time.sleep(5)")
+    model = save_pyfunc(tmp_path, SLEEP_AND_GIVE_PID, load="time.sleep(5)")
     with contextlib.closing(supervise(tmp_path / "release", model, predict_timeout=6)) as supervisor:
         supervisor.run(callers, 0)
         assert len({caller.next() for caller in callers}) == 1
@@ -99,7 +101,7 @@ def test_slow_calls_that_end_in_time_keep_their_worker_and_start_only_one_other(
 
 def test_a_slow_call_leaves_the_other_threads_of_its_worker_in_use(tmp_path, capfd):
     slow, others = Caller([4]), [Caller([0.5]) for _ in range(5)]
-    model = save_pyfunc(tmp_path, SLEEP, load="time.sleep(5)")
+    model = save_pyfunc(tmp_path, SLEEP_AND_GIVE_PID, load="time.sleep(5)")
     with contextlib.closing(supervise(tmp_path / "release", model, predict_timeout=6, concurrency=2)) as supervisor:
         supervisor.run([slow, *others], 0)
         assert len({caller.next() for caller in (slow, *others)}) == 1
@@ -126,7 +128,7 @@ def test_a_model_that_cannot_run_twice_gets_its_successor_after_the_hang(tmp_pat
     with contextlib.closing(supervise(tmp_path / "release", model, predict_timeout=8)) as supervisor:
         supervisor.run([hung, neighbour], 0)
         assert "did not answer in 8 s" in hung.next()["error"]
-        assert isinstance(neighbour.next(), int)
+        assert neighbour.next() == 1
 
 
 def test_a_merged_call_that_outlasts_a_quarter_of_the_timeout_keeps_its_worker(tmp_path, capfd):

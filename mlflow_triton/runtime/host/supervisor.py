@@ -25,7 +25,7 @@ TICK_S = 0.1
 OVERDUE = 0.25
 """The share of the timeout that must pass before a call gets a second worker, for the requests behind it."""
 SMALL_WORKER_BYTES = 1 << 30
-"""A larger worker is ended before its successor starts, unless it runs a merged call. Two might not fit in memory."""
+"""Two larger workers might not fit in memory, so they overlap only to find which of several requests is at fault."""
 CLEARLY_LONGER = 1.2
 """After a call that proved only slow, the next must be this many times as long to get a second worker."""
 MAX_JOBS_AT_ONCE = 1024
@@ -274,7 +274,7 @@ class Supervisor:
         if age_s <= OVERDUE * self._timeout_s:
             return False
         left_s = self._timeout_s - age_s
-        if len(call.jobs) > 1:  # the one at fault must then be found. That takes two loads, which may be slow ones
+        if len(call.jobs) > 1:  # finding the one at fault takes two loads and another overdue call. A third is slack
             return left_s < OVERDUE * self._timeout_s + 3 * worker.load_s
         if call.is_suspect:
             return True
