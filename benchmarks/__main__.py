@@ -16,7 +16,19 @@ from support.servers import Triton
 from . import chart, load, report, serving, subjects
 
 MODELS = list(subjects.BUILDERS)
-OTHERS = ["pipeline", "scoring_server", "waiting", "memory", "deploy", "wire", "growth", "sync", "batch", "demo"]
+OTHERS = [
+    "pipeline",
+    "scoring_server",
+    "waiting",
+    "monitoring",
+    "memory",
+    "deploy",
+    "wire",
+    "growth",
+    "sync",
+    "batch",
+    "demo",
+]
 CHART = Path(__file__).parent.parent / "docs/speed.svg"
 
 

@@ -11,10 +11,12 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
 from .errors import InvalidInput, unknown_name
+from .runtime.addresses import S3_ADDRESS
+from .runtime.redaction import redact
 
 log = logging.getLogger(__name__)
 
-PATHS = ("config", "compile_data")
+PATHS = ("config", "compile_data", "log_requests")
 MODEL_DEFAULTS = "triton_options"
 """The key in a model's metadata under which it can bring options of its own."""
 MODEL_MAY_SET = (
@@ -101,13 +103,24 @@ class Options(BaseModel):
         "request with the fastest engine that passes the check.",
     )
     compile_data: str | None = Field(
-        default=None, description="A file of rows on which to check a compiled model, instead of the input example."
+        default=None,
+        description="A file of rows, or a request log, on which to check a compiled model instead of the input "
+        "example.",
     )
     tolerance: float = Field(
         default=1e-4,
         ge=0,
         description="How far a compiled model's numbers may differ. For a number larger than 1, it is a share of that "
         "number.",
+    )
+    log_requests: str | None = Field(
+        default=None,
+        description="A folder on the server, or an s3:// prefix, to which a pyfunc model's requests and answers are "
+        "written as Parquet files.",
+    )
+    log_sample: float = Field(default=1, ge=0, le=1, description="The share of the requests that log_requests gets.")
+    metrics: bool = Field(
+        default=True, description="Count and time a pyfunc model's requests, for Triton's metrics port and status."
     )
     config: str | None = Field(
         default=None, description="The path of a config.pbtxt to use instead of the generated one."
@@ -145,6 +158,15 @@ class Options(BaseModel):
             raise ValueError("device=cpu uses no GPU. Reset one of the two, with gpus= or device=")
         return gpus and sorted(set(gpus))
 
+    @field_validator("log_requests")
+    @classmethod
+    def _folder_or_s3(cls, address: str | None) -> str | None:
+        if address and "://" in address and not S3_ADDRESS.fullmatch(address):
+            raise ValueError("It must be a path or s3://bucket/prefix, and credentials go in the server's variables")
+        if address and (not address.isprintable() or redact(address) != address):
+            raise ValueError("It holds a control character or a secret")
+        return address
+
     def stored(self) -> dict[str, Any]:
         """What a later update inherits."""
         return self.model_dump(exclude_unset=True, exclude={"dry_run", "overwrite", "version"})
@@ -167,7 +189,7 @@ def parse(given: Mapping[str, Any] | None, inherited: Mapping[str, Any] | None =
     if "version" in given and inherited is None:
         log.warning("The option 'version' is ignored. Put the version in the model URI: models:/NAME/VERSION.")
     for key in PATHS:
-        if isinstance(given.get(key), str) and given[key]:
+        if isinstance(given.get(key), str) and given[key] and "://" not in given[key]:
             given[key] = os.path.abspath(os.path.expanduser(given[key]))
     merged = {key: item for key, item in {**(inherited or {}), **given}.items() if item not in (None, "")}
     try:

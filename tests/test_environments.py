@@ -78,7 +78,7 @@ def test_a_failed_build_gives_the_cause_and_the_remedy_in_three_lines(failed_bui
 
 
 def test_the_phases_of_a_build_are_in_the_servers_log(failed_build, triton):
-    phases = re.findall(r"mlflow-triton: loading unbuildable/\S+: (.*)", triton.log.read_text(errors="replace"))
+    phases = re.findall(r"Z unbuildable/\S+ INFO loading: (.*)", triton.log.read_text(errors="replace"))
     assert phases[-2:] == [f"finding Python {OWN}", "resolving the requirements"]
 
 

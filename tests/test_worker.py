@@ -41,7 +41,7 @@ def moody(client, tmp_path_factory):
 
 def test_printing_leaves_the_wire_alone(moody, triton):
     assert moody("print") == ""
-    assert b"x" * 200_000 in triton.log.read_bytes()
+    eventually(lambda: b"x" * 200_000 in triton.log.read_bytes())
 
 
 def test_the_worker_does_not_inherit_the_servers_libraries(moody):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import click
 
 from .. import __version__
-from . import deploy, predict, publish, releases, server, sync, transform
+from . import deploy, logs, predict, publish, releases, server, status, sync, transform
 from .base import Group
 
 
@@ -14,7 +14,8 @@ from .base import Group
     commands=[
         deploy.deploy,
         deploy.delete,
-        releases.status,
+        status.status,
+        logs.logs,
         releases.history,
         releases.rollback,
         predict.predict,

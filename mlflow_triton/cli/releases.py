@@ -1,4 +1,4 @@
-"""`mlflow-triton status`, `history` and `rollback`."""
+"""`mlflow-triton history` and `rollback`."""
 
 from __future__ import annotations
 
@@ -8,51 +8,16 @@ from typing import TYPE_CHECKING
 
 import click
 
-from ..runtime.redaction import printable, without_middle
+from ..runtime.redaction import without_middle
 from .base import Command
 from .common import cell_text, json_option, print_result, table, target_option
 
 if TYPE_CHECKING:
-    from ..lifecycle.results import Change, DeploymentStatus, FailedAttempt, HistoryEntry
+    from ..lifecycle.results import Change, FailedAttempt, HistoryEntry
 
 WIDTH = 120
 MAX_USER_CHARS = 28
 MAX_NOTE_CHARS = 1000
-
-
-@click.command(cls=Command)
-@click.argument("name", required=False)
-@target_option
-@json_option
-def status(name: str | None, target: str, as_json: bool) -> None:
-    """Show what each replica really serves."""
-    from ..deployments import TritonPlugin
-
-    with TritonPlugin(target) as client:
-        deployments = [client.get_deployment(name)] if name else client.list_deployments()
-        if not deployments:
-            click.echo(printable(f"There are no deployments in {client.target().repository.location()}."), err=True)
-    header = ["NAME", "STATE", "RELEASE", "MODEL", "FLAVOR", "SERVER", "NOTE"]
-    rows = [row for deployment in deployments for row in _status_rows(deployment)]
-    print_result(as_json, deployments, table([header, *rows]))
-
-
-def _status_rows(deployment: DeploymentStatus) -> list[list[str | None]]:
-    """One for each replica."""
-    name = deployment["name"]
-    if "replicas" not in deployment:  # its record is damaged
-        return [[name, deployment["state"], None, None, None, None, deployment["reason"]]]
-    model = deployment["resolved_uri"] or deployment["mlflow_model_uri"]
-    rows = []
-    for replica in deployment["replicas"]:
-        note = replica["reason"]
-        if not note and deployment["state"] == "READY":
-            note = deployment["reason"]
-        if deployment["rolled_back_from"]:
-            note += f" Rolled back by hand from {deployment['rolled_back_from']}"
-            note += "; sync leaves it until its model moves on." if deployment["managed_by"] else "."
-        rows.append([name, replica["state"], replica["release"], model, deployment["flavor"], replica["address"], note])
-    return rows
 
 
 @dataclass(frozen=True)

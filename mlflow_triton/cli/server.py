@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import collections
-import contextlib
 import sys
-import time
 
 import click
 
-from ..runtime.redaction import printable
 from .base import Group
 from .common import json_option, print_result
+from .logs import follow_option, lines_option, print_log
 
 
 @click.group(cls=Group)
@@ -59,20 +56,11 @@ def status(as_json: bool) -> None:
 
 
 @server.command()
-@click.option("-n", "--lines", type=click.IntRange(0), default=200, show_default=True, help="How many last lines.")
-@click.option("-f", "--follow", is_flag=True, help="Keep printing new lines.")
+@lines_option
+@follow_option
 def logs(lines: int, follow: bool) -> None:
     """Print the log of the server behind triton:/local, with its models' output."""
-    from .. import embedded, settings
-
-    path = embedded.log_file(settings.home())
-    if not path.exists():
-        raise click.ClickException("There is no log yet: nothing has used the target triton:/local.")
-    with path.open(errors="replace") as file, contextlib.suppress(KeyboardInterrupt):  # the usual end of --follow
-        click.echo(printable("".join(collections.deque(file, lines))), nl=False)
-        while follow:
-            click.echo(printable(file.read()), nl=False)
-            time.sleep(0.2)
+    print_log(lines, follow)
 
 
 @server.command()

@@ -15,9 +15,11 @@ from typing import Any
 
 import psutil
 
+from ..runtime import PACKAGE, wire
 from . import hidden_flags, install
 
 STOP_TIMEOUT_S = 15
+_LOG_WRITER = f"{PACKAGE}.request_log"
 
 
 def free_ports(count: int) -> list[int]:
@@ -85,13 +87,16 @@ def stop(pid: int, regions: str) -> None:
     while is_running(pid, regions) and time.monotonic() < deadline:
         time.sleep(0.05)
     members += _session(pid, regions)
-    for process in members:
+    writers = [process for process in members if is_running(process.pid, _LOG_WRITER)]
+    for process in set(members).difference(writers):
         with contextlib.suppress(psutil.Error):
             process.kill()
+    deadline = time.monotonic() + wire.FLUSH_S  # a writer ends by itself once its host has gone, after its last file
     for process in members:
         with contextlib.suppress(psutil.Error):
             while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline + 5:
                 time.sleep(0.01)
+            process.kill()
     with contextlib.suppress(ChildProcessError):
         os.waitpid(pid, os.WNOHANG)
     for region in glob.glob(f"/dev/shm/{regions}*"):

@@ -12,6 +12,7 @@ import numpy as np
 
 from ..errors import InvalidInput, NoMetadata, TooLarge, translated
 from ..runtime import DataError, rows
+from ..schema import ModelKind
 from ..transports import Server
 from ..transports.protocol import CallExtras, Json, Request
 from ..transports.tensors import Tensor
@@ -20,6 +21,7 @@ from .call import Call
 from .spec import ModelSpec
 
 SPEC_LIFETIME_S = 5.0  # a backstop: most changes show at once, as a refusal or as other outputs
+RELEASE_LIFETIME_S = 0.25  # a native backend's reply does not name its release, so only the config tells
 CONCURRENT_CHUNKS = 4
 Arrays = dict[str, np.ndarray]
 
@@ -49,7 +51,8 @@ class RemoteModel:
                 lambda replica: spec.fetch(replica, self.name, self.version, extras), time.monotonic() + timeout_s
             )
             self.rows_input = spec.rows_input(self._spec)
-            self._expires = time.monotonic() + SPEC_LIFETIME_S
+            names_release = self._spec.release and self._spec.model_kind is not ModelKind.PYFUNC
+            self._expires = time.monotonic() + (RELEASE_LIFETIME_S if names_release else SPEC_LIFETIME_S)
         except NoMetadata:
             self._spec = spec.from_model(self.name, self.model_uri) if self.model_uri else ModelSpec(self.name, {}, {})
             self._expires = math.inf

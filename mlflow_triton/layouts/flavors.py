@@ -113,6 +113,8 @@ def lay_out(request: LayoutRequest, flavor_name: str) -> Layout:
         layout = flavor.lay_out(request)  # first, since a reason in the model itself is the more useful one
         if flavor.optional_backend and request.not_native:
             raise NeedsWorker(request.not_native)
+        if flavor.optional_backend and request.options.log_requests:
+            raise NeedsWorker("only a worker has a request log")
         if flavor.optional_backend and request.is_embedded():
             raise NeedsWorker(f"the server has no {flavor.optional_backend} backend")
     except NeedsWorker as reason:
@@ -124,7 +126,7 @@ def lay_out(request: LayoutRequest, flavor_name: str) -> Layout:
 
 
 def _warn_of_worker_options(options: Options) -> None:
-    chosen = {"concurrency": options.concurrency, "idle_timeout": options.idle_timeout}
+    chosen = {name: getattr(options, name) for name in ("concurrency", "idle_timeout", "log_requests")}
     for name, value in {**chosen, "compile=auto": options.compile == "auto"}.items():
         if value:
             log.warning("The option %s is ignored: this model runs on a backend of Triton's, with no worker.", name)

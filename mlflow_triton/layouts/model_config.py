@@ -12,7 +12,7 @@ from google.protobuf import json_format, text_format
 
 from ..errors import InvalidInput
 from ..options import Options
-from ..runtime import LOAD_MARK
+from ..runtime import constants
 from ..runtime.recipes import Recipe
 from ..schema import TensorSpec
 
@@ -21,9 +21,9 @@ ModelConfig = Any
 
 # The parameters that we add to a config.
 RELEASE = "mlflow_triton_release"
-LOAD = LOAD_MARK
+LOAD = constants.LOAD_MARK
 KIND = "mlflow_triton_kind"
-SIGNATURE = "mlflow_signature"
+SIGNATURE = constants.SIGNATURE
 RECIPE = "mlflow_triton_recipe"
 
 MAX_CONFIG_BYTES = 16 << 20

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..runtime import REQUEST, RESPONSE
+from ..runtime import RELEASE, REQUEST, RESPONSE
 from ..runtime.mlflow_types import COLUMN_DTYPES
 from ..runtime.worker.tensors import Port
 from ..schema import datatype_of
@@ -15,7 +15,7 @@ from ..schema import datatype_of
 def from_signature(entries: list[dict[str, Any]], prefix: str) -> list[Port]:
     """The ports of a signature's inputs or outputs, or none at all if one has a type that Triton lacks."""
     ports: list[Port] = []
-    taken = {REQUEST, RESPONSE}
+    taken = {REQUEST, RESPONSE, RELEASE}
     for position, entry in enumerate(entries):
         name = entry.get("name")
         tensor = f"{prefix}_{position}" if name in (None, "") else str(name)

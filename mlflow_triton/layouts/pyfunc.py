@@ -64,6 +64,8 @@ def lay_out(request: LayoutRequest, engines: Engines | None = None) -> Layout:
         "idle_timeout_s": options.idle_timeout,
         "max_queue_size": options.max_queue_size if is_single else None,
         "takes_rows": _rows_tensor(inputs) is not None,
+        "registry_version": source.pinned.version,
+        **options.model_dump(include={"log_requests", "log_sample", "metrics"}),
         **options.model_dump(include={"env", "device", "threads", "inter_op_threads", "check_example", "concurrency"}),
     }
     files = runtime_files() | {f"model/{name}": path for name, path in source.files.items()}
@@ -72,10 +74,10 @@ def lay_out(request: LayoutRequest, engines: Engines | None = None) -> Layout:
         files.update(engines.files)
     environment = f"env={options.env}"
     if options.env == "build":
-        manifest["needs"] = dataclasses.asdict(_needs(source, engines))
+        manifest["needs"] = dataclasses.asdict(_needs(request, engines))
     elif options.env == "packed":
         manifest["architecture"] = options.architecture or wheels.guess_architecture(request.server)
-        packed = wheels.collect(source, _needs(source, engines), python, manifest["architecture"])
+        packed = wheels.collect(source, _needs(request, engines), python, manifest["architecture"])
         files.update({f"wheels/{name}": path for name, path in packed.items()})
         environment += f", architecture={manifest['architecture']}"
     files["manifest.json"] = json.dumps(manifest, indent=1).encode()
@@ -87,7 +89,12 @@ def lay_out(request: LayoutRequest, engines: Engines | None = None) -> Layout:
         f"dynamic batching {model_config.describe_batching(config)}."
     )
     folder = {f"1/{config.default_model_filename}": _ENTRY_FILE, **release_folder(request, config, files)}
-    return Layout(folder, generated=True, notes=[note], details={"python": python})
+    notes = [note]
+    if options.log_requests:
+        notes.append(f"The server writes {options.log_sample * 100:g}% of the requests to {options.log_requests}.")
+    elif "log_sample" in options.model_fields_set:
+        log.warning("The option log_sample has no effect without log_requests.")
+    return Layout(folder, generated=True, notes=notes, details={"python": python})
 
 
 def runtime_files() -> Files:
@@ -101,7 +108,8 @@ def runtime_files() -> Files:
     return {f"{runtime.PACKAGE}.zip": packed.getvalue()}
 
 
-def _needs(source: Source, engines: Engines | None) -> needs.Needs:
+def _needs(request: LayoutRequest, engines: Engines | None) -> needs.Needs:
+    source = request.source
     try:
         found = needs.read(source.path)
         local_packages.relocated(found, source.path, str)  # refuses a path that leads out of the model
@@ -114,7 +122,11 @@ def _needs(source: Source, engines: Engines | None) -> needs.Needs:
             "again with pip_requirements, or set env=<a conda environment's Python on the server>.",
             ", ".join(missing),
         )
-    return dataclasses.replace(found, packages=found.packages + engines.requirements) if engines else found
+    added = list(engines.requirements) if engines else []
+    mlflow = found.mlflow()
+    if request.options.log_requests and mlflow and mlflow.name == "mlflow-skinny":  # all of MLflow brings it
+        added.append("pyarrow")
+    return dataclasses.replace(found, packages=found.packages + added)
 
 
 def python_minor(source: Source) -> str:
@@ -169,7 +181,8 @@ def _config(request: LayoutRequest, inputs: list[Port], outputs: list[Port]) -> 
     for port in outputs:
         model_config.add_tensor(config.output, _on_the_wire(port, optional=False), batched)
     model_config.add_tensor(config.input, TensorSpec(runtime.REQUEST, "BYTES", (1, 1), optional=bool(inputs)), batched)
-    model_config.add_tensor(config.output, TensorSpec(runtime.RESPONSE, "BYTES", (1, 1)), batched)
+    for name in (runtime.RESPONSE, runtime.RELEASE):
+        model_config.add_tensor(config.output, TensorSpec(name, "BYTES", (1, 1)), batched)
     return config
 
 

@@ -6,6 +6,7 @@ A model can choose this option itself, so nothing here may run its code or hand 
 from __future__ import annotations
 
 import dataclasses
+import logging
 import os
 import platform
 import re
@@ -29,6 +30,8 @@ from ..runtime.environments.resolution import Resolver
 from ..runtime.redaction import redact
 from ..sources import Source, walk
 from ..transports.protocol import ControlTransport
+
+log = logging.getLogger(__name__)
 
 _GLIBC_MINOR = 35  # NVIDIA's containers and the embedded server have at least glibc 2.35
 _TAGS = (*(f"manylinux_2_{minor}" for minor in range(_GLIBC_MINOR, 4, -1)), "manylinux2014", "manylinux2010", "linux")
@@ -84,7 +87,9 @@ def _resolve(needs: Needs, work: Path, target: list[str]) -> list[str]:
     """uv expands ${VARIABLE} in a wheel's dependencies too, and prints the result. So it gets only its own."""
     variables = {name: text for name, text in interpreters.installer_environment().items() if _FOR_UV.fullmatch(name)}
     what = "resolve the model's requirements to wheels"
-    resolver = Resolver(uv.find_uv_bin(), needs, work, target, what, variables=variables)
+    resolver = Resolver(
+        uv.find_uv_bin(), needs, work, target, what, variables=variables, report=lambda text: log.warning("%s", text)
+    )
     return resolver.pins("--emit-index-url", "--emit-find-links").read_text(encoding="utf-8").splitlines()
 
 

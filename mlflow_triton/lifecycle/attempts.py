@@ -28,8 +28,9 @@ def until_live(target: Target, record: Record, proposal: Proposal) -> Outcome:
         source=source,
         options=options.over_model_defaults(proposal.options, source.mlmodel.get("metadata") or {}),
         server=target.replicas[0],
-        sample=checks.sample(source, proposal.options),
+        sample=checks.sample(record.name, source, proposal.options, target.settings),
     )
+    checks.log_is_apart(proposal.options, target.repository.location())
     while True:  # only a load can show these faults, and each is put right once
         layout = layouts.lay_out(request, proposal.flavor)
         checks.name_can_load(request, layout)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 import threading
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 
 from ..compile import agreement
 from ..errors import CannotBatch, InvalidInput, LoadFailed, ModelFailed
-from ..files import readers
+from ..files import readers, request_logs
 from ..files.chunks import ReadOptions
 from ..inference import inputs
 from ..inference.predictor import Predictor
@@ -22,9 +23,13 @@ from ..options import Options
 from ..record import Release
 from ..runtime import CANNOT_BATCH, ROWS_INTERACT, DataError, rows
 from ..runtime.errors import fails_example
+from ..runtime.redaction import redact
 from ..schema import ModelKind, datatype_of
+from ..settings import Settings
 from ..sources import Source
 from ..transports import Server
+from . import health
+from .stubs import Stubs
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +45,15 @@ def name_can_load(request: LayoutRequest, layout: Layout) -> None:
         raise InvalidInput(
             f"This server cannot load this model as {request.name!r}, because of the space. Deploy it under a new name."
         )
+
+
+def log_is_apart(chosen: Options, repository: str) -> None:
+    """Triton takes every folder of its repository for a model, and does not start with one that is none."""
+    places = [
+        place if "://" in place else os.path.realpath(place) for place in (chosen.log_requests or "/", repository)
+    ]
+    if chosen.log_requests and f"{places[0]}/".startswith(f"{places[1].rstrip('/')}/"):
+        raise InvalidInput(f"log_requests must lie outside the model repository, {repository}.")
 
 
 def loaded_release(server: Server, name: str, release: Release, layout: Layout) -> ModelSpec:
@@ -62,6 +76,10 @@ def loaded_release(server: Server, name: str, release: Release, layout: Layout) 
             mismatches.append(f"it is {python}, not {release.details['python']}")
         if mismatches:
             log.warning("env=%s differs from the model's own: %s.", release.options["env"], "; ".join(mismatches))
+    if spec.model_kind is ModelKind.PYFUNC and release.options.get("log_requests"):
+        problem = health.check(server.controlled()[0], spec.config, Stubs(replica.address)).report.get("log_problem")
+        if problem:
+            log.warning("%s: the request log will drop its requests at %s. %s", name, replica.address, redact(problem))
     return spec
 
 
@@ -81,13 +99,16 @@ def _compare(model: Predictor, reference: agreement.Reference, max_rows: int) ->
         )
 
 
-def sample(source: Source, chosen: Options) -> Any:
+def sample(name: str, source: Source, chosen: Options, settings: Settings) -> Any:
     """The rows of the option compile_data, typed by the model's signature."""
     if not (chosen.compile and chosen.compile_data):
         return None
     model = ModelSpec("", {}, {}, model_kind=ModelKind.PYFUNC, signature=signature(source))
     try:
-        return readers.read_whole(Path(chosen.compile_data), ReadOptions(model))[0]
+        file = Path(chosen.compile_data)
+        if request_logs.is_request_log(chosen.compile_data):
+            file = request_logs.extract(chosen.compile_data, name, settings, source.scratch)
+        return readers.read_whole(file, ReadOptions(model))[0]
     except (DataError, OSError) as error:
         raise InvalidInput(f"compile_data={chosen.compile_data}: {error}") from error
 

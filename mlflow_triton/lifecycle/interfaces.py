@@ -9,7 +9,7 @@ from mlflow.exceptions import MlflowException
 from ..inference.predictor import Predictor
 from ..inference.spec import ModelSpec
 from ..record import Release
-from ..runtime import REQUEST, RESPONSE, ROWS
+from ..runtime import RELEASE, REQUEST, RESPONSE, ROWS
 from ..transports import Server
 
 
@@ -32,7 +32,7 @@ def _tensors(spec: ModelSpec) -> dict[str, str]:
         f"{side} {name}": f"{each.datatype} {list(each.shape)}"
         for side, specs in (("input", spec.inputs), ("output", spec.outputs))
         for name, each in specs.items()
-        if name not in (REQUEST, RESPONSE, ROWS)  # these only carry what the others describe
+        if name not in (REQUEST, RESPONSE, ROWS, RELEASE)  # these only carry what the others describe
     }
 
 

@@ -57,7 +57,8 @@ class ReplicaStatus(TypedDict):
     Attributes:
         address: The replica.
         version: Triton's version number of the model there.
-        state: Triton's state of the model, such as `READY`, or `UNREACHABLE`.
+        state: `READY`, `RESTARTING` while requests wait for a new worker, `DEGRADED` if only some instances answer,
+            `UNAVAILABLE`, `UNREACHABLE`, or Triton's `LOADING` or `UNLOADING`.
         release: The release that it serves.
         reason: What is wrong, or an empty string.
     """
@@ -75,8 +76,8 @@ class DeploymentStatus(TypedDict):
     Attributes:
         name: The deployment.
         version: Triton's version number of the model.
-        state: `READY`, `DEGRADED` if only some replicas serve it, `UNKNOWN` if its record is damaged, or the state
-            of a replica that does not serve it.
+        state: `READY`, `DEGRADED` if only some replicas or instances serve it, `UNKNOWN` if its record is damaged, or
+            the state of a replica that does not serve it.
         triton_model_path: Its folder in the model repository.
         mlflow_model_uri: The model URI as it was given.
         flavor: The flavor that it is deployed as.

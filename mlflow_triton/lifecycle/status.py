@@ -9,26 +9,48 @@ from typing import Any, cast
 
 from mlflow.exceptions import MlflowException
 
-from ..errors import Denied, InvalidInput, InvalidState, NotFound, Unavailable
+from ..errors import InvalidState
 from ..record import FORMAT_VERSION, JOURNAL, Record
-from ..transports.protocol import ControlTransport, Json
-from ..transports.replicas import once_more_if_lost
-from . import control, failures
-from .results import DeploymentStatus, HistoryEntry, ReplicaStatus
+from ..runtime.constants import DEGRADED, READY
+from ..transports.protocol import Json
+from . import failures
+from .replica_view import ReplicaView
+from .results import DeploymentStatus, HistoryEntry
 from .switch import exclusive
 from .target import Target
 
-Indexes = list[tuple[ControlTransport, dict[str, list[Json]] | Unavailable]]
+PROBES_AT_ONCE = 16
 _SHOWN = {"resolved_uri", "model_version", "model_id", "digest", "options", "deployed_at", "deployed_by", "details"}
 
 
 def get(target: Target, name: str) -> DeploymentStatus:
-    pending = _repair(target, name)
-    record = target.existing(name)
-    return _row(record, _indexes(target, name), pending)
+    return _one(target, name)[0][0]
 
 
 def list_all(target: Target, repair: bool = True) -> list[DeploymentStatus]:
+    return _all(target, repair)[0]
+
+
+def with_usage(target: Target, name: str | None) -> list[Json]:
+    """One deployment or all, with each replica's figures. They change all the time, so `get` leaves them out."""
+    found, views = _one(target, name) if name else _all(target, repair=True)
+    rows = cast(list[Json], found)
+    with ThreadPoolExecutor(PROBES_AT_ONCE) as pool:
+        figures = list(pool.map(ReplicaView.usage, views))
+    for row in rows:
+        for replica, by_name in zip(row.get("replicas", ()), figures):
+            replica["usage"] = by_name.get(row["name"])
+    return rows
+
+
+def _one(target: Target, name: str) -> tuple[list[DeploymentStatus], list[ReplicaView]]:
+    pending = _repair(target, name)
+    record = target.existing(name)
+    views = _views(target, name)
+    return [_row(record, views, pending)], views
+
+
+def _all(target: Target, repair: bool) -> tuple[list[DeploymentStatus], list[ReplicaView]]:
     def read(name: str) -> tuple[Record | None, bool] | InvalidState:
         try:
             pending = _repair(target, name) if repair else target.repository.read(name, JOURNAL) is not None
@@ -39,16 +61,16 @@ def list_all(target: Target, repair: bool = True) -> list[DeploymentStatus]:
     names = target.repository.names()
     with ThreadPoolExecutor(1 if target.repository.shares_disk else 16) as pool:
         found = list(pool.map(read, names))
-    indexes = _indexes(target)
-    rows = []
-    for name, each in zip(names, found):
+    views = _views(target)
+
+    def row(name: str, each: tuple[Record | None, bool] | InvalidState) -> DeploymentStatus | None:
         if isinstance(each, InvalidState):  # one damaged record must not hide the others
-            rows.append(_damaged(name, target.repository.location(name), each.message))
-            continue
+            return _damaged(name, target.repository.location(name), each.message)
         record, pending = each
-        if record:
-            rows.append(_row(record, indexes, pending))
-    return rows
+        return _row(record, views, pending) if record else None
+
+    with ThreadPoolExecutor(PROBES_AT_ONCE) as pool:  # a model that is busy or dead takes seconds
+        return list(filter(None, pool.map(row, names, found))), views
 
 
 def _damaged(name: str, location: str, reason: str) -> DeploymentStatus:
@@ -90,59 +112,23 @@ def _repair(target: Target, name: str) -> bool:
     return True
 
 
-def _entries(replica: ControlTransport, only: str | None) -> list[Json]:
-    if only:  # a model that serves can spare the index, which is slow on S3
-        with contextlib.suppress(NotFound, InvalidInput, Denied):
-            versions = once_more_if_lost(lambda: replica.metadata(only))["versions"]
-            return [{"name": only, "version": each, "state": "READY"} for each in versions]
-    return control.index(replica)
+def _views(target: Target, only: str | None = None) -> list[ReplicaView]:
+    views = [ReplicaView(replica, only) for replica in target.replicas]
+    outages = [view.outage for view in views if view.outage]
+    if len(outages) == len(views):
+        raise outages[0]
+    return views
 
 
-def _indexes(target: Target, only: str | None = None) -> Indexes:
-    found: Indexes = []
-    for replica in target.replicas:
-        try:
-            by_name = collections.defaultdict(list)
-            for entry in _entries(replica, only):
-                by_name[entry["name"]].append(entry)
-            found.append((replica, by_name))
-        except Unavailable as error:
-            found.append((replica, error))
-    unreachable = [index for _, index in found if isinstance(index, Unavailable)]
-    if len(unreachable) == len(found):
-        raise unreachable[0]
-    return found
-
-
-def _on_replica(record: Record, replica: ControlTransport, index: dict[str, list[Json]] | Unavailable) -> ReplicaStatus:
-    def status(state: str, reason: str, version: str = "", release: str | None = None) -> ReplicaStatus:
-        return ReplicaStatus(address=str(replica.address), version=version, state=state, release=release, reason=reason)
-
-    if isinstance(index, Unavailable):
-        return status("UNREACHABLE", index.message)
-    entries = index.get(record.name)
-    if not entries:
-        return status("UNAVAILABLE", "The server does not see it in its repository.")
-    entry = max(entries, key=lambda each: (each.get("state") == "READY", int(each.get("version") or -1)))
-    version = entry.get("version") or ""
-    if entry.get("state") != "READY":
-        return status(entry.get("state") or "UNAVAILABLE", entry.get("reason") or "not loaded", version)
-    # A user's own config carries no mark once the server has read it from the repository.
-    release = control.serves(replica, record.name) or record.live.id
-    differs = release != record.live.id and not record.live.is_found
-    reason = f"It serves {release}, not {record.live.id}." if differs else ""
-    return status("READY", reason, version, release)
-
-
-def _row(record: Record, indexes: Indexes, pending: bool) -> DeploymentStatus:
-    replicas = [_on_replica(record, replica, index) for replica, index in indexes]
-    worst = max(replicas, key=lambda each: (each["state"] != "READY", bool(each["reason"])))
-    serving = [each for each in replicas if each["state"] == "READY"]
+def _row(record: Record, views: list[ReplicaView], pending: bool) -> DeploymentStatus:
+    replicas = [view.status(record) for view in views]
+    worst = max(replicas, key=lambda each: (each["state"] != READY, bool(each["reason"])))
+    serving = [each for each in replicas if each["state"] in (READY, DEGRADED)]
     live = record.live
     row: dict[str, Any] = {
         "name": record.name,
         "version": (serving or [worst])[0]["version"],
-        "state": "DEGRADED" if serving and worst["state"] != "READY" else worst["state"],
+        "state": DEGRADED if serving and worst["state"] != READY else worst["state"],
         "triton_model_path": record.triton_model_path,
         "mlflow_model_uri": live.mlflow_model_uri,
         "flavor": live.flavor,

@@ -12,16 +12,18 @@ from typing import Any, Literal
 
 from .. import options, sources
 from ..errors import AlreadyExists, InvalidInput, InvalidState, TritonError
+from ..layouts import model_config
 from ..layouts.base import read_example
 from ..options import Options
 from ..record import CONFIG, JOURNAL, RECORD, Journal, Record, Release, check_name
 from ..runtime.redaction import HIDDEN
 from ..sources import Pinned, Source
 from ..transports.protocol import ControlTransport
-from . import attempts, control, failures, plans, releases, takeover
+from . import attempts, control, failures, health, plans, releases, takeover
 from .commit import Outcome, is_intact, restore
 from .releases import Proposal
 from .results import Plan
+from .stubs import Stubs
 from .switch import exclusive, locked, recover, repair
 from .target import Target
 
@@ -170,7 +172,7 @@ def rollback(target: Target, name: str, to: str | int | None = None) -> Outcome:
 
 
 def reload(target: Target, name: str) -> Record:
-    """Have every replica serve the recorded release."""
+    """Have every replica serve the recorded release, and load it again where it has died."""
     with exclusive(target, name, Options().timeout):
         record = target.existing(name)
         _reload(target, record)
@@ -264,8 +266,18 @@ def _keep(target: Target, record: Record, proposal: Proposal) -> Outcome:
 def _reload(target: Target, record: Record) -> None:
     name, live = record.name, record.live
     for replica in target.replicas:
-        if control.serves(replica, name) not in ("", live.id):
+        config = control.live_config(replica, name)
+        if config and model_config.parameter(config, model_config.RELEASE) in (None, live.id):
+            found = health.check(replica, config, Stubs(replica.address))
+            if not found.needs_reload:
+                continue
             if not control.takes_loads(replica):
-                raise InvalidState(f"Triton at {replica.address} polls, but has not loaded {name!r}. Its log says why.")
-            text = target.repository.read(name, CONFIG)
-            control.load(target, replica, control.marked(name, live.id, text), Options(**live.options).timeout)
+                raise InvalidState(
+                    f"{name!r} is {found.state} at {replica.address}, which polls and so cannot be told to load it "
+                    "again. Restart the server, or deploy with another option."
+                )
+            log.warning("%r is %s at %s, so it is loaded again.", name, found.state, replica.address)
+        elif not control.takes_loads(replica):
+            raise InvalidState(f"Triton at {replica.address} polls, but has not loaded {name!r}. Its log says why.")
+        text = target.repository.read(name, CONFIG)
+        control.load(target, replica, control.marked(name, live.id, text), Options(**live.options).timeout)

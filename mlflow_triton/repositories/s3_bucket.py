@@ -6,7 +6,6 @@ import base64
 import contextlib
 import hashlib
 import io
-import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -18,12 +17,10 @@ from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
 
 from ..errors import Denied, InvalidInput, InvalidState, Unavailable
 from ..record import Files
+from ..runtime.addresses import S3_ADDRESS, s3_endpoint
 from ..settings import Settings
 from .protocol import MAX_READ_BYTES, copy_progress
 
-_ADDRESS = re.compile(
-    r"s3://(?:(?P<scheme>https?://)?(?P<host>[^/:@]+:[0-9]+)/)?(?P<bucket>[\w.-]+)(?:/(?P<prefix>.*))?"
-)
 _TRANSFERS = TransferConfig(max_concurrency=8, preferred_transfer_client="classic")
 
 
@@ -36,7 +33,7 @@ def _add_md5(request: Any, **_: Any) -> None:
 
 class Bucket:
     def __init__(self, address: str, settings: Settings) -> None:
-        found = _ADDRESS.fullmatch(address)
+        found = S3_ADDRESS.fullmatch(address)
         if not found:
             raise InvalidInput(
                 "An S3 address is s3://bucket/prefix or s3://[http(s)://]host:port/bucket/prefix. "
@@ -45,11 +42,10 @@ class Bucket:
         self.address = address.rstrip("/")
         self.name = found["bucket"]
         self.root = "".join(f"{part}/" for part in (found["prefix"] or "").split("/") if part)
-        endpoint = found["host"] and f"{found['scheme'] or 'http://'}{found['host']}"
         config = Config(max_pool_connections=20, connect_timeout=10, retries={"mode": "standard"})
         with self.errors():
             session = boto3.session.Session(**settings.aws_session())
-            self.client = session.client("s3", endpoint_url=endpoint, config=config)
+            self.client = session.client("s3", endpoint_url=s3_endpoint(found), config=config)
         self.client.meta.events.register("before-sign.s3.DeleteObjects", _add_md5)
 
     @contextlib.contextmanager

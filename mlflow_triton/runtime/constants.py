@@ -9,6 +9,16 @@ PACKAGE = "mlflow_triton_runtime"
 REQUEST = "mlflow_request"
 RESPONSE = "mlflow_response"
 ROWS = "mlflow_rows"
+RELEASE = "mlflow_release"
+
+PROBE = b'{"health":true}'
+"""The REQUEST that asks how a release is. The host answers it, and the model never sees it."""
+READY = "READY"
+RESTARTING = "RESTARTING"
+DEGRADED = "DEGRADED"
+UNAVAILABLE = "UNAVAILABLE"
+CANNOT_START = "The model's worker cannot start."
+"""How the refusal of a request then starts."""
 
 COLUMNS_KEY = "mlflow_columns"
 """The request parameter with which our client says which columns it has put into ROWS."""
@@ -18,6 +28,8 @@ BY_COLUMNS = "mlflow_by_columns"
 
 LOAD_MARK = "mlflow_triton_load"
 """The parameter of a config that is new at each load that we ask for."""
+SIGNATURE = "mlflow_signature"
+"""The parameter that holds the model's signature."""
 
 ENGINE_GRAPH = "engines/model.onnx"
 ENGINE_SAMPLES = "engines/samples"

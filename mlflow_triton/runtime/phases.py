@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
-import re
-import sys
 from typing import Callable
+
+from .log_lines import LINE, ReleaseLog
 
 Report = Callable[[str], None]
 """Takes the phase that starts now, such as "installing 42 packages"."""
 
+_START = "INFO loading: "
+
 
 def reporter(name: str, release: str) -> Report:
     """Writes the phases of one release of the deployment `name` to the log."""
+    log = ReleaseLog(name, release)
+    return lambda phase: log.write(phase, _START)
 
-    def report(phase: str) -> None:
-        sys.stderr.write(f"mlflow-triton: loading {name}/{release}: {phase}\n")  # one write: others share the log
-        sys.stderr.flush()
 
-    return report
+def from_worker(phase: str) -> None:
+    """The report of a worker, whose output the host copies to the log."""
+    print(f"{_START}{phase}", flush=True)
 
 
 def ignore(phase: str) -> None:
@@ -26,4 +29,5 @@ def ignore(phase: str) -> None:
 
 def found_in(log: str, release: str) -> list[str]:
     """The phases that a part of the log has for one release."""
-    return re.findall(rf"mlflow-triton: loading [^/\n]+/{re.escape(release)}: (.{{1,100}})\n", log)
+    texts = (line["text"] for line in LINE.finditer(log) if line["release"] == release)
+    return [text.removeprefix(_START)[:100] for text in texts if text.startswith(_START)]

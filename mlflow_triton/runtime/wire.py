@@ -1,4 +1,4 @@
-"""The link between Triton's Python process and the worker.
+"""The link between Triton's Python process and the worker, or the writer of the request log.
 
 A message is a pair of a kind and a body. Both ends are this package, so they exchange pickles of built-in types, which
 any two Pythons read alike. What a caller has sent stays bytes in them.
@@ -35,7 +35,24 @@ A call of all of a RUN's requests starts without it, unless they are several and
 PART = "part"
 """An id, and a reply after which more follow."""
 DONE = "done"
-"""A list of pairs of an id and its last reply, which is None after a stream or a CANCEL."""
+"""A list of pairs of an id and its last reply, and the rows of their call, or 0 if the model was not called.
+
+The reply is None after a stream or a CANCEL.
+"""
+
+# From the host to the writer.
+SETUP = "setup"
+"""The manifest and the signature."""
+ENTRIES = "entries"
+"""A list of finished requests, and their size in bytes."""
+END = "end"
+"""Nothing. The writer writes what it has, and exits."""
+FLUSH_S = 10
+"""The time that it gets for that."""
+
+# From the writer.
+STORED = "stored"
+"""How many more requests it has written, how many it has dropped, and why."""
 
 _HEAD = struct.Struct("<QQ")  # the size of the pickle, and the number of large buffers
 _LARGE = 1 << 16
@@ -79,13 +96,13 @@ class Channel:
         """Whether a further message has begun, which the socket would not show."""
         return bool(self._held)
 
-    def has_message(self) -> bool:
-        return self.holds_more or self._is_ready(select.POLLIN)
+    def has_message(self, wait_s: float | None = 0) -> bool:
+        return self.holds_more or self._is_ready(select.POLLIN, wait_s)
 
-    def _is_ready(self, event: int) -> bool:
+    def _is_ready(self, event: int, wait_s: float | None = 0) -> bool:
         poller = select.poll()
         poller.register(self.sock, event)
-        return bool(poller.poll(0))
+        return bool(poller.poll(None if wait_s is None else wait_s * 1000))
 
     def _read(self, size: int) -> Any:
         held = self._held

@@ -76,7 +76,7 @@ class Wanted(BaseModel):
                 value = ",".join(value)
             if not isinstance(value, str):
                 raise BadLine(given.lines[key], _NOT_A_VALUE)
-            config[key] = _beside_file(value, info) if key in PATHS else value
+            config[key] = _beside_file(value, info) if key in PATHS and "://" not in value else value
             try:
                 parse_options(config)  # after each key, to know the line at fault
             except InvalidInput as error:

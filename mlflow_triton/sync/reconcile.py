@@ -16,6 +16,7 @@ from ..lifecycle.results import DeploymentStatus, ReplicaStatus
 from ..lifecycle.target import Target
 from ..options import Options
 from ..record import Record
+from ..runtime.constants import READY, RESTARTING
 from ..session import Session
 from ..settings import Settings
 from ..transports.addresses import LOCAL_TARGET, parse_target
@@ -28,6 +29,7 @@ from .tags import Tagger
 log = logging.getLogger(__name__)
 
 MAX_LOG_CHARS = 1000
+_BEYOND_A_RELOAD = ("UNREACHABLE", RESTARTING)
 
 
 class Reconciler:
@@ -68,6 +70,8 @@ class Reconciler:
                 reloads[name] = self._attempt(
                     target, Result(name, "reload", False, deployed[name]["resolved_uri"]), file
                 )
+            else:  # it may have recovered by itself, and its next fault must not wait out the old pause
+                self._backoffs.pop((name, True), None)
         results = []
         for name in [*file.deployments, *_to_prune(file, deployed)]:
             if self._stop.is_set():
@@ -128,7 +132,7 @@ class Reconciler:
             self._tagger.live(record)
         if not matches:
             return Result(name, "hold", False, uri)
-        outage = next((each["reason"] for each in _replicas(deployed) if each["state"] == "UNREACHABLE"), None)
+        outage = next((each["reason"] for each in _replicas(deployed) if each["state"] in _BEYOND_A_RELOAD), None)
         return reload or Result(name, "none", not outage, uri, outage)
 
     def _attempt(self, target: Target, plan: Result, file: SyncFile) -> Result:
@@ -208,7 +212,12 @@ def _replicas(deployed: DeploymentStatus | None) -> list[ReplicaStatus]:
 
 
 def _needs_reload(deployed: DeploymentStatus | None) -> bool:
-    return any(each["state"] != "UNREACHABLE" and each["reason"] for each in _replicas(deployed))
+    """A replica that is only busy has a reason too."""
+    live = deployed.get("release") if deployed else None
+    return any(
+        each["state"] not in (READY, *_BEYOND_A_RELOAD) or (each["reason"] and each["release"] not in (None, live))
+        for each in _replicas(deployed)
+    )
 
 
 def _matches(record: Record, wanted: Wanted, uri: str) -> bool:

@@ -16,8 +16,9 @@ TIMEOUT_S = 15.0
 
 
 class Registry:
-    def __init__(self, stop: threading.Event) -> None:
+    def __init__(self, stop: threading.Event, timeout_s: float = TIMEOUT_S) -> None:
         self._stop = stop
+        self._timeout_s = timeout_s
         self.outage: Unavailable | None = None
         """Once it is set, the pass makes no further call: each would wait as long."""
 
@@ -41,10 +42,12 @@ class Registry:
                 future.set_exception(error)
 
         threading.Thread(target=run, daemon=True).start()
-        deadline = time.monotonic() + TIMEOUT_S
+        deadline = time.monotonic() + self._timeout_s
         while not wait([future], 0.2).done:
             if self._stop.is_set():
                 raise Unavailable("Sync stopped before the model registry answered.")
             if time.monotonic() > deadline:
-                raise Unavailable(f"The model registry did not answer in {TIMEOUT_S:g} s. Check MLFLOW_TRACKING_URI.")
+                raise Unavailable(
+                    f"The model registry did not answer in {self._timeout_s:g} s. Check MLFLOW_TRACKING_URI."
+                )
         return future.result()

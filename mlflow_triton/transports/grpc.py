@@ -14,6 +14,7 @@ from tritonclient.grpc import service_pb2 as messages
 from tritonclient.grpc import service_pb2_grpc
 
 from ..errors import ConnectionLost, InvalidInput, TritonError
+from ..runtime.constants import CANNOT_START
 from ..settings import Settings
 from . import tensors
 from .access import KEY_HEADER, Access
@@ -52,7 +53,8 @@ _STATUSES = {
 _NOT_CONNECTED = ("failed to connect", "errors resolving", "DNS resolution failed", "empty address list")
 _REFUSED = re.compile(
     r"(in ensemble '[^']*', )?(\[request id: .*\] )?(Exceeds maximum queue size|Request timeout expired|"
-    r"Request for unknown model|Server (not ready|is stopping|exiting)|explicit model load)"
+    r"Request for unknown model|Server (not ready|is stopping|exiting)|explicit model load|"
+    rf"{re.escape(CANNOT_START)})"
 )
 _FIELDS = {bool: "bool_param", int: "int64_param", float: "double_param", str: "string_param", bytes: "bytes_param"}
 _COMPRESSIONS = {None: None, "gzip": grpc.Compression.Gzip, "deflate": grpc.Compression.Deflate}
@@ -172,8 +174,11 @@ class GrpcTransport:
     def ready(self, timeout_s: float = CONTROL_TIMEOUT_S) -> bool:
         return self._ask("ServerReady", timeout_s).get("ready", False)
 
-    def statistics(self, timeout_s: float) -> list[Json]:
-        return self._ask("ModelStatistics", timeout_s).get("model_stats", [])
+    def model_ready(self, model: str, timeout_s: float) -> bool:
+        return self._ask("ModelReady", timeout_s, name=model).get("ready", False)
+
+    def statistics(self, timeout_s: float, model: str = "") -> list[Json]:
+        return self._ask("ModelStatistics", timeout_s, name=model).get("model_stats", [])
 
     def trace_frequency(self, timeout_s: float) -> int:
         settings = self._ask("TraceSetting", timeout_s).get("settings", {})

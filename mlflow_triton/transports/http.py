@@ -61,8 +61,13 @@ class HttpTransport:
     def server_metadata(self) -> Json:
         return self._get("/v2", "version")
 
-    def statistics(self, timeout_s: float) -> list[Json]:
-        return self._get("/v2/models/stats", "model_stats", CallExtras(timeout_s))["model_stats"]
+    def model_ready(self, model: str, timeout_s: float) -> bool:
+        status = self._pool.request("GET", f"/v2{rest.model_path(model)}/ready", {}, [], timeout_s).status
+        return status not in (400, 503)  # any other is a proxy's or a restriction's, and says nothing of the model
+
+    def statistics(self, timeout_s: float, model: str = "") -> list[Json]:
+        path = rest.model_path(model) if model else "/models"
+        return self._get(f"/v2{path}/stats", "model_stats", CallExtras(timeout_s))["model_stats"]
 
     def trace_frequency(self, timeout_s: float) -> int:
         return int(self._get("/v2/trace/setting", "log_frequency", CallExtras(timeout_s))["log_frequency"])

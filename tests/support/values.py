@@ -13,6 +13,7 @@ import pandas as pd
 import pyarrow as pa
 import pydantic
 import scipy.sparse
+from hypothesis import strategies as st
 
 
 class Answer(pydantic.BaseModel):
@@ -26,6 +27,12 @@ class Point:
     tags: tuple
 
 
+LEAVES = st.none() | st.booleans() | st.integers() | st.floats() | st.text() | st.binary() | st.dates() | st.datetimes()
+NESTED = st.recursive(
+    LEAVES,
+    lambda inner: st.lists(inner) | st.tuples(inner) | st.dictionaries(st.text() | st.integers(), inner),
+    max_leaves=8,
+)
 MOMENTS = pd.to_datetime(["2024-03-31 00:30:00.123456789", None, "1969-01-01 00:00:00.000000000"])
 EVERY_COLUMN = pd.DataFrame(
     {

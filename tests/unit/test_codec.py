@@ -15,18 +15,25 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 from hypothesis.extra import pandas as frames
 from support.models import assert_same
-from support.values import VALUES, WITH_MORE, Answer, Count, Pair, Point, Ranked, Report, Tagged, everything_in, holding
+from support.values import (
+    LEAVES,
+    NESTED,
+    VALUES,
+    WITH_MORE,
+    Answer,
+    Count,
+    Pair,
+    Point,
+    Ranked,
+    Report,
+    Tagged,
+    everything_in,
+    holding,
+)
 
 from mlflow_triton.runtime import DataError, codec
 
 pytestmark = pytest.mark.core
-
-LEAVES = st.none() | st.booleans() | st.integers() | st.floats() | st.text() | st.binary() | st.dates() | st.datetimes()
-NESTED = st.recursive(
-    LEAVES,
-    lambda inner: st.lists(inner) | st.tuples(inner) | st.dictionaries(st.text() | st.integers(), inner),
-    max_leaves=8,
-)
 
 
 @pytest.mark.parametrize("binary", [True, False])

@@ -45,7 +45,7 @@ def checked(folder, body, data, signed):
 def test_an_example_that_was_stored_with_a_loss_gives_a_warning(tmp_path, capsys, loss):
     data, body = LOSSES[loss]
     assert checked(tmp_path, body, data, signed=data is DATED or data is STORES) == example.Findings()
-    assert "warning: the input example is not checked" in capsys.readouterr().err
+    assert "WARNING The input example is not checked" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("signed", [True, False])

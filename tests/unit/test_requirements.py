@@ -61,8 +61,8 @@ def versions(request, dry_run):
     return lambda model: installed(build(model))
 
 
-def build(model):
-    return environments.build(model, OWN)
+def build(model, **options):
+    return environments.build(model, OWN, **options)
 
 
 # Trust
@@ -302,9 +302,10 @@ def test_a_newer_pin_gets_the_newer_packages_that_it_needs(tmp_path, index):
     assert found["lib"] == "1.0"
 
 
-def test_a_range_that_is_newer_than_the_day_is_met_with_a_note(tmp_path, capsys):
-    assert installed(build(requiring(tmp_path, "lib>1")))["lib"] == "2.0"
-    assert capsys.readouterr().err == "mlflow-triton: not every package can be as of 2024-03-01\n"
+def test_a_range_that_is_newer_than_the_day_is_met_with_a_note(tmp_path):
+    notes = []
+    assert installed(build(requiring(tmp_path, "lib>1"), report=notes.append))["lib"] == "2.0"
+    assert "not every package can be as of 2024-03-01" in notes
 
 
 def test_a_mirror_without_upload_times_gives_its_newest(tmp_path, versions, index):

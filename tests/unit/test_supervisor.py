@@ -86,7 +86,7 @@ def test_a_small_workers_successor_loads_while_a_hang_holds_others_up(
         assert max(counts) == most_workers
         assert "did not answer in 3 s" in hung.next()["error"]
         assert all(each.next() == 1 for each in neighbours)
-    assert "the worker of 'm' did not answer in 3 s" in capfd.readouterr().err
+    assert "WARNING The worker did not answer in 3 s" in capfd.readouterr().err
 
 
 def test_slow_calls_that_end_in_time_keep_their_worker_and_start_only_one_other(tmp_path, capfd):

@@ -64,7 +64,8 @@ def _from_index(model: Path, minor: str, needs: Needs, extra: tuple[str, ...], r
     def install(uv: str, python: Path, lock: int) -> None:
         with tempfile.TemporaryDirectory(dir=python.parents[1]) as work:
             copied = local_packages.relocated(needs, model, lambda path: _copy_source_tree(path, work))
-            resolver = Resolver(uv, copied, Path(work), ["--python", str(python)], _INSTALL, extra, (lock,))
+            target = ["--python", str(python)]
+            resolver = Resolver(uv, copied, Path(work), target, _INSTALL, extra, (lock,), report=report)
             report("resolving the requirements")
             pins = resolver.pins()
             report(f"installing {len(pins.read_bytes().splitlines())} packages")

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import os
 import re
-import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timezone
 from pathlib import Path
 
+from .. import phases
 from .interpreters import installer_environment, run_uv
 from .needs import MLFLOW, Needs
 from .requirement_files import expanded, parse
@@ -34,6 +34,7 @@ class Resolver:
     """Our own tools, which do not depend on the model's day."""
     keep: tuple[int, ...] = ()
     variables: dict[str, str] = field(default_factory=installer_environment)
+    report: phases.Report = field(default=phases.ignore)
 
     def pins(self, *arguments: str) -> Path:
         """A requirements file with one version of each package."""
@@ -49,7 +50,7 @@ class Resolver:
                 if not limits:
                     raise
         if limits != attempts[0]:
-            print(f"mlflow-triton: not every package can be as of {self.needs.day}", file=sys.stderr, flush=True)
+            self.report(f"not every package can be as of {self.needs.day}")
         return pinned
 
     def run(self, verb: str, *arguments: str) -> str:

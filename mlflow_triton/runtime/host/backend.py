@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import os
 import time
 import traceback
 from pathlib import Path
@@ -12,9 +13,14 @@ from typing import Any
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
-from .. import LOAD_MARK, REQUEST, RESPONSE, environments, phases, wire
-from .jobs import Job, Reply
+from .. import LOAD_MARK, RELEASE, REQUEST, RESPONSE, environments, phases, wire
+from ..constants import PROBE, SIGNATURE
+from ..log_lines import ReleaseLog
+from .jobs import Finished, Job, Reply, outcome_of
+from .monitor import Monitor
 from .processes import Launcher, WorkerFailed, read_manifest
+from .request_log import RequestLog
+from .siblings import Siblings
 from .supervisor import Supervisor
 
 _RELEASE = Path(__file__).parents[3]
@@ -24,6 +30,7 @@ PAUSE_S = 0.001
 """A pause of this length between two batches shows that Triton's queue was empty."""
 SLOW_S = 0.005
 """After a batch that took this long, asking Triton about cancelled requests costs little in comparison."""
+_ID_START = os.urandom(6).hex()
 
 
 class TritonPythonModel:
@@ -31,27 +38,60 @@ class TritonPythonModel:
         name = args["model_name"]
         config = json.loads(args["model_config"])
         gpu = args["model_instance_device_id"] if args["model_instance_kind"] == "GPU" else None
+        self.log = ReleaseLog(name, _RELEASE.name)
+        self.output_count = len(config["output"])
         try:
             manifest = read_manifest(_RELEASE)
-            python = environments.python_for(_RELEASE, manifest, phases.reporter(name, _RELEASE.name))
-            self._supervisor = Supervisor(Launcher(python, name, _RELEASE, manifest, gpu))
+            self._start(name, config, manifest, gpu)
         except WorkerFailed as error:
             raise pb_utils.TritonModelException(_for_triton(str(error))) from None
         except Exception as error:
-            traceback.print_exc()  # its cause has an installer's own output
+            self.log.error(traceback.format_exc())  # its cause has an installer's own output
             # The client goes by how the text starts, so it starts with our words.
             message = f"The model did not load. {error} The server's log has the details."
             raise pb_utils.TritonModelException(_for_triton(message)) from None
-        if manifest["idle_timeout_s"] and LOAD_MARK not in config.get("parameters", {}):
-            self._supervisor.rest()  # a server that starts must not hold all its models at once
         self._patience_s = _patience(config, manifest, self._supervisor.concurrency)
         self._gets_whole_queue = "dynamic_batching" in config and config["max_batch_size"] > 0
         self._entered = self._returned = self._keep_until = 0.0
         self._newest: Job | None = None
 
+    def _start(self, name: str, config: dict[str, Any], manifest: dict[str, Any], gpu: str | None) -> None:
+        parameters = {key: each["string_value"] for key, each in config["parameters"].items()}
+        siblings = Siblings(name, _RELEASE.name)
+        python = environments.python_for(_RELEASE, manifest, phases.reporter(name, _RELEASE.name))
+        launcher = Launcher(python, name, _RELEASE, manifest, gpu)
+        # A server that starts must not hold all its models at once.
+        rests = manifest["idle_timeout_s"] and LOAD_MARK not in parameters
+        request_log = RequestLog(launcher, parameters[SIGNATURE], not rests) if manifest["log_requests"] else None
+        try:
+            self._supervisor = Supervisor(launcher)
+        except WorkerFailed:
+            if request_log:
+                request_log.close()
+            raise
+        if rests:
+            self._supervisor.rest()
+        labels = {"deployment": name, "release": _RELEASE.name, "registry_version": manifest["registry_version"] or ""}
+        self.records_successes = manifest["metrics"] or request_log is not None
+        self.monitor = Monitor(
+            self._supervisor,
+            siblings,
+            request_log,
+            self.log,
+            labels if manifest["metrics"] else None,
+            parameters.get(LOAD_MARK, ""),
+            _instances(config),
+        )
+
     def execute(self, requests: list[Any]) -> list[Any]:
         now = time.monotonic()
-        jobs: list[Any] = [_Request(request, now) for request in requests]
+        every = [_Request(request, now, self) for request in requests]
+        jobs: list[Any] = [job for job in every if not job.is_over]
+        if jobs:
+            self._run(jobs, now)
+        return [job.response for job in every]
+
+    def _run(self, jobs: list[Any], now: float) -> None:
         is_backlog = now - self._returned < PAUSE_S
         may_have_waited = now - self._returned < self._returned - self._entered
         if may_have_waited and self._returned - self._entered > SLOW_S and not self._gets_whole_queue:
@@ -64,21 +104,25 @@ class TritonPythonModel:
         self._newest = None if jobs[-1].is_over else jobs[-1]
         self._entered = now
         self._returned = time.monotonic()
-        return [job.response for job in jobs]
 
     def finalize(self) -> None:
         if hasattr(self, "_supervisor"):
             self._supervisor.close()
+        if hasattr(self, "monitor"):
+            self.monitor.close()
+
+
+def _instances(config: dict[str, Any]) -> int:
+    return sum(group["count"] * max(len(group.get("gpus", [])), 1) for group in config["instance_group"])
 
 
 def _patience(config: dict[str, Any], manifest: dict[str, Any], concurrency: int) -> float:
     """The queue must stay Triton's if instances share it, or if the user's own config says how it is ordered."""
     if manifest["max_queue_size"]:
         return 0
-    instances = sum(group["count"] * max(len(group.get("gpus", [])), 1) for group in config["instance_group"])
     batching = config.get("dynamic_batching", {})
     has_policy = batching.get("priority_levels") or "default_queue_policy" in batching
-    if instances > 1 or has_policy or "sequence_batching" in config:
+    if _instances(config) > 1 or has_policy or "sequence_batching" in config:
         return math.inf
     return PATIENCE_S if concurrency == 1 else 0
 
@@ -88,24 +132,44 @@ class _Request(Job):
     """What `execute` returns for it, which is None once it is detached."""
     _sender = None
 
-    def __init__(self, request: Any, now: float) -> None:
+    def __init__(self, request: Any, now: float, model: TritonPythonModel) -> None:
+        outputs = request.requested_output_names()
+        # Triton names all outputs for a caller that has named none, and that caller does not expect this one.
+        self._wants_release = RELEASE in outputs and len(outputs) < model.output_count
+        outputs.discard(RELEASE)
         timeout_us = request.timeout()
-        super().__init__(_message(request), now + timeout_us / 1e6 if timeout_us else math.inf)
+        message = _message(request, outputs or {RESPONSE})
+        super().__init__(message, now + timeout_us / 1e6 if timeout_us else math.inf)
         self._request = request
+        self._arrived = now
+        self._model = model
+        if message.get("encoded") == PROBE:
+            answer = json.dumps({"predictions": model.monitor.probe(), "release": _RELEASE.name})
+            self.finish({"encoded": answer.encode(), "is_question": True})
 
     def deliver(self, reply: Reply | None, is_last: bool) -> None:
         assert reply is not None  # we ask for no stream
         try:
-            response = _response(reply)
+            response = _response(reply, self._wants_release)
         except (pb_utils.TritonModelException, MemoryError) as error:
-            response = _response({"error": f"The model's result cannot be returned: {error!r}"})
+            reply = {"error": f"The model's result cannot be returned: {error!r}"}
+            response = _response(reply, False)
+        if (self._model.records_successes or "error" in reply) and "is_question" not in reply:
+            seconds = time.monotonic() - self._arrived
+            self._model.monitor.add(Finished(self._id(), time.time(), seconds, outcome_of(reply), self.request, reply))
         if self._sender is None:
             self.response = response
             return
         try:
             self._sender.send(response, pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
         except pb_utils.TritonModelException:
-            traceback.print_exc()
+            self._model.log.error(traceback.format_exc())
+
+    def _id(self) -> str:
+        try:
+            return self._request.request_id() or f"{_ID_START}-{self.id}"
+        except UnicodeDecodeError as error:
+            return error.object.decode(errors="backslashreplace")
 
     def is_cancelled(self) -> bool:
         return self._request.is_cancelled()
@@ -118,7 +182,7 @@ class _Request(Job):
         return True
 
 
-def _message(request: Any) -> dict[str, Any]:
+def _message(request: Any, outputs: set[str]) -> dict[str, Any]:
     tensors = {}
     for tensor in request.inputs():
         name = tensor.name()
@@ -126,19 +190,26 @@ def _message(request: Any) -> dict[str, Any]:
             cells = tensor.as_numpy().ravel()
             return {"encoded": wire.pack_bytes(cells[0] if len(cells) == 1 else b"")}
         tensors[name] = wire.pack_array(tensor.as_numpy())
-    return {"tensors": tensors, "parameters": request.parameters(), "outputs": request.requested_output_names()}
+    return {"tensors": tensors, "parameters": request.parameters(), "outputs": outputs}
 
 
-def _response(reply: Reply) -> Any:
+def _response(reply: Reply, with_release: bool) -> Any:
+    if "error" in reply:
+        code = getattr(pb_utils.TritonError, reply.get("code", "INTERNAL"))
+        return pb_utils.InferenceResponse(error=pb_utils.TritonError(_for_triton(reply["error"]), code))
     if "tensors" in reply:
         tensors = [pb_utils.Tensor(name, wire.unpack_array(packed)) for name, packed in reply["tensors"].items()]
-        return pb_utils.InferenceResponse(tensors)
-    if "encoded" in reply:
-        cells = np.empty((1, 1), object)
-        cells[0, 0] = bytes(reply["encoded"])
-        return pb_utils.InferenceResponse([pb_utils.Tensor(RESPONSE, cells)])
-    code = getattr(pb_utils.TritonError, reply.get("code", "INTERNAL"))
-    return pb_utils.InferenceResponse(error=pb_utils.TritonError(_for_triton(reply["error"]), code))
+    else:
+        tensors = [_one_string(RESPONSE, bytes(reply["encoded"]))]
+    if with_release:
+        tensors.append(_one_string(RELEASE, _RELEASE.name.encode()))
+    return pb_utils.InferenceResponse(tensors)
+
+
+def _one_string(name: str, data: bytes) -> Any:
+    cells = np.empty((1, 1), object)
+    cells[0, 0] = data
+    return pb_utils.Tensor(name, cells)
 
 
 def _for_triton(text: str) -> str:

@@ -4,10 +4,18 @@ from __future__ import annotations
 
 import itertools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 Reply = dict[str, Any]
-"""It has "tensors", "encoded" or "error". An error may have a "code", which is one of Triton's."""
+"""It has "tensors", "encoded" or "error". An error may have a "code", which is one of Triton's.
+
+It has "is_question" if the request was a question of our client's, and so no traffic.
+"""
+
+OK = "ok"
+BAD_INPUT = "bad_input"
+ERROR = "error"
+OUTCOMES = (OK, BAD_INPUT, ERROR)
 
 # Clients know these two by Triton's own words.
 QUEUE_FULL: Reply = {"error": "Exceeds maximum queue size", "code": "UNAVAILABLE"}
@@ -15,6 +23,24 @@ EXPIRED: Reply = {"error": "Request timeout expired", "code": "UNAVAILABLE"}
 CANCELLED: Reply = {"error": "The request was cancelled.", "code": "CANCELLED"}
 
 _ids = itertools.count()
+
+
+class Finished(NamedTuple):
+    """A request that has had its reply."""
+
+    id: str
+    ended: float
+    """In seconds since 1970."""
+    seconds: float
+    outcome: str
+    message: dict[str, Any]
+    reply: Reply
+
+
+def outcome_of(reply: Reply) -> str:
+    if "error" not in reply:
+        return OK
+    return BAD_INPUT if reply.get("code") == "INVALID_ARG" else ERROR
 
 
 class Job:

@@ -1,4 +1,4 @@
-"""Starting a worker's process, noticing its exit, and ending it with all its children."""
+"""Starting a process in the model's environment, noticing its exit, and ending it with all its children."""
 
 from __future__ import annotations
 
@@ -11,18 +11,19 @@ import socket
 import struct
 import subprocess
 import threading
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any, Callable
 
 from .. import FORMAT, PACKAGE, wire
 from ..environments.interpreters import child_environment
+from ..log_lines import ReleaseLog
 
 # Its own process group lets its children be stopped with it. The first entry of the path is the working folder, which
 # the model must not import from by accident.
-_START_WORKER = (
-    f"import os, sys; os.setpgrp(); sys.path[0] = sys.argv[1] + '/{PACKAGE}.zip';"
-    f"from {PACKAGE}.worker import main; del sys.path[0]; main.run(*sys.argv[1:])"
+_START = (
+    "import os, sys; os.setpgrp(); sys.path[0] = sys.argv[1] + '/{package}.zip';"
+    "from {package}.{part} import main; del sys.path[0]; main.run(*sys.argv[1:])"
 )
 _DEFAULTS = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
@@ -41,6 +42,7 @@ _THREAD_POOLS = (
     "LOKY_MAX_CPU_COUNT",
     "TF_NUM_INTRAOP_THREADS",
 )
+LAST_OUTPUT_S = 0.2
 _STATE = 0
 _RESIDENT_PAGES = 21
 
@@ -61,73 +63,117 @@ def read_manifest(release: Path) -> dict[str, Any]:
 
 
 class Launcher:
-    """Starts the workers of one instance of a release."""
+    """Starts the processes of one instance of a release."""
 
     def __init__(self, python: str, name: str, release: Path, manifest: dict[str, Any], gpu: str | None) -> None:
-        self.name = name
+        self.log = ReleaseLog(name, release.name)
         self.manifest = manifest
         self.has_gpu = gpu is not None
         self.measured: Any = None
         """What the first worker has measured, which spares the later ones that time."""
-        self._command = [python, "-u", "-c", _START_WORKER, str(release), name]
+        self._python = python
+        self._arguments = [str(release), name]
         self._environment = _environment(python, manifest, gpu)
 
-    def start(self, on_exit: Callable[[], None]) -> Process:
-        """The calling thread must outlive the worker, which Linux kills when that thread ends."""
-        ours, theirs = socket.socketpair()
+    def start_worker(self, on_exit: Callable[[], None]) -> Process:
+        process = self._start("worker", on_exit, json.dumps(self.measured))
         # A worker that freezes in the middle of a message must not hold us up for ever.
         timeout = struct.pack("ll", int(self.manifest["predict_timeout_s"]) + 1, 0)
-        ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, timeout)
-        ours.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, timeout)
-        with theirs:
+        process.channel.sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, timeout)
+        process.channel.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, timeout)
+        return process
+
+    def start_writer(self) -> Process:
+        return self._start("request_log", lambda: None)
+
+    def _start(self, part: str, on_exit: Callable[[], None], *more: str) -> Process:
+        """It gets two descriptors: its channel, and a lifeline on which nothing is sent, and which closes as we die."""
+        ours, theirs = socket.socketpair()
+        lifeline, their_lifeline = socket.socketpair()
+        with theirs, their_lifeline:
+            descriptors = [theirs.fileno(), their_lifeline.fileno()]
+            code = _START.format(package=PACKAGE, part=part)
             popen = subprocess.Popen(
-                [*self._command, str(theirs.fileno()), json.dumps(self.measured)],
-                pass_fds=[theirs.fileno()],
+                [self._python, "-u", "-c", code, *self._arguments, *map(str, descriptors), *more],
+                pass_fds=descriptors,
                 stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                encoding="utf-8",
+                errors="backslashreplace",
                 env=self._environment,
             )
-        return Process(popen, ours, on_exit)
+        return Process(popen, ours, lifeline, self.log, on_exit)
 
 
 class Process:
     """Its channel ends as soon as it exits, even if its children still hold the socket."""
 
-    def __init__(self, popen: subprocess.Popen[bytes], sock: socket.socket, on_exit: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        popen: subprocess.Popen[str],
+        sock: socket.socket,
+        lifeline: socket.socket,
+        log: ReleaseLog,
+        on_exit: Callable[[], None],
+    ) -> None:
         self.channel = wire.Channel(sock)
+        self.group = popen.pid
         self._popen = popen
+        self._lifeline = lifeline
+        self._copier = threading.Thread(target=log.copy_from, args=(popen.stdout,), daemon=True)
+        self._copier.start()
         self._watcher = threading.Thread(target=self._watch, args=(on_exit,), daemon=True)
         self._watcher.start()
 
     def _watch(self, on_exit: Callable[[], None]) -> None:
         self._popen.wait()
         with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._popen.pid, signal.SIGKILL)
+            os.killpg(self.group, signal.SIGKILL)
         self.channel.sock.shutdown(socket.SHUT_RDWR)
         on_exit()
 
     def resident_bytes(self) -> int:
-        return sum(int(fields[_RESIDENT_PAGES]) for fields in self._group()) * mmap.PAGESIZE
+        return resident_bytes(members_of([self.group]))
 
     def is_computing(self) -> bool:
-        return any(fields[_STATE] == b"R" for fields in self._group())
+        return any(fields[_STATE] == b"R" for fields in _stats(members_of([self.group])))
 
-    def _group(self) -> Iterator[list[bytes]]:
-        """The fields of /proc/PID/stat that follow the name, for this process and those that it has started."""
-        for pid in filter(str.isdigit, os.listdir("/proc")):
-            with contextlib.suppress(OSError):  # it has just exited
-                if os.getpgid(int(pid)) == self._popen.pid:
-                    yield Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+    def kill(self) -> None:
+        """Unlike `stop`, any thread may call it."""
+        self._popen.kill()
 
     def stop(self, grace_s: float = 0) -> str:
         """End it, unless it ends by itself within `grace_s`. Returns how it ended."""
         if grace_s:
             self.channel.sock.shutdown(socket.SHUT_RDWR)
             self._watcher.join(grace_s)
-        self._popen.kill()
+        self.kill()
         self._watcher.join()
+        self._copier.join(LAST_OUTPUT_S)  # a process that has left the group can hold the pipe for ever
         self.channel.sock.close()
+        self._lifeline.close()
         code = self._popen.returncode
         return str(signal.strsignal(-code)) if code < 0 else f"exit code {code}"
+
+
+def members_of(groups: Collection[int]) -> Iterator[int]:
+    """The processes of these process groups."""
+    for pid in map(int, filter(str.isdigit, os.listdir("/proc") if groups else ())):
+        with contextlib.suppress(OSError):  # it has just exited
+            if os.getpgid(pid) in groups:
+                yield pid
+
+
+def resident_bytes(pids: Iterable[int]) -> int:
+    return sum(int(fields[_RESIDENT_PAGES]) for fields in _stats(pids)) * mmap.PAGESIZE
+
+
+def _stats(pids: Iterable[int]) -> Iterator[list[bytes]]:
+    """The fields of /proc/PID/stat that follow the name."""
+    for pid in pids:
+        with contextlib.suppress(OSError):
+            yield Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
 
 
 def _environment(python: str, manifest: dict[str, Any], gpu: str | None) -> dict[str, str]:

@@ -11,13 +11,14 @@ import contextlib
 import math
 import os
 import select
-import sys
 import threading
 import time
 import traceback
 
+from ..constants import CANNOT_START, READY, RESTARTING, UNAVAILABLE
 from .jobs import EXPIRED, QUEUE_FULL, Job, Reply
 from .processes import Launcher, WorkerFailed
+from .restarts import Restarts
 from .workers import Call, Worker
 
 TICK_S = 0.1
@@ -29,6 +30,7 @@ SMALL_WORKER_BYTES = 1 << 30
 CLEARLY_LONGER = 1.2
 """After a call that proved only slow, the next must be this many times as long to get a second worker."""
 MAX_JOBS_AT_ONCE = 1024
+KEPT_BATCHES = 1 << 16
 
 
 class Supervisor:
@@ -47,11 +49,11 @@ class Supervisor:
         self._worker: Worker | None = None
         self._retired: list[Worker] = []
         """Workers that take no more jobs, and end with their last call."""
-        self._load_error = ""
+        self.restarts = Restarts()
+        self.batch_rows: collections.deque[int] = collections.deque(maxlen=KEPT_BATCHES)
+        """The rows of each call of the model, for another thread to take."""
         self._overlaps = False
         """Whether the latest worker was started beside a retired one."""
-        self._is_spare = False
-        """Whether the worker has replaced a dead one, and no request has needed it yet."""
         self._next_check = 0.0
         self._last_used = time.monotonic()
         self._is_closed = False
@@ -97,6 +99,22 @@ class Supervisor:
         self._thread.join()
         self._close_pipe()
 
+    # These two go without the lock, which a slow request can hold.
+
+    def health(self) -> tuple[str, str]:
+        """The state, and the reason for it."""
+        if load_error := self.restarts.load_error:
+            return UNAVAILABLE, f"{CANNOT_START} {load_error}"
+        if loss := self.restarts.loss:
+            return RESTARTING, f"The model's worker {loss}. Requests wait until a new one has loaded."
+        now = time.monotonic()
+        age_s = max((now - call.since for worker in self._workers() for call in list(worker.calls)), default=0)
+        is_overdue = age_s > OVERDUE * self._timeout_s
+        return READY, f"One call of the model has run for {age_s:.0f} s, and may hang." if is_overdue else ""
+
+    def process_groups(self) -> list[int]:
+        return [worker.process.group for worker in self._workers()]
+
     # Waiting
 
     def _wait_for(self, jobs: list[Job], until: float) -> bool:
@@ -122,7 +140,8 @@ class Supervisor:
                 self._is_watching = self._is_busy()
                 for worker in self._workers() if self._is_watching else ():
                     poller.register(worker.descriptor, select.POLLIN)
-                pause_s = TICK_S if self._is_watching else max(self._idle_at() - time.monotonic(), TICK_S)
+                due = self._idle_at() if self._worker else self.restarts.due
+                pause_s = TICK_S if self._is_watching else max(due - time.monotonic(), TICK_S)
             poller.poll(None if pause_s == math.inf else pause_s * 1000)
             with contextlib.suppress(BlockingIOError):
                 os.read(self._alarm, 4096)
@@ -136,7 +155,8 @@ class Supervisor:
         os.close(self._bell)
 
     def _workers(self) -> list[Worker]:
-        return [self._worker, *self._retired] if self._worker else list(self._retired)
+        worker = self._worker
+        return [worker, *self._retired] if worker else list(self._retired)
 
     def _is_busy(self) -> bool:
         worker = self._worker
@@ -158,6 +178,8 @@ class Supervisor:
             self._review_retired()
         if time.monotonic() >= self._next_check:
             self._check_timers()
+        if self._worker is None and not self._retired and time.monotonic() >= self.restarts.due:
+            self._start_worker()
         if self._waiting:
             self._dispatch()
 
@@ -166,9 +188,14 @@ class Supervisor:
     def _dispatch(self) -> None:
         waiting = self._waiting
         while waiting:
+            if self.restarts.load_error:  # at once, so that the caller can try another replica
+                waiting.popleft().finish({"error": self.health()[1], "code": "UNAVAILABLE"})
+                continue
             if self._worker is None and not self._retired:
                 self._start_worker()
             worker = self._worker
+            if worker is None and self.restarts.load_error:
+                continue
             if worker is None or not worker.has_room(waiting[0]):
                 return
             jobs = self._next_jobs()
@@ -178,7 +205,6 @@ class Supervisor:
             except OSError:
                 self._retry_unsent(jobs)
                 self._lose(worker)
-            self._is_spare = False
 
     def _next_jobs(self) -> list[Job]:
         """Those to send together. The worker decides which of them share a call."""
@@ -294,6 +320,8 @@ class Supervisor:
         if worker is self._worker:
             self._worker = None
             self._retired.append(worker)
+        if self._worker is None or not self._worker.is_loaded:
+            self.restarts.note_loss(_unanswered(self._timeout_s, "predict_timeout"), was_in_call=True)
         if not worker.calls:  # first, since the next worker may need its memory
             self._retired.remove(worker)
             worker.stop()
@@ -310,6 +338,7 @@ class Supervisor:
             if self._worker:
                 self._worker.stop()
             self._worker = worker
+            self.restarts.note_loaded()
 
     # The workers
 
@@ -319,32 +348,39 @@ class Supervisor:
             self._advance(TICK_S)
         if self._worker is None:
             self._close_pipe()
-            raise WorkerFailed(self._load_error)
+            raise WorkerFailed(self.restarts.load_error)
         return self._worker
 
     def _start_worker(self) -> None:
         self._overlaps = bool(self._retired)
+        if self._overlaps or self.restarts.loss or self.restarts.load_error:
+            self.restarts.count += 1
         try:
-            self._worker = Worker(self._launcher, self._wake)
+            self._worker = Worker(self._launcher, self._wake, self.batch_rows.append)
         except OSError as error:
             self._worker = None
-            self._fail_waiting(f"The model's worker could not be started: {error}")
+            self._note_load_error(f"The model's worker could not be started: {error}")
         self._wake()
 
     def _stop_worker(self) -> None:
+        self.restarts.due = math.inf
         if self._worker:
             self._worker.stop(gently=True)
             self._worker = None
 
     def _read(self, worker: Worker) -> None:
+        was_loaded = worker.is_loaded
         try:
             worker.read()
+            if worker.is_loaded and not was_loaded:
+                self._launcher.log.info(f"The worker has loaded in {worker.load_s:.1f} s.")
+                self.restarts.note_loaded()
         except WorkerFailed as error:
             self._fail_load(worker, str(error))
         except (EOFError, OSError):
             self._lose(worker)
         except Exception:  # such as no memory for a reply, which leaves the link in the middle of a message
-            traceback.print_exc()
+            self._launcher.log.error(traceback.format_exc())
             self._lose(worker)
 
     def _lose(self, worker: Worker, problem: str | None = None) -> None:
@@ -355,29 +391,32 @@ class Supervisor:
         else:
             self._retired.remove(worker)
         if not worker.is_loaded:
-            self._fail_waiting(_failure(problem))
+            self._note_load_error(_failure(problem))
             return
-        self._report(problem)
+        pause_s = 0.0
+        if self._worker is None or not self._worker.is_loaded:
+            pause_s = self.restarts.note_loss(problem, was_in_call=bool(worker.calls))
+        self._report(f"{problem}. The next starts in {pause_s:g} s" if pause_s else problem)
         self._requeue(list(worker.queued.values()))
         self._blame([job for call in worker.calls for job in call.jobs.values()], problem)
-        if self._worker is None and not self._is_spare:  # else one that keeps dying would be started for ever
+        if self._worker is None and not pause_s:
             self._start_worker()
-            self._is_spare = True
 
     def _fail_load(self, worker: Worker, reason: str) -> None:
         worker.stop()
         self._worker = None
-        self._fail_waiting(reason)
+        self._note_load_error(reason)
 
-    def _fail_waiting(self, reason: str) -> None:
-        self._load_error = reason
+    def _note_load_error(self, reason: str) -> None:
+        self._launcher.log.error(reason)
         if self._overlaps:  # the other may have held a lock or a port, so the next is tried once that one has gone
-            return
-        while self._waiting:
-            self._waiting.popleft().finish({"error": reason})
+            self.restarts.due = 0
+        else:
+            self.restarts.note_load_error(reason)
+            self._wake()
 
     def _report(self, event: str) -> None:
-        print(f"mlflow-triton: the worker of {self._launcher.name!r} {event}.", file=sys.stderr, flush=True)
+        self._launcher.log.warning(f"The worker {event}.")
 
 
 def _failure(problem: str) -> str:

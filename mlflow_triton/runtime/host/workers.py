@@ -30,9 +30,11 @@ class Call:
 
 
 class Worker:
-    def __init__(self, launcher: Launcher, on_exit: Callable[[], None]) -> None:
+    def __init__(self, launcher: Launcher, on_exit: Callable[[], None], on_call: Callable[[int], None]) -> None:
+        """`on_call` gets the rows of each call of the model."""
         self._launcher = launcher
-        self.process = launcher.start(on_exit)
+        self._on_call = on_call
+        self.process = launcher.start_worker(on_exit)
         self._channel = self.process.channel
         self.descriptor = self._channel.sock.fileno()
         self.started = time.monotonic()
@@ -71,7 +73,7 @@ class Worker:
 
     def _act_on(self, kind: str, body: Any) -> None:
         if kind == wire.DONE:
-            self._finish(body)
+            self._finish(*body)
         elif kind == wire.STARTED:
             self._start(body)
         elif kind == wire.PART:
@@ -103,7 +105,9 @@ class Worker:
         if jobs:
             self.calls.append(Call(jobs, is_announced=True))
 
-    def _finish(self, replies: list[tuple[int, Any]]) -> None:
+    def _finish(self, replies: list[tuple[int, Any]], rows: int) -> None:
+        if rows:
+            self._on_call(rows)
         self._take_call_of(replies[0][0])
         for job_id, reply in replies:
             job = self.queued.pop(job_id, None)

@@ -71,7 +71,7 @@ def check(score: Scorer, path: str, batched: bool) -> Findings:
 
 def _not_checked(reason: str, error: Exception) -> Findings:
     failure = f"{type(error).__name__}: {str(error)[:500]}"
-    print(f"mlflow-triton: warning: the input example is not checked: {reason}. It gave {failure!r}.", file=sys.stderr)
+    print(f"WARNING The input example is not checked: {reason}. It gave {failure!r}.", file=sys.stderr)
     return Findings()
 
 

@@ -7,7 +7,7 @@ import json
 from collections.abc import Generator
 from typing import Any
 
-from .. import BY_COLUMNS, COLUMNS_KEY, RESPONSE, ROWS, DataError, codec, wire
+from .. import BY_COLUMNS, COLUMNS_KEY, RESPONSE, ROWS, DataError, codec, rows, wire
 from ..codec import replies
 from ..environments import needs
 from ..errors import MAX_ERROR_CHARS, with_traceback
@@ -22,11 +22,15 @@ class Request(ModelRequest):
     id = 0
     outputs: Any = None
     """The tensors that a plain client wants. Others get an encoded reply."""
+    is_question = False
     is_binary = True
     is_stream = False
     is_cancelled = False
     is_announced = False
     """Whether the host already counts the call that starts with it as running."""
+
+    def rows_scored(self) -> int:
+        return 0 if self.is_question or isinstance(self.error, DataError) else rows.count(self.data) or 1
 
 
 class Handler:
@@ -90,6 +94,7 @@ class Handler:
             if "data" in body:
                 request.data = body["data"]
                 return
+            request.is_question = True
             request.can_merge = False
             request.score = self._answer_question
             request.data = body
@@ -127,6 +132,8 @@ class Handler:
         if request.error is not None:
             return {"error": f"The model raised {with_traceback(request.error)}"}
         try:
+            if request.is_question:
+                return {**self._encoded(request.result, binary=request.is_binary), "is_question": True}
             if request.outputs is None:
                 return self._encoded(request.result, binary=request.is_binary)
             return self._reply_to_plain_client(request.result, request.outputs)

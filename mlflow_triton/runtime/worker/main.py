@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
+import fcntl
 import gc
 import importlib.machinery
 import json
+import logging
+import os
 import signal
 import socket
 from pathlib import Path
@@ -15,17 +17,15 @@ from typing import Any
 from .. import CANNOT_BATCH, ROWS_INTERACT, phases, wire
 from ..errors import why_not_loaded
 
-_PR_SET_PDEATHSIG = 1
 
-
-def run(release: str, name: str, descriptor: str, measured: str) -> None:
-    with contextlib.suppress(AttributeError):  # only Linux has it
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # a hung model would never see the socket close
+def run(release: str, name: str, descriptor: str, lifeline: str, measured: str) -> None:
+    _die_with_the_host(int(lifeline))
+    _show_logging()
     _write_no_bytecode_under(release)
     sock = socket.socket(fileno=int(descriptor))
     sock.set_inheritable(False)
     channel = wire.Channel(sock)
-    report = phases.reporter(name, Path(release).name)
+    report = phases.from_worker
     report("loading the model")
     try:
         # Imported here, so that the host is told of a broken environment.
@@ -43,6 +43,21 @@ def run(release: str, name: str, descriptor: str, measured: str) -> None:
     channel.send(wire.LOADED, (model.concurrency, model.timings))
     with contextlib.suppress(EOFError, ConnectionError):
         server.serve()
+
+
+def _die_with_the_host(lifeline: int) -> None:
+    """Have Linux kill our whole process group once the lifeline closes. A hung model would never notice by itself."""
+    os.set_inheritable(lifeline, False)
+    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
+    fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+
+
+def _show_logging() -> None:
+    """As the handler of last resort, so that a model's own `basicConfig` still works, and no line comes twice."""
+    logging.lastResort = logging.StreamHandler()
+    logging.lastResort.setFormatter(logging.Formatter("%(levelname)s %(name)s: %(message)s"))
+    logging.getLogger().setLevel(logging.INFO)
 
 
 def _write_no_bytecode_under(folder: str) -> None:

@@ -96,7 +96,7 @@ class Merger:
             self._turn_off("it changed an answer")
 
     def _turn_off(self, reason: str) -> None:
-        print(f"mlflow-triton: merging is now off, because {reason}.", file=sys.stderr)
+        print(f"WARNING Merging is now off, because {reason}.", file=sys.stderr)
         self._max_rows = 0
 
     def _merge_key(self, request: ModelRequest) -> Any:

@@ -89,15 +89,16 @@ class Server:
         return wanted
 
     def finished(self, group: list[Any]) -> None:
-        self._end([(request.id, self._handler.reply(request)) for request in group])
+        replies = [(request.id, self._handler.reply(request)) for request in group]
+        self._end(replies, sum([request.rows_scored() for request in group]))
 
     def _hear_cancellations(self) -> None:
         """Without a pool, nobody else reads. The host sends no new requests to a worker that is full."""
         while not self._pool and self._channel.has_message():
             self._take(*self._channel.receive())
 
-    def _end(self, replies: list[tuple[int, Any]]) -> None:
-        self._send(wire.DONE, replies)
+    def _end(self, replies: list[tuple[int, Any]], rows: int = 0) -> None:
+        self._send(wire.DONE, (replies, rows))
         for job_id, _ in replies:
             del self._open[job_id]
 
