@@ -92,7 +92,7 @@ class TestADeadStub:
         assert len(seen.family) == 2
         eventually(lambda: not any(map(is_alive, seen.family)))
 
-    def test_its_shared_memory_is_freed(self, seen):
+    def test_its_shared_memory_region_is_removed(self, seen):
         eventually(lambda: not os.path.exists(seen.region))
 
 
@@ -106,6 +106,21 @@ def test_sync_repairs_a_dead_stub(triton, client, name, tmp_path, kind):
     assert sync_once(triton, tmp_path, name, model).action == "reload"
     assert factor_of(client, name) == 3
     assert sync_once(triton, tmp_path, name, model).action == "none"
+
+
+@pytest.mark.slow
+def test_a_dead_stub_that_a_request_has_reached_can_be_deleted(triton, client, name, tmp_path):
+    client.create_deployment(name, scaler(tmp_path, "onnx", 3)[0], config={"instances": 1})
+    (stub,) = stubs(triton, name)
+    region = f"/dev/shm/{stub.cmdline()[2]}"
+    kill(stub)
+    with pytest.raises(ModelFailed):
+        factor_of(client, name)
+    client.delete_deployment(name, {"timeout": 30})
+    assert not os.path.exists(region)
+    assert triton.ready()
+    client.create_deployment(name, scaler(tmp_path, "onnx", 4)[0])
+    assert factor_of(client, name) == 4
 
 
 @pytest.mark.slow

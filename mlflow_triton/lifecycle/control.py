@@ -14,13 +14,15 @@ from ..layouts import model_config
 from ..record import CONFIG
 from ..transports.protocol import CONTROL_TIMEOUT_S, ControlTransport, Json, probe_control
 from ..transports.replicas import once_more_if_lost
-from . import channel, load_errors, load_progress, polling
+from . import channel, health, load_errors, load_progress, polling
+from .stubs import Stubs
 from .target import Target
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 SEEN_WITHIN_S = 2.0
+DEAD_UNLOAD_S = 5.0
 _STAND_IN = b"class TritonPythonModel:\n    def execute(self, requests):\n        return []\n"
 _STAND_IN_TENSOR = {"name": "x", "data_type": "TYPE_BOOL", "dims": [1]}
 
@@ -86,6 +88,7 @@ def load(target: Target, replica: ControlTransport, config: model_config.ModelCo
             _have_it_loaded(target, replica, config, timeout_s)
         else:
             _have_it_polled(target, replica, config, timeout_s)
+    Stubs(replica.address).remove_dead_regions()
 
 
 def _have_it_loaded(
@@ -171,15 +174,31 @@ def unload(target: Target, replica: ControlTransport, name: str, timeout_s: floa
     """Return once the model is gone from memory, and no failed version of it keeps the server from being ready."""
     once_more_if_lost(lambda: probe_control(replica, CONTROL_TIMEOUT_S))  # it may be down, or polling
 
-    def unloaded() -> None:
+    def send_unload() -> None:
         with channel.for_control(target, replica) as transport:
             target.repository.check_lock(name)
             once_more_if_lost(lambda: transport.unload(name, timeout_s))
-        if not wait_for(lambda: _has_no_version_in(replica, name, ("LOADING", "UNLOADING")), timeout_s):
+
+    def is_gone() -> bool:
+        return _has_no_version_in(replica, name, ("LOADING", "UNLOADING"))
+
+    def unloaded() -> None:
+        send_unload()
+        if not wait_for(is_gone, timeout_s):
             raise TimedOut(f"{name!r} is still busy at {replica.address} after {timeout_s:g} s. Try again.")
 
-    unloaded()
-    failed = failed_versions(replica, name)
+    stubs = Stubs(replica.address)
+    config = live_config(replica, name)
+    failed = []
+    if config and health.check(replica, config, stubs).needs_reload:
+        # A dead stub that a request has reached is UNLOADING for ever, unless another model takes its version's place.
+        send_unload()
+        wait_for(is_gone, DEAD_UNLOAD_S)
+        failed = [int(each["version"]) for each in versions(replica, name) if each.get("state") == "UNLOADING"]
+        stubs.remove_dead_regions()
+    else:
+        unloaded()
+    failed += failed_versions(replica, name)
     if failed:
         stand_in = model_config.new(
             name=name,

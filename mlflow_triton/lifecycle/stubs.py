@@ -7,7 +7,10 @@ made-up one to a user's model.
 from __future__ import annotations
 
 import contextlib
+import glob
+import os
 import sys
+import time
 
 import psutil
 
@@ -15,6 +18,9 @@ from ..layouts.base import EMBEDDED
 from ..transports.protocol import Address, Json
 
 _INSTANCE_NAME = 8  # its place among a stub's arguments
+_REGIONS = "shm-region-prefix-name="
+STARTING_S = 1.0
+"""Triton makes a region a moment before it starts the stub."""
 
 
 class Stubs:
@@ -38,6 +44,23 @@ class Stubs:
                 stub = self._living[name]
                 total += sum(each.memory_info().rss for each in (stub, *stub.children(recursive=True)))
         return total or None
+
+    def remove_dead_regions(self) -> None:
+        """Triton never unloads a dead stub that a request has reached, and so would keep its region's file for ever."""
+        if self._has_dead and (unused := self._unused_regions()):
+            time.sleep(STARTING_S)
+            for region in unused & self._unused_regions():
+                with contextlib.suppress(OSError):
+                    os.unlink(region)
+
+    def _unused_regions(self) -> set[str]:
+        assert self._server
+        prefixes = [word.partition(_REGIONS)[2] for word in _command_line(self._server) if _REGIONS in word]
+        regions = glob.glob(f"/dev/shm/{glob.escape(prefixes[0])}*") if prefixes else []
+        with contextlib.suppress(psutil.Error):
+            used = " ".join(word for child in self._server.children() for word in _command_line(child))
+            return {region for region in regions if os.path.basename(region) not in used}
+        return set()
 
     def _look(self) -> tuple[dict[str, psutil.Process], bool]:
         """The living ones by their instance's name, and whether any has died. Triton leaves it a zombie."""

@@ -123,6 +123,8 @@ def arrays(value: Any, fields: list[Field], is_exact: bool) -> list[Any]:
 
 
 def _columns(value: Any, fields: list[Field], is_exact: bool) -> list[Any]:
+    if isinstance(value, np.ndarray) and value.shape[1:] == (len(fields),) and not fields[0].is_nested:
+        return list(value.T)
     if fields[0].name is None:
         if isinstance(value, dict):
             raise TypeError("It has names.")
@@ -138,8 +140,6 @@ def _columns(value: Any, fields: list[Field], is_exact: bool) -> list[Any]:
         return [[each.get(field.name) for each in value] for field in fields]
     elif len(fields) == 1 and not isinstance(value, (dict, pd.DataFrame)):
         return [value]
-    if isinstance(value, np.ndarray) and value.shape[1:] == (len(fields),):
-        return list(value.T)
     frame = pd.DataFrame(value)
     if frame.shape[1] != len(fields) or (fields[0].name is not None and not isinstance(frame.columns, pd.RangeIndex)):
         raise ValueError("It has other columns.")
