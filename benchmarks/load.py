@@ -13,6 +13,7 @@ import pandas as pd
 from . import rest, timing
 
 CONNECTIONS = 32
+_ROUNDS = 3
 _SCRIPT = Path(__file__).with_name("wrk.lua")
 
 
@@ -36,14 +37,12 @@ def measure(endpoint: rest.Endpoint, frame: pd.DataFrame, seconds: int) -> float
     return totals["rate"]
 
 
-def rates(
-    work: str, endpoints: dict[str, rest.Endpoint], frame: pd.DataFrame, rounds: int = 3, seconds: int = 2
-) -> dict[str, float]:
+def rates(work: str, endpoints: dict[str, rest.Endpoint], frame: pd.DataFrame) -> dict[str, float]:
     """Load the contenders in turn, round after round. Returns their median requests a second."""
     results: dict[str, list[float]] = {name: [] for name in endpoints}
-    for _ in range(rounds):
+    for _ in range(_ROUNDS):
         for name, endpoint in endpoints.items():
-            results[name].append(measure(endpoint, frame, seconds))
+            results[name].append(measure(endpoint, frame, seconds=2))
     medians = {name: statistics.median(each) for name, each in results.items()}
     print(work)
     for name, rate in medians.items():

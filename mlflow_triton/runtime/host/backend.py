@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import os
+import random
 import time
 import traceback
 from pathlib import Path
@@ -72,7 +73,7 @@ class TritonPythonModel:
         if rests:
             self._supervisor.rest()
         labels = {"deployment": name, "release": _RELEASE.name, "registry_version": manifest["registry_version"] or ""}
-        self.records_successes = manifest["metrics"] or request_log is not None
+        self.log_share = manifest["log_sample"] if request_log else 0
         self.monitor = Monitor(
             self._supervisor,
             siblings,
@@ -89,6 +90,8 @@ class TritonPythonModel:
         jobs: list[Any] = [job for job in every if not job.is_over]
         if jobs:
             self._run(jobs, now)
+            if answered := [job.is_answered for job in jobs].count(True):
+                self.monitor.count_answered(answered, self._returned - now)
         return [job.response for job in every]
 
     def _run(self, jobs: list[Any], now: float) -> None:
@@ -130,6 +133,8 @@ def _patience(config: dict[str, Any], manifest: dict[str, Any], concurrency: int
 class _Request(Job):
     response = None
     """What `execute` returns for it, which is None once it is detached."""
+    is_answered = False
+    """Whether `execute` returns the model's answer for it, and so counts it."""
     _sender = None
 
     def __init__(self, request: Any, now: float, model: TritonPythonModel) -> None:
@@ -154,9 +159,8 @@ class _Request(Job):
         except (pb_utils.TritonModelException, MemoryError) as error:
             reply = {"error": f"The model's result cannot be returned: {error!r}"}
             response = _response(reply, False)
-        if (self._model.records_successes or "error" in reply) and "is_question" not in reply:
-            seconds = time.monotonic() - self._arrived
-            self._model.monitor.add(Finished(self._id(), time.time(), seconds, outcome_of(reply), self.request, reply))
+        if "is_question" not in reply:
+            self._record(reply)
         if self._sender is None:
             self.response = response
             return
@@ -164,6 +168,19 @@ class _Request(Job):
             self._sender.send(response, pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
         except pb_utils.TritonModelException:
             self._model.log.error(traceback.format_exc())
+
+    def _record(self, reply: Reply) -> None:
+        model = self._model
+        has_failed = "error" in reply
+        if self._sender is None:
+            self.is_answered = not has_failed
+        elif not has_failed:
+            model.monitor.count_answered(1, time.monotonic() - self._arrived)
+        is_for_log = model.log_share > 0 and random.random() < model.log_share
+        if has_failed or is_for_log:
+            seconds = time.monotonic() - self._arrived
+            outcome = outcome_of(reply)
+            model.monitor.add(Finished(self._id(), time.time(), seconds, outcome, self.request, reply, is_for_log))
 
     def _id(self) -> str:
         try:

@@ -26,7 +26,7 @@ _ids = itertools.count()
 
 
 class Finished(NamedTuple):
-    """A request that has had its reply."""
+    """A request that has had its reply, and has failed or is for the request log."""
 
     id: str
     ended: float
@@ -35,6 +35,7 @@ class Finished(NamedTuple):
     outcome: str
     message: dict[str, Any]
     reply: Reply
+    is_for_log: bool
 
 
 def outcome_of(reply: Reply) -> str:

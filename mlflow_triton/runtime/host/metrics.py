@@ -16,7 +16,7 @@ import triton_python_backend_utils as pb_utils
 
 from .jobs import OUTCOMES
 
-OBSERVED_A_SECOND = 100
+OBSERVED_A_SECOND = 50
 OBSERVED_IN_A_BURST = 3000
 _SECONDS = [0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300]
 _ROWS = [1, 2, 4, 8, 16, 32, 64, 128, 256, 1024, 4096, 16384, 65536]
@@ -44,7 +44,8 @@ class Metrics:
         self._seconds = self._histogram("request_seconds", "The time that a request takes", _SECONDS)
         self._rows = self._histogram("batch_rows", "The rows in one call of the model", _ROWS)
 
-    def add(self, outcomes: Mapping[str, int], seconds: Sequence[float], batch_rows: Sequence[int]) -> None:
+    def add(self, outcomes: Mapping[str, int], seconds: Mapping[float, int], batch_rows: Mapping[Any, int]) -> None:
+        """Each maps a value to how often it has occurred."""
         for outcome, count in outcomes.items():
             self._requests[outcome].increment(count)
         self._seconds.observe(seconds)
@@ -90,11 +91,11 @@ class _Histogram:
         self._allowance = float(OBSERVED_IN_A_BURST)
         self._updated = time.monotonic()
 
-    def observe(self, values: Sequence[float]) -> None:
+    def observe(self, counts: Mapping[float, int]) -> None:
         now = time.monotonic()
         self._allowance = min(self._allowance + (now - self._updated) * OBSERVED_A_SECOND, OBSERVED_IN_A_BURST)
         self._updated = now
-        count = min(len(values), int(self._allowance)) if self._series else 0
+        count = min(sum(counts.values()), int(self._allowance)) if self._series else 0
         self._allowance -= count
-        for value in random.sample(values, count):
+        for value in random.sample(list(counts), count, counts=counts.values()) if count else ():
             self._series.observe(value)

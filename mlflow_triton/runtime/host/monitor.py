@@ -48,6 +48,7 @@ class Monitor:
         self._load_mark = load_mark
         self._instances = instances
         self._finished: collections.deque[Finished] = collections.deque()
+        self._answered: collections.deque[tuple[int, float]] = collections.deque()
         self._has_work = threading.Event()
         self._is_closed = threading.Event()
         self._lock = threading.Lock()  # between our thread and a probe
@@ -60,8 +61,18 @@ class Monitor:
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
 
+    def count_answered(self, count: int, seconds: float) -> None:
+        """Requests that have arrived together, and leave together with an answer."""
+        if self._traffic:
+            self._answered.append((count, seconds))
+            self._wake()
+
     def add(self, request: Finished) -> None:
+        """One that has an answer must be counted as well."""
         self._finished.append(request)
+        self._wake()
+
+    def _wake(self) -> None:
         if not self._has_work.is_set():
             self._has_work.set()
 
@@ -106,15 +117,19 @@ class Monitor:
 
     def _take_finished(self) -> None:
         finished = _drained(self._finished)
-        batch_rows = _drained(self._supervisor.batch_rows)
         if self._request_log:
             self._request_log.add(finished)
-        for request in finished:
-            if request.outcome != OK:
-                self._log_failure(request)
-        if self._traffic and (finished or batch_rows):
-            outcomes = collections.Counter([request.outcome for request in finished])
-            seconds = [request.seconds for request in finished]
+        outcomes: collections.Counter[str] = collections.Counter()
+        seconds: dict[float, int] = collections.defaultdict(int)
+        for request in [each for each in finished if each.outcome != OK]:
+            self._log_failure(request)
+            outcomes[request.outcome] += 1
+            seconds[request.seconds] += 1
+        for count, took in _drained(self._answered):
+            outcomes[OK] += count
+            seconds[took] += count
+        batch_rows = collections.Counter(_drained(self._supervisor.batch_rows))
+        if self._traffic and (outcomes or batch_rows):
             with self._lock:
                 self._traffic.add(outcomes, seconds)
             if self._metrics:

@@ -10,7 +10,6 @@ import collections
 import json
 import math
 import pickle
-import random
 import threading
 import time
 from typing import Any
@@ -32,7 +31,6 @@ class RequestLog:
         self.problem = ""
         """Why the latest entries were dropped, until some are written again."""
         self._launcher = launcher
-        self._share = manifest["log_sample"]
         self._idle_timeout_s = manifest["idle_timeout_s"] or math.inf
         self._setup = {"manifest": manifest, "signature": json.loads(signature)}
         self._queue: collections.deque[tuple[list[Any], int]] = collections.deque()
@@ -60,14 +58,14 @@ class RequestLog:
         entries = []
         held = before = self._bytes_in - self._bytes_out
         for request in finished:
-            if self._share < 1 and random.random() >= self._share:
+            if not request.is_for_log:
                 continue
             if held >= MAX_QUEUED_BYTES:
                 self._refused += 1
                 self._note("The store does not keep up.")
                 continue
             held += _ENTRY_BYTES + _make_sendable(request.message) + _make_sendable(request.reply)
-            entries.append(tuple(request))
+            entries.append(request[:-1])
         if entries:
             self._accepted += len(entries)
             self._bytes_in += held - before

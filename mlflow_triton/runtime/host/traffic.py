@@ -20,14 +20,15 @@ class Traffic:
         self._started = time.monotonic()
         self._seconds: dict[int, tuple[collections.Counter[str], collections.Counter[int]]] = {}
 
-    def add(self, outcomes: Mapping[str, int], seconds: Sequence[float]) -> None:
+    def add(self, outcomes: Mapping[str, int], seconds: Mapping[float, int]) -> None:
         second = int(time.monotonic())
         if second not in self._seconds:
             recent = {each: counts for each, counts in self._seconds.items() if each > second - WINDOW_S}
             self._seconds = {**recent, second: (collections.Counter(), collections.Counter())}
         by_outcome, by_step = self._seconds[second]
         by_outcome.update(outcomes)
-        by_step.update([round(math.log2(each + 1e-9) * _STEPS_PER_DOUBLING) for each in seconds])
+        for each, count in seconds.items():
+            by_step[round(math.log2(each + 1e-9) * _STEPS_PER_DOUBLING)] += count
 
     def counts(self) -> dict[str, Any]:
         now = time.monotonic()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import math
 import os
 import signal
@@ -27,6 +28,8 @@ def run(release: str, name: str, descriptor: str, lifeline: str) -> None:
         channel.send(wire.STORED, (0, 0, f"{headline(error)}. The model's environment needs pandas and pyarrow."))
         return
     writer = Writer(channel, name, Path(release).name, **setup)
+    gc.freeze()
+    gc.set_threshold(100_000)  # entries are many small objects without cycles, and collecting them doubles the work
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
             left_s = writer.due - time.monotonic()

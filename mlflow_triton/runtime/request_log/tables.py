@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from .. import json_values, rows
+from .. import ROWS, json_values, rows
 from ..redaction import printable, redact
 from ..worker import tensors
 from . import entries, fields
@@ -47,7 +47,7 @@ class _Side:
 
     def settle(self, value: Any) -> None:
         """The first answered request decides the columns, unless the signature fits it."""
-        if self._is_settled or type(value) is Tensors:
+        if self._is_settled or type(value) is Tensors:  # tensors have the signature's types
             self._is_settled = True
             return
         value = self.rows_of(value)
@@ -84,18 +84,27 @@ class _Side:
 
     def _converted(self, values: list[Any]) -> list[Any] | None:
         try:
-            if type(values[0]) is Tensors:
-                joined = tensors.to_model_input(rows.join([*map(dict, values)]), self._ports, False, ())
-            else:
-                joined = rows.join(values) if len(values) > 1 else values[0]
+            joined = self._joined(values)
             arrays = fields.arrays(joined, self.fields, self._is_exact)
         except fields.MISFIT:
             return None
         return arrays if {*map(len, arrays)} == {rows.count(joined)} else None
 
+    def _joined(self, values: list[Any]) -> Any:
+        if type(values[0]) is not Tensors:
+            return rows.join(values) if len(values) > 1 else values[0]
+        arrays = entries.joined(values)
+        return arrays[ROWS] if arrays.keys() == {ROWS} else tensors.to_model_input(arrays, self._ports, False, ())
+
+
+def _count(value: Any) -> int | None:
+    return value.count if type(value) is Tensors else rows.count(value)
+
 
 def _key(value: Any) -> Any:
     """What values share that can be joined, or None for one that is absent."""
+    if type(value) is Tensors:
+        return value.key
     if type(value) is np.ndarray:
         return value.dtype, value.shape[1:]
     if value is _ABSENT:
@@ -117,7 +126,7 @@ class TableMaker:
         self._outputs = _Side(signature["outputs"], manifest["outputs"], is_output=True)
 
     def table(self, finished: list[Any]) -> Any:
-        """`finished` holds the fields of the host's `Finished`."""
+        """`finished` holds the fields of the host's `Finished`, but for the last."""
         ids, ended, seconds, outcomes, messages, replies = zip(*finished)
         data, params = zip(*[entries.request_of(message, self._param_names) for message in messages])
         results = [_ABSENT if "error" in reply else entries.result_of(reply) for reply in replies]
@@ -160,13 +169,13 @@ class TableMaker:
     def _aligned(self, outcome: str, data: Any, result: Any) -> tuple[int, Any, Any]:
         """The number of rows, and the inputs and the outputs if they have that many."""
         data = self._inputs.rows_of(data)
-        count = rows.count(data)
+        count = _count(data)
         if outcome == "bad_input" or not count:
             return 1, _ABSENT, _ABSENT
         if result is _ABSENT:
             return count, data, _ABSENT
         result = self._outputs.rows_of(result)
-        return count, data, result if rows.count(result) == count else _ABSENT
+        return count, data, result if _count(result) == count else _ABSENT
 
     def _schema(self) -> Any:
         taken = {DEPLOYMENT, DAY, *_FIRST, *_LAST}
@@ -202,6 +211,6 @@ def _json(value: Any) -> str | None:
     if value is _ABSENT:
         return None
     try:
-        return json_values.dumps(value)
+        return json_values.dumps(entries.joined([value]) if type(value) is Tensors else value)
     except fields.MISFIT:
         return json.dumps(repr(value))

@@ -21,6 +21,8 @@ class ModelRequest:
     result: Any = None
     error: Exception | None = None
     can_merge = True
+    size = 0
+    """Its rows, if it has come with other requests."""
 
     def __init__(self, score: Callable[[Any, Any], Any], data: Any = None, params: Any = None) -> None:
         self.score = score
@@ -63,7 +65,7 @@ class Merger:
         open_groups: dict[Any, Group] = {}
         free_rows: dict[Any, float] = {}
         for request in requests:
-            size = rows.count(request.data) or 0
+            size = request.size = rows.count(request.data) or 0
             key = self._merge_key(request) if 0 < size < max_rows and request.can_merge else None
             if key is None or size > free_rows.get(key, 0):
                 open_groups[key] = []

@@ -90,7 +90,8 @@ class Server:
 
     def finished(self, group: list[Any]) -> None:
         replies = [(request.id, self._handler.reply(request)) for request in group]
-        self._end(replies, sum([request.rows_scored() for request in group]))
+        rows = sum([request.size for request in group]) if len(group) > 1 else group[0].rows_scored()
+        self._end(replies, rows)
 
     def _hear_cancellations(self) -> None:
         """Without a pool, nobody else reads. The host sends no new requests to a worker that is full."""
