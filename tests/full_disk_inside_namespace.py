@@ -1,12 +1,13 @@
-"""A repository on a small tmpfs. test_stored_state.py runs this file in a mount namespace of its own."""
+"""A repository or a request log on a small tmpfs. test_stored_state.py runs this file in a mount namespace of its own."""
 
 import contextlib
 import subprocess
 
 import pytest
 from mlflow.exceptions import MlflowException
-from support.models import factor_of, save_bundle, scale_config, scale_graph
-from support.servers import Triton, tree
+from support.models import THIS_PYTHON, factor_of, save_bundle, scale_config, scale_graph
+from support.monitoring import ROW, fragile, metric, usage
+from support.servers import Triton, eventually, tree
 from support.stores import Disk
 
 
@@ -69,3 +70,18 @@ def test_a_delete_works(server, deployed):
     with filled(server):
         server.client().delete_deployment(deployed)
     assert tree(server.repository) == {}
+
+
+def test_a_request_log_drops_and_counts(server, name, tmp_path):
+    log = tmp_path / "log"
+    log.mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=4k", "tmpfs", log], check=True)
+    (log / "filler").write_bytes(bytes(4096))
+    client = server.client()
+    client.create_deployment(name, fragile(tmp_path), config={**THIS_PYTHON, "log_requests": log, "idle_timeout": 2})
+    assert [client.predict(name, ROW)["predictions"] for _ in range(3)] == [2] * 3
+    eventually(lambda: metric(server, "request_log_dropped_total", deployment=name) == 3)
+    assert "No space left" in usage(server, name)["log_problem"]
+    assert [path.name for path in log.rglob("*") if path.is_file()] == ["filler"]
+    client.delete_deployment(name)
+    subprocess.run(["umount", log], check=True)

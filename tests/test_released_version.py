@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 from sklearn.linear_model import LinearRegression
 from support.models import THIS_PYTHON, factor_of, gated, save_sklearn, scaler
+from support.monitoring import kill, stubs
 from support.released import Released
 from support.servers import environment, eventually
 from support.stores import DISK_AND_S3, open_site, unused_name
@@ -106,6 +107,15 @@ def test_its_worker_answers_our_client_over_http(stored):
 
 def test_its_worker_answers_our_client_over_grpc(stored):
     assert factor_of(stored.client(stored.grpc_address), "worker") == 5
+
+
+def test_its_worker_is_ready_until_its_stub_dies_and_is_then_repaired(stored):
+    client = stored.client(f"127.1:{stored.port}")  # by that address, only the probe can tell
+    assert client.get_deployment("worker")["state"] == "READY"
+    kill(stubs(stored, "worker")[0])
+    assert client.get_deployment("worker")["state"] == "UNAVAILABLE"
+    assert not client.update_deployment("worker")["changed"]
+    assert factor_of(client, "worker") == 5
 
 
 def test_its_sync_file_is_in_step_and_still_the_owner(stored):

@@ -164,7 +164,7 @@ def test_no_release_answers_from_the_cache_of_another(tmp_path, caplog):
 
 @pytest.mark.extended
 def test_a_full_disk(tmp_path):
-    assert "7 passed" in run_inside("--mount", "full_disk_inside_namespace.py", tmp_path)
+    assert "8 passed" in run_inside("--mount", "full_disk_inside_namespace.py", tmp_path)
 
 
 @pytest.mark.extended
