@@ -20,7 +20,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "Triton's Python process for {{ $labels.deployment }} has died at {{ $labels.instance }}."
-          description: "Every request fails. Deploy the same model again, or run sync."
+          description: "Every request fails. `mlflow-triton status {{ $labels.deployment }}` gives the remedy."
 
       - alert: ModelNotReady
         expr: |
@@ -36,6 +36,7 @@ groups:
         expr: |
           sum by (deployment, release) (rate(mlflow_triton_requests_total{outcome="error"}[5m]))
           / sum by (deployment, release) (rate(mlflow_triton_requests_total[5m])) > 0.05
+          and sum by (deployment, release) (increase(mlflow_triton_requests_total{outcome="error"}[5m])) >= 3
         for: 2m
         labels: {severity: critical}
         annotations:

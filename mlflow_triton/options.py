@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import re
 import textwrap
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
@@ -17,6 +18,7 @@ from .runtime.redaction import redact
 log = logging.getLogger(__name__)
 
 PATHS = ("config", "compile_data", "log_requests")
+_NO_PATH = re.compile(r"|true|false|yes|no|on|off|none|0|1|\w{2,}:/.*", re.IGNORECASE | re.DOTALL)
 MODEL_DEFAULTS = "triton_options"
 """The key in a model's metadata under which it can bring options of its own."""
 MODEL_MAY_SET = (
@@ -161,10 +163,13 @@ class Options(BaseModel):
     @field_validator("log_requests")
     @classmethod
     def _folder_or_s3(cls, address: str | None) -> str | None:
-        if address and "://" in address and not S3_ADDRESS.fullmatch(address):
-            raise ValueError("It must be a path or s3://bucket/prefix, and credentials go in the server's variables")
+        if address and not (os.path.isabs(address) or S3_ADDRESS.fullmatch(address)):
+            raise ValueError(
+                "it must be a path or s3://bucket/prefix, and credentials go in the server's variables. An empty "
+                "value turns the log off"
+            )
         if address and (not address.isprintable() or redact(address) != address):
-            raise ValueError("It holds a control character or a secret")
+            raise ValueError("it holds a control character or a secret")
         return address
 
     def stored(self) -> dict[str, Any]:
@@ -174,6 +179,11 @@ class Options(BaseModel):
     def effective(self) -> dict[str, Any]:
         """What shapes a release."""
         return self.model_dump(exclude={"dry_run", "overwrite", "version", "timeout"})
+
+
+def is_path(key: str, value: object) -> bool:
+    """Whether an option's value names a file or a folder, and is no URL or switch."""
+    return key in PATHS and isinstance(value, str) and not _NO_PATH.fullmatch(value)
 
 
 def parse(given: Mapping[str, Any] | None, inherited: Mapping[str, Any] | None = None) -> Options:
@@ -189,7 +199,7 @@ def parse(given: Mapping[str, Any] | None, inherited: Mapping[str, Any] | None =
     if "version" in given and inherited is None:
         log.warning("The option 'version' is ignored. Put the version in the model URI: models:/NAME/VERSION.")
     for key in PATHS:
-        if isinstance(given.get(key), str) and given[key] and "://" not in given[key]:
+        if is_path(key, given.get(key)):
             given[key] = os.path.abspath(os.path.expanduser(given[key]))
     merged = {key: item for key, item in {**(inherited or {}), **given}.items() if item not in (None, "")}
     try:

@@ -1,4 +1,4 @@
-"""A repository or a request log on a small tmpfs. test_stored_state.py runs this file in a mount namespace of its own."""
+"""A repository or a request log on a small tmpfs. test_stored_state.py runs this file in a mount namespace."""
 
 import contextlib
 import subprocess

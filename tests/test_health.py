@@ -12,7 +12,7 @@ import pytest
 from mlflow.exceptions import MlflowException
 from support import monitoring
 from support.models import THIS_PYTHON, factor_of, register, scaler
-from support.monitoring import BAD, DIES, RAISES, ROW, fragile, helpers, is_alive, kill, status, stubs, usage
+from support.monitoring import BAD, DIES, RAISES, ROW, SLEEPS, fragile, helpers, is_alive, kill, status, stubs, usage
 from support.servers import Triton, environment, eventually
 from support.stores import unused_name
 
@@ -76,7 +76,7 @@ class TestADeadStub:
         assert [row["state"] for row in seen.rows] == ["UNAVAILABLE"] * 3
 
     def test_the_reason_has_the_remedy(self, seen):
-        assert all("Deploy the same model again" in row["reason"] for row in seen.rows)
+        assert all("mlflow deployments update" in row["reason"] for row in seen.rows)
 
     def test_only_the_check_fails(self, seen):
         assert seen.passed_before
@@ -127,41 +127,79 @@ def test_a_dead_stub_that_a_request_has_reached_can_be_deleted(triton, client, n
 def test_one_dead_stub_of_two(triton, client, remote, name, tmp_path):
     client.create_deployment(name, fragile(tmp_path), config={**THIS_PYTHON, "instances": 2})
     assert state(remote, name) == "READY"
-    kill(stubs(triton, name)[0])
+    victim, survivor = stubs(triton, name)
+    family = [survivor, *survivor.children()]
+    kill(victim)
     assert [state(each, name) for each in (client, remote, remote)] == ["DEGRADED"] * 3
+    assert usage(triton, name) is None
     eventually(lambda: monitoring.metric(triton, "ready", deployment=name) == 0.5)
     remote.update_deployment(name)
     assert state(remote, name) == "READY"
+    eventually(lambda: not any(map(is_alive, family)))
+    eventually(lambda: monitoring.metric(triton, "ready", deployment=name) == 1)
+    assert client.predict(name, ROW)["predictions"] == [2]
 
 
 @pytest.mark.slow
-def test_a_dead_stub_is_not_taken_for_a_busy_one_under_traffic(triton, client, remote, name, tmp_path):
+@pytest.mark.parametrize("verb", ["update", "delete"])
+def test_a_dead_release_leaves_no_series(triton, client, remote, name, tmp_path, verb):
     client.create_deployment(name, fragile(tmp_path), config=THIS_PYTHON)
     kill(stubs(triton, name)[0])
-    with ThreadPoolExecutor(10) as pool:
-        calls = [pool.submit(client.predict, name, ROW) for _ in range(10)]
-        eventually(lambda: any(call.done() for call in calls))
-        assert "cannot hand its requests" in remote.get_deployment(name)["reason"]
+    if verb == "update":
+        remote.update_deployment(name, scaler(tmp_path, "onnx", 2)[0])
+    else:
+        remote.delete_deployment(name)
+    eventually(lambda: not monitoring.samples(triton, deployment=name))
 
 
 @pytest.mark.slow
-def test_a_busy_model_is_ready_and_is_not_loaded_again(triton, client, name, tmp_path):
-    client.create_deployment(name, fragile(tmp_path), config={**THIS_PYTHON, "instances": 2})
-    before = stubs(triton, name)
+def test_a_stopped_stub_gets_no_probe(triton, client, name, tmp_path):
+    """Triton would crash at the next request."""
+    client.create_deployment(name, fragile(tmp_path), config=THIS_PYTHON)
+    (stub,) = stubs(triton, name)
+    stub.suspend()
+    eventually(lambda: stub.status() == "stopped")
+    assert state(client, name) == "UNAVAILABLE"
+    stub.resume()
+    assert client.predict(name, ROW)["predictions"] == [2]
+
+
+@contextlib.contextmanager
+def callers(count, call):
     done = threading.Event()
 
-    def call():
-        while not done.is_set():
-            client.predict(name, monitoring.SLEEPS)
+    def repeat():
+        while not done.wait(0.01):
+            with contextlib.suppress(MlflowException):
+                call()
 
-    with ThreadPoolExecutor(8) as pool:
-        callers = [pool.submit(call) for _ in range(8)]
+    with ThreadPoolExecutor(count) as pool:
+        for _ in range(count):
+            pool.submit(repeat)
         try:
-            row = eventually(lambda: (row := client.get_deployment(name))["reason"] and row)
-            client.update_deployment(name)
+            yield
         finally:
             done.set()
-    assert [caller.result() for caller in callers] == [None] * 8
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{}, {"instances": 2, "max_queue_size": 2}], ids=["long queue", "full queue"])
+def test_a_dead_stub_is_not_taken_for_a_busy_one(triton, client, remote, name, tmp_path, options):
+    client.create_deployment(name, fragile(tmp_path), config={**THIS_PYTHON, **options})
+    for stub in stubs(triton, name):
+        kill(stub)
+    with callers(8, lambda: client.predict(name, ROW)):
+        assert [state(remote, name) for _ in range(2)] == ["UNAVAILABLE"] * 2
+
+
+@pytest.mark.slow
+def test_a_busy_model_whose_callers_give_up_is_ready_and_is_not_loaded_again(triton, client, remote, name, tmp_path):
+    client.create_deployment(name, fragile(tmp_path), config={**THIS_PYTHON, "instances": 2, "max_batch_size": 1})
+    before = stubs(triton, name)
+    impatient = triton.client(triton.grpc_address)
+    with callers(8, lambda: client.predict(name, SLEEPS)), callers(1, lambda: impatient.predict(name, ROW, timeout=1)):
+        row = eventually(lambda: (row := remote.get_deployment(name))["reason"] and row)
+        remote.update_deployment(name)
     assert row["state"] == "READY"
     assert "It is busy" in row["reason"]
     assert stubs(triton, name) == before
@@ -239,7 +277,7 @@ class TestStatus:
         registry.set_registered_model_alias(name, "champion", register(model, name))
         client.create_deployment(name, f"models:/{name}@champion", config=THIS_PYTHON)
         register(model, name)
-        for data in [ROW] * 6 + [RAISES] * 2 + [BAD, monitoring.SLEEPS]:
+        for data in [ROW] * 6 + [RAISES] * 2 + [BAD, SLEEPS]:
             with contextlib.suppress(ModelFailed, InvalidInput):
                 client.predict(name, data)
         eventually(lambda: usage(triton, name)["requests"] == 10)

@@ -24,7 +24,8 @@ TIME = r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{3}Z"
 def called(triton, client, tmp_path_factory):
     """A registered model that has answered 5 requests of 3 rows, raised on 10 and refused 2."""
     name = unused_name()
-    load = "print('no line end', end=''); os.write(2, b' \\x1b[2J https://me:hunter2@host/\\n')"
+    load = "import logging; print('no line end', end=''); os.write(2, b' \\x1b[2J https://me:hunter2@host/\\n')"
+    load += "; logging.getLogger('pricing').addHandler(logging.NullHandler()); logging.getLogger('a').info('loads')"
     register(fragile(tmp_path_factory.mktemp("model"), load=load), name)
     release = client.create_deployment(name, f"models:/{name}/1", config=THIS_PYTHON)["release"]
     client.get_deployment(name)
@@ -75,6 +76,7 @@ class TestTheLog:
 
     def test_the_models_logging_shows_once(self, called):
         assert called.lines.count("INFO pricing: scoring 3 rows") == 5
+        assert called.lines.count("INFO a: loads") == 1
 
     def test_what_it_prints_has_no_secret_and_no_escape(self, called):
         assert "no line end \\x1b[2J https://***@host/" in called.lines

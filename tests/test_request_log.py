@@ -106,6 +106,13 @@ def test_compile_data_can_name_it(client, name, tmp_path, request, place):
 
 
 @pytest.mark.slow
+def test_a_missing_bucket_gives_a_warning(triton, client, name, tmp_path, s3_endpoint):
+    config = {**THIS_PYTHON, "log_requests": f"s3://{s3_endpoint}/missing/log"}
+    client.create_deployment(name, fragile(tmp_path), config=config)
+    assert "There is no bucket missing" in eventually(lambda: usage(triton, name)["log_problem"])
+
+
+@pytest.mark.slow
 def test_a_sample(client, name, tmp_path):
     config = {**THIS_PYTHON, "log_requests": tmp_path / "log", "log_sample": 0.25}
     client.create_deployment(name, save_pyfunc(tmp_path, "return model_input", input_example=ROW), config=config)
@@ -167,6 +174,8 @@ def test_a_killed_writer_is_replaced_and_a_killed_stubs_writer_writes_what_it_ha
     [
         ({"log_requests": "gs://bucket/log"}, "must be a path or s3://"),
         ({"log_requests": "s3://key:hunter2@bucket/log"}, "credentials go in the server's variables"),
+        ({"log_requests": "False"}, "An empty value turns the log off"),
+        ({"log_requests": "s3:/bucket/log"}, "must be a path or s3://"),
         ({"log_sample": 10}, "less than or equal to 1"),
         ({"log_requests": "REPOSITORY/log"}, "outside the model repository"),
     ],
@@ -209,11 +218,16 @@ class TestOnTheEmbeddedServer:
                 ids=pd.read_parquet(folder / "log")["request_id"].tolist(),
                 followed=followed.read_text(),
                 lines=cli("mlflow-triton", "logs", "m").stdout,
+                check=cli("mlflow-triton", "status", "--check", "-t", "triton:/local", check=False),
                 unknown=cli("mlflow-triton", "logs", "nobody", check=False),
             )
 
     def test_stopping_the_server_writes_the_log(self, seen):
         assert seen.ids == ["to m", "last"]
+
+    def test_a_check_does_not_start_the_server(self, seen):
+        assert seen.check.returncode == 1
+        assert "is not running" in seen.check.stderr
 
     def test_logs_picks_one_deployments_lines(self, seen):
         assert "ERROR request 'to m': The model raised KeyError" in seen.lines

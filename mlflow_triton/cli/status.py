@@ -15,7 +15,7 @@ from .base import Command
 from .common import cell_text, json_option, print_result, table, target_option
 
 REGISTRY_TIMEOUT_S = 5.0
-MAX_NOTE_CHARS = 600
+MAX_NOTE_CHARS = 300
 _HEADER = ["NAME", "STATE", "RELEASE", "MODEL", "FLAVOR", "SERVER", "MEMORY", "REQ/S", "ERRORS", "LATENCY", "NOTE"]
 _CAN_MOVE = re.compile(r"models:(//[^/]*)?/[^/]+(@[^/]+|/[^/]*[^/0-9][^/]*)/?")
 Json = dict[str, Any]
@@ -28,12 +28,16 @@ Json = dict[str, Any]
 @json_option
 def status(name: str | None, check: bool, target: str, as_json: bool) -> None:
     """Show what each replica really serves, with its memory and its traffic."""
+    from .. import embedded
     from ..deployments import TritonPlugin
     from ..errors import translated
     from ..lifecycle.status import with_usage
     from ..record import check_name
+    from ..transports.addresses import LOCAL_TARGET
 
     with TritonPlugin(target) as client:
+        if check and target.rstrip("/") == LOCAL_TARGET and not embedded.running(client.settings.home):
+            raise click.ClickException("The embedded server is not running. `mlflow-triton server logs` has its end.")
         deployments = translated(with_usage)(client.target(), name and check_name(name, ours=False))
         if not deployments:
             click.echo(printable(f"There are no deployments in {client.target().repository.location()}."), err=True)
@@ -117,12 +121,16 @@ def _rounded(number: float) -> str:
     return f"{number:,.0f}" if number >= 10 else f"{number:.2g}"
 
 
+def _sentence(text: str) -> str:
+    return f"{without_middle(cell_text(text), MAX_NOTE_CHARS).rstrip('.')}."
+
+
 def _note(deployment: Json, replica: Json) -> str:
     usage = replica["usage"] or {}
     reason = replica["reason"]
     if not reason and not any(each["reason"] for each in deployment["replicas"]):
         reason = deployment["reason"]
-    notes = [without_middle(cell_text(reason), MAX_NOTE_CHARS)]
+    notes = [_sentence(reason)] if reason else []
     if usage.get("idle"):
         notes.append("Idle: the next request starts its worker.")
     if usage.get("restarts"):
@@ -132,7 +140,7 @@ def _note(deployment: Json, replica: Json) -> str:
     if usage.get("log_dropped"):
         notes.append(f"Dropped from the request log: {usage['log_dropped']:,}.")
     if usage.get("log_problem"):
-        notes.append(f"The request log fails: {usage['log_problem'].rstrip('.')}.")
+        notes.append(f"The request log fails: {_sentence(usage['log_problem'])}")
     if deployment["moved_to"]:
         notes.append(f"{deployment['mlflow_model_uri']} has moved on to {deployment['moved_to']}.")
     if deployment["rolled_back_from"]:

@@ -110,7 +110,7 @@ def sample(name: str, source: Source, chosen: Options, settings: Settings) -> An
             file = request_logs.extract(chosen.compile_data, name, settings, source.scratch)
         return readers.read_whole(file, ReadOptions(model))[0]
     except (DataError, OSError) as error:
-        raise InvalidInput(f"compile_data={chosen.compile_data}: {error}") from error
+        raise InvalidInput(f"compile_data={chosen.compile_data}: {error}\nAn empty compile_data= resets it.") from error
 
 
 def is_small(source: Source) -> bool:

@@ -14,7 +14,7 @@ from ..layouts.base import Layout
 from ..options import Options
 from ..record import CONFIG, KEPT_RELEASES, Files, Record, Release, content
 from ..transports.protocol import ControlTransport
-from . import checks, interfaces, releases
+from . import checks, interfaces, releases, reloads
 from .digests import files_digest, fingerprint, fingerprint_of
 from .results import DeploymentResult, Plan
 from .switch import switch
@@ -92,6 +92,8 @@ def go_live(target: Target, record: Record, release: Release, layout: Layout) ->
         edited = releases.edited_by_hand(record)
         record = record.model_copy(update={"releases": [edited, *record.releases], "serial": record.serial + 1})
     old = record.live if record.releases else None
+    if old:
+        reloads.before_replacing(target, name)
     others = [each for each in record.releases if each.id != release.id]
     old_spec = interfaces.served(target.server, name) if old else None
     loaded: list[ModelSpec] = []

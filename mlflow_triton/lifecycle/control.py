@@ -190,7 +190,7 @@ def unload(target: Target, replica: ControlTransport, name: str, timeout_s: floa
     stubs = Stubs(replica.address)
     config = live_config(replica, name)
     failed = []
-    if config and health.check(replica, config, stubs).needs_reload:
+    if config and health.check(replica, config, stubs).has_dead_stub:
         # A dead stub that a request has reached is UNLOADING for ever, unless another model takes its version's place.
         send_unload()
         wait_for(is_gone, DEAD_UNLOAD_S)

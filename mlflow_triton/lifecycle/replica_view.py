@@ -33,7 +33,7 @@ class ReplicaView:
     def status(self, record: Record) -> ReplicaStatus:
         name, live = record.name, record.live
         if self.outage:
-            return self._status("UNREACHABLE", self.outage.message)
+            return self._status(health.UNREACHABLE, self.outage.message)
         entries = self._index.get(name)
         if not entries:
             return self._status(UNAVAILABLE, "The server does not see it in its repository.")
@@ -45,8 +45,9 @@ class ReplicaView:
         if not config:
             return self._status(UNAVAILABLE, "not loaded", version)
         found = health.check(self._replica, config, self._stubs)
-        self._configs[name] = config
-        self._reports[name] = found.report
+        if not found.has_dead_stub:  # else Triton's totals would pass for its traffic
+            self._configs[name] = config
+            self._reports[name] = found.report
         # A user's own config carries no mark once the server has read it from the repository.
         release = model_config.parameter(config, model_config.RELEASE) or live.id
         difference = f"It serves {release}, not {live.id}." if release != live.id and not live.is_found else ""

@@ -11,7 +11,7 @@ from mlflow.exceptions import MlflowException
 
 from ..errors import InvalidState
 from ..record import FORMAT_VERSION, JOURNAL, Record
-from ..runtime.constants import DEGRADED, READY
+from ..runtime.constants import DEGRADED, READY, RESTARTING
 from ..transports.protocol import Json
 from . import failures
 from .replica_view import ReplicaView
@@ -20,6 +20,7 @@ from .switch import exclusive
 from .target import Target
 
 PROBES_AT_ONCE = 16
+_SEVERITY = {READY: 0, RESTARTING: 1, DEGRADED: 2}  # any other state is worse
 _SHOWN = {"resolved_uri", "model_version", "model_id", "digest", "options", "deployed_at", "deployed_by", "details"}
 
 
@@ -122,7 +123,7 @@ def _views(target: Target, only: str | None = None) -> list[ReplicaView]:
 
 def _row(record: Record, views: list[ReplicaView], pending: bool) -> DeploymentStatus:
     replicas = [view.status(record) for view in views]
-    worst = max(replicas, key=lambda each: (each["state"] != READY, bool(each["reason"])))
+    worst = max(replicas, key=lambda each: (_SEVERITY.get(each["state"], 3), bool(each["reason"])))
     serving = [each for each in replicas if each["state"] in (READY, DEGRADED)]
     live = record.live
     row: dict[str, Any] = {

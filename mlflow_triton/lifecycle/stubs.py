@@ -28,6 +28,7 @@ class Stubs:
 
     def __init__(self, address: Address) -> None:
         self._server = _embedded_server(address)
+        self.are_visible = self._server is not None
         self._living, self._has_dead = self._look()
 
     def dead(self, config: Json) -> int:
@@ -63,12 +64,15 @@ class Stubs:
         return set()
 
     def _look(self) -> tuple[dict[str, psutil.Process], bool]:
-        """The living ones by their instance's name, and whether any has died. Triton leaves it a zombie."""
+        """The living ones by their instance's name, and whether any has died. Triton leaves it a zombie.
+
+        A stopped one counts as dead, since Triton can crash after it has sent such a one a request.
+        """
         living = {}
         has_dead = False
         with contextlib.suppress(psutil.Error):
             for child in self._server.children() if self._server else ():
-                words = _command_line(child)
+                words = [] if _is_stopped(child) else _command_line(child)
                 has_dead = has_dead or not words
                 if len(words) > _INSTANCE_NAME:
                     living[words[_INSTANCE_NAME]] = child
@@ -89,6 +93,13 @@ def _command_line(process: psutil.Process) -> list[str]:
         return process.cmdline()
     except psutil.Error:
         return []
+
+
+def _is_stopped(process: psutil.Process) -> bool:
+    try:
+        return process.status() == psutil.STATUS_STOPPED
+    except psutil.Error:
+        return False
 
 
 def _instance_names(config: Json) -> set[str]:

@@ -12,18 +12,16 @@ from typing import Any, Literal
 
 from .. import options, sources
 from ..errors import AlreadyExists, InvalidInput, InvalidState, TritonError
-from ..layouts import model_config
 from ..layouts.base import read_example
 from ..options import Options
-from ..record import CONFIG, JOURNAL, RECORD, Journal, Record, Release, check_name
+from ..record import JOURNAL, RECORD, Journal, Record, Release, check_name
 from ..runtime.redaction import HIDDEN
 from ..sources import Pinned, Source
 from ..transports.protocol import ControlTransport
-from . import attempts, control, failures, health, plans, releases, takeover
+from . import attempts, control, failures, plans, releases, reloads, takeover
 from .commit import Outcome, is_intact, restore
 from .releases import Proposal
 from .results import Plan
-from .stubs import Stubs
 from .switch import exclusive, locked, recover, repair
 from .target import Target
 
@@ -175,7 +173,7 @@ def reload(target: Target, name: str) -> Record:
     """Have every replica serve the recorded release, and load it again where it has died."""
     with exclusive(target, name, Options().timeout):
         record = target.existing(name)
-        _reload(target, record)
+        reloads.where_needed(target, record)
         return record
 
 
@@ -198,6 +196,7 @@ def delete(target: Target, name: str, config: GivenOptions = None) -> Plan | Non
         if repository.read(name, RECORD) is None:
             repair(target, name, chosen.timeout)
         if _can_delete(target, name):
+            reloads.before_replacing(target, name)
             repository.begin_delete(name)
             recover(target, name, Journal(), target.replicas, chosen.timeout)
         elif repository.shares_disk and not repository.files(name) and not Path(repository.location(name)).is_symlink():
@@ -259,25 +258,5 @@ def _keep(target: Target, record: Record, proposal: Proposal) -> Outcome:
     record = record.with_release(record.live.model_copy(update=as_given))
     if record != target.record(record.name):
         target.repository.put(record.name, {RECORD: record.dumps()})
-    _reload(target, record)
+    reloads.where_needed(target, record)
     return Outcome(record, changed=False)
-
-
-def _reload(target: Target, record: Record) -> None:
-    name, live = record.name, record.live
-    for replica in target.replicas:
-        config = control.live_config(replica, name)
-        if config and model_config.parameter(config, model_config.RELEASE) in (None, live.id):
-            found = health.check(replica, config, Stubs(replica.address))
-            if not found.needs_reload:
-                continue
-            if not control.takes_loads(replica):
-                raise InvalidState(
-                    f"{name!r} is {found.state} at {replica.address}, which polls and so cannot be told to load it "
-                    "again. Restart the server, or deploy with another option."
-                )
-            log.warning("%r is %s at %s, so it is loaded again.", name, found.state, replica.address)
-        elif not control.takes_loads(replica):
-            raise InvalidState(f"Triton at {replica.address} polls, but has not loaded {name!r}. Its log says why.")
-        text = target.repository.read(name, CONFIG)
-        control.load(target, replica, control.marked(name, live.id, text), Options(**live.options).timeout)

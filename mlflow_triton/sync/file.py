@@ -12,7 +12,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationInf
 from pydantic_core import ErrorDetails
 
 from ..errors import InvalidInput, translated
-from ..options import PATHS, Options
+from ..options import Options, is_path
 from ..options import parse as parse_options
 from ..record import check_name
 from ..runtime import DataError
@@ -76,7 +76,7 @@ class Wanted(BaseModel):
                 value = ",".join(value)
             if not isinstance(value, str):
                 raise BadLine(given.lines[key], _NOT_A_VALUE)
-            config[key] = _beside_file(value, info) if key in PATHS and "://" not in value else value
+            config[key] = _beside_file(value, info) if is_path(key, value) else value
             try:
                 parse_options(config)  # after each key, to know the line at fault
             except InvalidInput as error:

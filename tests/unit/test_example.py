@@ -2,6 +2,7 @@
 
 import datetime as dt
 
+import mlflow
 import numpy as np
 import pandas as pd
 import pydantic
@@ -119,3 +120,13 @@ def test_a_models_own_exception_is_never_the_callers_fault(raising, what, kind, 
 def test_a_breach_of_the_type_hint_is_the_callers_fault(raising):
     with pytest.raises(DataError, match=r"^MLflow refused the input\."):
         raising([1], None)
+
+
+def test_a_pickled_models_type_hint_refuses_the_input_too(tmp_path):
+    class Hinted(mlflow.pyfunc.PythonModel):
+        def predict(self, model_input: list[int], params=None):
+            return model_input
+
+    mlflow.pyfunc.save_model(str(tmp_path / "model"), python_model=Hinted(), pip_requirements=[])
+    with pytest.raises(DataError, match=r"^MLflow refused the input\."):
+        Scorer(str(tmp_path / "model"), [])(["one"], None)

@@ -38,7 +38,7 @@ def maker(inputs=None, outputs=None, params=None):
     stored = infer_signature(inputs, outputs, params).to_dict() if inputs is not None else {}
     signature = {side: json.loads(stored.get(side) or "[]") for side in ("inputs", "outputs", "params")}
     manifest = {side: ports.from_signature(signature[side], side[:-1]) for side in ("inputs", "outputs")}
-    return TableMaker("r1", {**manifest, "registry_version": None}, signature)
+    return TableMaker("r1", {**manifest, "registry_version": None, "log_sample": 1}, signature)
 
 
 def encoded(data, result, params=None):
@@ -149,9 +149,9 @@ def test_an_answer_that_is_not_one_for_each_row_stands_once():
 
 
 def test_a_chat_is_one_row():
-    chat = {"messages": [{"role": "user", "content": "Hi"}, {"role": "user", "content": "Well?"}]}
+    chat = {"messages": [{"role": "user", "content": "Hi"}, {"role": "user", "content": "Café?"}]}
     found = logged(maker(chat, {"label": "a"}), encoded(chat, Answer(label="greeting")))
-    assert found == {"messages": [json.dumps(chat["messages"])], "output_label": ["greeting"]}
+    assert found == {"messages": [json.dumps(chat["messages"], ensure_ascii=False)], "output_label": ["greeting"]}
 
 
 def test_a_name_that_is_taken_gets_a_prefix():

@@ -96,6 +96,7 @@ def test_slow_calls_that_end_in_time_keep_their_worker_and_start_only_one_other(
         supervisor.run(callers, 0)
         assert len({caller.next() for caller in callers}) == 1
         assert count_workers(tmp_path) == 1
+        assert supervisor.restarts.count == 0
     assert capfd.readouterr().err.count(SECOND_WORKER) == 1
 
 

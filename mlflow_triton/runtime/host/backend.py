@@ -109,8 +109,6 @@ class TritonPythonModel:
         self._returned = time.monotonic()
 
     def finalize(self) -> None:
-        if hasattr(self, "_supervisor"):
-            self._supervisor.close()
         if hasattr(self, "monitor"):
             self.monitor.close()
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import time
 from typing import Any
 
@@ -27,12 +28,18 @@ def reports_of_all(own: Report, siblings: Siblings, instances: int) -> list[Repo
     return reports
 
 
+def is_replaced(own: Report, siblings: Siblings, instances: int) -> bool:
+    """Whether a later load of the release is complete, and so gets all new requests."""
+    later = collections.Counter(each["load"] for each in siblings.reports() if each["started"] > own["started"])
+    return any(load != own["load"] and count >= instances for load, count in later.items())
+
+
 def summary(reports: list[Report], instances: int) -> dict[str, Any]:
     """The answer to a probe. docs/monitoring.md describes its keys, which clients of every later version read."""
     states = [each["state"] for each in reports] + [UNAVAILABLE] * (instances - len(reports))
     reasons = [each["reason"] for each in sorted(reports, key=lambda each: each["state"] != UNAVAILABLE)]
-    if len(reports) < instances:
-        dead = instances - len(reports)
+    dead = max(instances - len(reports), 0)
+    if dead:
         reasons.insert(0, f"Triton's Python process has died for {dead} of its {instances} instances.")
     if UNAVAILABLE in states:
         state = UNAVAILABLE if set(states) == {UNAVAILABLE} else DEGRADED
@@ -43,6 +50,7 @@ def summary(reports: list[Report], instances: int) -> dict[str, Any]:
         "state": state,
         "reason": next(filter(None, reasons), ""),
         "ready": states.count(READY) / len(states),
+        "dead_instances": dead,
         "idle": all(each["idle"] for each in reports),
         **{key: sum(each[key] for each in reports) for key in ("memory_bytes", "restarts", "log_dropped")},
         "log_problem": next(filter(None, (each["log_problem"] for each in reports)), ""),

@@ -7,7 +7,6 @@ added in bulk. A histogram takes one value at a time, so at a high rate it gets 
 from __future__ import annotations
 
 import ctypes
-import random
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,9 +14,8 @@ from typing import Any
 import triton_python_backend_utils as pb_utils
 
 from .jobs import OUTCOMES
+from .sampling import Sampler
 
-OBSERVED_A_SECOND = 50
-OBSERVED_IN_A_BURST = 3000
 _SECONDS = [0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300]
 _ROWS = [1, 2, 4, 8, 16, 32, 64, 128, 256, 1024, 4096, 16384, 65536]
 _TOTALS = {
@@ -88,14 +86,8 @@ class Metrics:
 class _Histogram:
     def __init__(self, series: Any) -> None:
         self._series = series
-        self._allowance = float(OBSERVED_IN_A_BURST)
-        self._updated = time.monotonic()
+        self._sampler = Sampler()
 
     def observe(self, counts: Mapping[float, int]) -> None:
-        now = time.monotonic()
-        self._allowance = min(self._allowance + (now - self._updated) * OBSERVED_A_SECOND, OBSERVED_IN_A_BURST)
-        self._updated = now
-        count = min(sum(counts.values()), int(self._allowance)) if self._series else 0
-        self._allowance -= count
-        for value in random.sample(list(counts), count, counts=counts.values()) if count else ():
+        for value in self._sampler.pick(counts, time.monotonic()) if self._series else ():
             self._series.observe(value)

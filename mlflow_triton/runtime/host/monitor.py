@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import math
 import os
 import threading
 import time
@@ -25,6 +26,7 @@ T = TypeVar("T")
 GATHER_S = 0.1
 REPORT_S = 1.0
 HEARTBEAT_S = 5.0
+FORGOTTEN_S = 10.0
 MAX_FAILURES_A_SECOND = 100
 """In the server's log. The rest are only counted there."""
 
@@ -52,6 +54,9 @@ class Monitor:
         self._has_work = threading.Event()
         self._is_closed = threading.Event()
         self._lock = threading.Lock()  # between our thread and a probe
+        self._started = time.monotonic()
+        self._replaced = math.inf
+        self._closing = threading.Lock()
         self._failures = 0
         self._next_report = self._next_heartbeat = 0.0
         self._ready = self._memory_bytes = 0
@@ -82,6 +87,13 @@ class Monitor:
             return self._summary(self._own_report())
 
     def close(self) -> None:
+        """End the worker, and then all that watches it. Only the first call does so."""
+        with self._closing:
+            if not self._is_closed.is_set():
+                self._supervisor.close()
+                self._close()
+
+    def _close(self) -> None:
         self._is_closed.set()
         self._has_work.set()
         self._thread.join()
@@ -114,6 +126,15 @@ class Monitor:
                     self._report()
             except Exception:  # such as a full /dev/shm. The heartbeat must go on afterwards
                 self._log.error(traceback.format_exc())
+            if time.monotonic() > self._replaced + FORGOTTEN_S and self._supervisor.has_rested_for(FORGOTTEN_S):
+                threading.Thread(target=self._exit, daemon=True).start()
+                return
+
+    def _exit(self) -> None:
+        """Triton never unloads the instances beside a dead one that a request has reached."""
+        self._log.warning("This instance was replaced and not unloaded, so it exits.")
+        self.close()
+        os._exit(0)
 
     def _take_finished(self) -> None:
         finished = _drained(self._finished)
@@ -155,6 +176,10 @@ class Monitor:
                 self._siblings.publish(own)
             summary = self._summary(own)
         self._report_totals()
+        if summary["dead_instances"] and health.is_replaced(own, self._siblings, self._instances):
+            self._replaced = min(self._replaced, now)
+        if self._replaced < math.inf:  # the gauges are its successors' now
+            return
         if self._metrics and (is_heartbeat or summary["ready"] != self._ready):
             self._ready = summary["ready"]
             self._metrics.set(
@@ -182,6 +207,7 @@ class Monitor:
         request_log = self._request_log
         return {
             "load": self._load_mark,
+            "started": self._started,
             "time": time.monotonic(),
             "state": state,
             "reason": reason,

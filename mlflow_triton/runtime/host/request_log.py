@@ -7,6 +7,7 @@ the writer is a third process, in the model's environment.
 from __future__ import annotations
 
 import collections
+import contextlib
 import json
 import math
 import pickle
@@ -126,8 +127,10 @@ class RequestLog:
 
     def _end(self, writer: Process) -> None:
         writer.channel.send(wire.END, None)
-        while self.written + self._lost < self._sent:
-            self._hear(writer)
+        with contextlib.suppress(EOFError):
+            while True:
+                self._hear(writer)
+        self._lost = self._sent - self.written
         self._writer = None
         writer.stop()
 

@@ -14,6 +14,7 @@ STABLE_S = 60.0
 class Restarts:
     def __init__(self) -> None:
         self.count = 0
+        """The workers that were lost, or did not load."""
         self.due = math.inf
         """When to start a worker, if there is none."""
         self.loss = ""
@@ -35,6 +36,7 @@ class Restarts:
         return self._schedule(least_s=0)
 
     def note_load_error(self, reason: str) -> None:
+        self.count += 1
         self.load_error = reason
         self._schedule(least_s=FIRST_PAUSE_S)
 

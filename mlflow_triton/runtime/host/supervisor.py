@@ -99,7 +99,7 @@ class Supervisor:
         self._thread.join()
         self._close_pipe()
 
-    # These two go without the lock, which a slow request can hold.
+    # These go without the lock, which a slow request can hold.
 
     def health(self) -> tuple[str, str]:
         """The state, and the reason for it."""
@@ -111,6 +111,9 @@ class Supervisor:
         age_s = max((now - call.since for worker in self._workers() for call in list(worker.calls)), default=0)
         is_overdue = age_s > OVERDUE * self._timeout_s
         return READY, f"One call of the model has run for {age_s:.0f} s, and may hang." if is_overdue else ""
+
+    def has_rested_for(self, seconds: float) -> bool:
+        return not self._is_busy() and time.monotonic() - self._last_used > seconds
 
     def process_groups(self) -> list[int]:
         return [worker.process.group for worker in self._workers()]
@@ -315,6 +318,7 @@ class Supervisor:
 
     def _give_up(self, worker: Worker, call: Call) -> None:
         """The worker's other calls may still end, while a new one takes over."""
+        self.restarts.count += not worker.is_stuck
         self._requeue(worker.give_up(call))
         self._blame(list(call.jobs.values()), _unanswered(self._timeout_s, "predict_timeout"))
         if worker is self._worker:
@@ -353,8 +357,6 @@ class Supervisor:
 
     def _start_worker(self) -> None:
         self._overlaps = bool(self._retired)
-        if self._overlaps or self.restarts.loss or self.restarts.load_error:
-            self.restarts.count += 1
         try:
             self._worker = Worker(self._launcher, self._wake, self.batch_rows.append)
         except OSError as error:
@@ -393,6 +395,7 @@ class Supervisor:
         if not worker.is_loaded:
             self._note_load_error(_failure(problem))
             return
+        self.restarts.count += not worker.is_stuck
         pause_s = 0.0
         if self._worker is None or not self._worker.is_loaded:
             pause_s = self.restarts.note_loss(problem, was_in_call=bool(worker.calls))

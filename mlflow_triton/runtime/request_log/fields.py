@@ -116,10 +116,15 @@ def arrays(value: Any, fields: list[Field], is_exact: bool) -> list[Any]:
         if column is None:
             made.append(pa.nulls(count, field.stored_type))
         elif field.type is None:
-            made.append(pa.array([None if cell is None else json_values.dumps(cell) for cell in column], pa.string()))
+            made.append(pa.array([None if cell is None else as_json(cell) for cell in column], pa.string()))
         else:
             made.append(_cast(_arrow(column), field.type, is_exact))
     return made
+
+
+def as_json(value: Any) -> str:
+    """Letters stay as they are, for searches. Only a lone surrogate, which UTF-8 lacks, is escaped."""
+    return json_values.dumps(value, ensure_ascii=False).encode(errors="backslashreplace").decode()
 
 
 def _columns(value: Any, fields: list[Field], is_exact: bool) -> list[Any]:

@@ -2,7 +2,7 @@
 
 FORMAT = 1
 METADATA = b"mlflow_triton"
-"""The key in a file's metadata of a JSON object with "format", and with "inputs": the model's name for each column."""
+"""The key in a file's metadata of a JSON object: "format", "sample", and in "inputs" the columns' own names."""
 
 DEPLOYMENT = "deployment"
 DAY = "day"

@@ -46,7 +46,15 @@ class Bucket:
         self._files: Any = None
 
     def check(self) -> None:
-        """Nothing is asked of S3, since the server may be allowed only to write."""
+        try:
+            self._files = self._connect()
+            found = self._files.get_file_info(self._address["bucket"])
+        except OSError as error:
+            if "ACCESS_DENIED" not in str(error):  # the server may be allowed only to write
+                raise
+            return
+        if found.type == pyarrow.fs.FileType.NotFound:
+            raise FileNotFoundError(f"There is no bucket {self._address['bucket']}.")
 
     def write(self, path: str, data: Any) -> None:
         self._files = self._files or self._connect()

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from .. import ROWS, json_values, rows
+from .. import ROWS, rows
 from ..redaction import printable, redact
 from ..worker import tensors
 from . import entries, fields
@@ -121,6 +121,7 @@ class TableMaker:
     def __init__(self, release: str, manifest: dict[str, Any], signature: dict[str, Any]) -> None:
         self._release = release
         self._registry_version = manifest["registry_version"]
+        self._sample = manifest["log_sample"]
         self._param_names = {each["name"] for each in signature["params"]}
         self._inputs = _Side(signature["inputs"], manifest["inputs"], is_output=False)
         self._outputs = _Side(signature["outputs"], manifest["outputs"], is_output=True)
@@ -183,7 +184,7 @@ class TableMaker:
         inputs = _names(self._inputs.fields, "input", taken)
         typed = zip([*inputs, *outputs], [field.stored_type for field in self._inputs.fields + self._outputs.fields])
         own_names = [None if field.name is None else str(field.name) for field in self._inputs.fields]
-        about = json.dumps({"format": FORMAT, "inputs": dict(zip(inputs, own_names))})
+        about = json.dumps({"format": FORMAT, "sample": self._sample, "inputs": dict(zip(inputs, own_names))})
         return pa.schema([*_FIRST.items(), *typed, *_LAST.items()], {METADATA: about})
 
 
@@ -211,6 +212,6 @@ def _json(value: Any) -> str | None:
     if value is _ABSENT:
         return None
     try:
-        return json_values.dumps(entries.joined([value]) if type(value) is Tensors else value)
+        return fields.as_json(entries.joined([value]) if type(value) is Tensors else value)
     except fields.MISFIT:
         return json.dumps(repr(value))

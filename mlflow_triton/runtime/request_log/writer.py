@@ -69,20 +69,21 @@ class Writer:
     def _convert_waiting(self) -> None:
         entries, self._entries = self._entries, []
         self._entry_bytes = 0
-        if entries:
-            self._convert(entries)
+        errors = self._convert(entries) if entries else []
+        if errors:
+            traceback.print_exception(type(errors[0]), errors[0], errors[0].__traceback__)
+            self._report(0, len(errors), errors[0])
 
-    def _convert(self, entries: list[Any]) -> None:
-        """One request that cannot be converted must not take the others with it."""
+    def _convert(self, entries: list[Any]) -> list[Exception]:
+        """Returns an error for each request that cannot be converted, which must not take the others with it."""
         try:
             self._tables.append(self._maker.table(entries))
         except Exception as error:
             if len(entries) == 1:
-                traceback.print_exc()
-                self._report(0, 1, error)
-                return
-            self._convert(entries[: len(entries) // 2])
-            self._convert(entries[len(entries) // 2 :])
+                return [error]
+            half = len(entries) // 2
+            return self._convert(entries[:half]) + self._convert(entries[half:])
+        return []
 
     def _write(self, table: Any, day: str) -> None:
         requests = int((table["row"].to_numpy() == 0).sum())

@@ -38,6 +38,7 @@ def run(release: str, name: str, descriptor: str, lifeline: str, measured: str) 
     if model.cannot_batch:
         channel.send(wire.NOT_LOADED, f"{CANNOT_BATCH}: {ROWS_INTERACT}. {model.cannot_batch}")
         return
+    _show_logging_under_null_handlers()
     server = serving.Server(channel, model)
     gc.freeze()  # else each full collection walks every imported module, in the middle of a request
     channel.send(wire.LOADED, (model.concurrency, model.timings))
@@ -58,6 +59,23 @@ def _show_logging() -> None:
     logging.lastResort = logging.StreamHandler()
     logging.lastResort.setFormatter(logging.Formatter("%(levelname)s %(name)s: %(message)s"))
     logging.getLogger().setLevel(logging.INFO)
+
+
+def _show_logging_under_null_handlers() -> None:
+    """A library's NullHandler keeps the last resort from being used. By now, the model has made its own choices."""
+    ours = logging.lastResort
+    assert ours is not None
+
+    def has_no_other(record: logging.LogRecord) -> bool:
+        logger: logging.Logger | None = logging.getLogger(record.name)
+        while logger:
+            if any(each is not ours and type(each) is not logging.NullHandler for each in logger.handlers):
+                return False
+            logger = logger.parent if logger.propagate else None
+        return True
+
+    ours.addFilter(has_no_other)
+    logging.getLogger().addHandler(ours)
 
 
 def _write_no_bytecode_under(folder: str) -> None:

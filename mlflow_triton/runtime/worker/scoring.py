@@ -6,7 +6,6 @@ import contextlib
 import copy
 import functools
 import itertools
-import os
 import traceback
 from collections.abc import Generator
 from typing import Any, Callable, NoReturn
@@ -25,7 +24,6 @@ from .tensors import Port, label_of
 
 _NUMBERS = ("boolean", *NUMBER_DTYPES)
 _DOES_NOT_FIT = "The input does not fit the model's signature."
-_MLFLOW_FOLDER = os.path.dirname(mlflow.__file__) + os.sep
 _INPUT_CHECKS = ("_enforce_schema", "_enforce_params_schema")
 _OUR_FILES = (__file__, contextlib.__file__)  # these are on the stack before MLflow's own
 
@@ -208,16 +206,17 @@ def _refusal(error: Exception, type_hinted: bool) -> str | None:
 
 
 def _stack_of(error: Exception) -> list[Any]:
-    return [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
 
 
-def _is_mlflow(code: Any) -> bool:
-    return code.co_filename.startswith(_MLFLOW_FOLDER) or code.co_filename in _OUR_FILES
+def _is_mlflow(frame: Any) -> bool:
+    """By the module's name, since a pickled model carries MLflow's check of type hints without its file's name."""
+    return str(frame.f_globals.get("__name__")).startswith("mlflow.") or frame.f_code.co_filename in _OUR_FILES
 
 
 def _is_from_check(error: Exception) -> bool:
     """Whether the call reached one of MLflow's checks of the input before any other code."""
-    return any(code.co_name in _INPUT_CHECKS for code in itertools.takewhile(_is_mlflow, _stack_of(error)))
+    return any(frame.f_code.co_name in _INPUT_CHECKS for frame in itertools.takewhile(_is_mlflow, _stack_of(error)))
 
 
 def _needs_cast(column: pd.Series, wanted: np.dtype) -> bool:

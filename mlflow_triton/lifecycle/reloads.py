@@ -1,0 +1,67 @@
+"""Loading the recorded release again, where it is not loaded or has died."""
+
+from __future__ import annotations
+
+import logging
+import time
+
+from mlflow.exceptions import MlflowException
+
+from ..errors import InvalidState
+from ..layouts import model_config
+from ..options import Options
+from ..record import CONFIG, Record
+from ..transports.protocol import ControlTransport, Json
+from . import control, health
+from .stubs import Stubs
+from .target import Target
+
+log = logging.getLogger(__name__)
+
+NOTICED_S = 1.5
+"""The time in which the instances beside a dead one see their successors."""
+
+
+def where_needed(target: Target, record: Record) -> None:
+    name = record.name
+    for replica in target.replicas:
+        config = control.live_config(replica, name)
+        if _is_live(config, record):
+            found = health.check(replica, config, Stubs(replica.address))
+            if not found.needs_reload:
+                continue
+            if not control.takes_loads(replica):
+                raise InvalidState(
+                    f"{name!r} is {found.state} at {replica.address}, which polls and so cannot be told to load it "
+                    "again. Restart the server, or deploy with another option."
+                )
+            log.warning("%r is %s at %s, so it is loaded again.", name, found.state, replica.address)
+        elif not control.takes_loads(replica):
+            raise InvalidState(f"Triton at {replica.address} polls, but has not loaded {name!r}. Its log says why.")
+        _load(target, replica, record)
+
+
+def before_replacing(target: Target, name: str) -> None:
+    """Load a dead release once more. Only its own processes can remove its metrics, and end its other instances."""
+    for replica in target.replicas:
+        try:
+            config = control.live_config(replica, name)
+            if not (health.has_worker(config) and health.check(replica, config, Stubs(replica.address)).has_dead_stub):
+                continue
+            record = target.existing(name)
+            if _is_live(config, record) and control.takes_loads(replica):
+                log.info("%r has died at %s. It is loaded again first, to leave nothing behind.", name, replica.address)
+                _load(target, replica, record)
+                time.sleep(NOTICED_S)
+        except MlflowException as error:
+            log.warning("%r may leave its metrics behind at %s: %s", name, replica.address, error.message)
+
+
+def _is_live(config: Json, record: Record) -> bool:
+    """A user's own config carries no mark once the server has read it from the repository."""
+    return bool(config) and model_config.parameter(config, model_config.RELEASE) in (None, record.live.id)
+
+
+def _load(target: Target, replica: ControlTransport, record: Record) -> None:
+    config = control.marked(record.name, record.live.id, target.repository.read(record.name, CONFIG))
+    control.load(target, replica, config, Options(**record.live.options).timeout)
