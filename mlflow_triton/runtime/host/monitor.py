@@ -26,7 +26,8 @@ T = TypeVar("T")
 GATHER_S = 0.1
 REPORT_S = 1.0
 HEARTBEAT_S = 5.0
-FORGOTTEN_S = 10.0
+FORGOTTEN_S = 15.0
+"""Longer than the unload of one instance can take."""
 MAX_FAILURES_A_SECOND = 100
 """In the server's log. The rest are only counted there."""
 
@@ -59,7 +60,7 @@ class Monitor:
         self._closing = threading.Lock()
         self._failures = 0
         self._next_report = self._next_heartbeat = 0.0
-        self._ready = self._memory_bytes = 0
+        self._ready = self._memory_bytes = self._dead = 0
         self._traffic = Traffic() if labels else None
         self._metrics = self._open_metrics(labels) if labels else None
         self._report()
@@ -176,8 +177,11 @@ class Monitor:
                 self._siblings.publish(own)
             summary = self._summary(own)
         self._report_totals()
-        if summary["dead_instances"] and health.is_replaced(own, self._siblings, self._instances):
-            self._replaced = min(self._replaced, now)
+        dead = summary["dead_instances"]
+        if dead and health.is_replaced(own, self._siblings, self._instances):
+            # While more instances go, Triton is unloading them one by one, and our turn will come.
+            self._replaced = now if dead != self._dead else min(self._replaced, now)
+        self._dead = dead
         if self._replaced < math.inf:  # the gauges are its successors' now
             return
         if self._metrics and (is_heartbeat or summary["ready"] != self._ready):
