@@ -16,7 +16,7 @@ from support.manual import ROOT
 from support.models import THIS_PYTHON, scaler
 from support.monitoring import BAD, RAISES, ROW, SLEEPS, fragile, helpers, kill, stubs
 from support.registry import Sync
-from support.servers import Service, Triton, eventually, free_port
+from support.servers import Service, Triton, eventually, free_port, status_of
 
 pytestmark = [pytest.mark.extended, pytest.mark.starts_early]
 
@@ -56,6 +56,12 @@ class Prometheus(Service):
         super().__init__(
             ["prometheus", *words, f"--web.listen-address={self.address}"], f"http://{self.address}/-/ready"
         )
+
+    def start(self):
+        """It answers 503 until its storage is open."""
+        super().start()
+        eventually(lambda: status_of(self.probe) == 200)
+        return self
 
     def ask(self, path, **query):
         with urllib.request.urlopen(f"http://{self.address}/api/v1/{path}?{urllib.parse.urlencode(query)}") as reply:

@@ -342,7 +342,7 @@ def test_a_model_that_reads_its_index_deploys_with_a_warning(client, triton, tmp
     frame = pd.DataFrame({"x": [1.0, 2.0]}, pd.date_range("2024-01-01", periods=2))
     model = Served(client, save_pyfunc(tmp_path, "return model_input.index.day.to_numpy()", input_example=frame))
     model.assert_as_local(frame)
-    assert b"the input example is not checked: MLflow stored it without its index" in triton.log.read_bytes()
+    assert b"The input example is not checked: MLflow stored it without its index" in triton.log.read_bytes()
 
 
 @pytest.mark.slow
