@@ -49,10 +49,11 @@ def name_can_load(request: LayoutRequest, layout: Layout) -> None:
 
 def log_is_apart(chosen: Options, repository: str) -> None:
     """Triton takes every folder of its repository for a model, and does not start with one that is none."""
-    places = [
-        place if "://" in place else os.path.realpath(place) for place in (chosen.log_requests or "/", repository)
-    ]
-    if chosen.log_requests and f"{places[0]}/".startswith(f"{places[1].rstrip('/')}/"):
+
+    def prefix(place: str) -> str:
+        return (place if "://" in place else os.path.realpath(place)).rstrip("/") + "/"
+
+    if chosen.log_requests and prefix(chosen.log_requests).startswith(prefix(repository)):
         raise InvalidInput(f"log_requests must lie outside the model repository, {repository}.")
 
 

@@ -24,6 +24,7 @@ from ..schema import ModelKind
 from ..transports import tensors
 from ..transports.protocol import ControlTransport, Json, Request
 from ..transports.replicas import once_more_if_lost
+from . import usage
 from .stubs import Stubs
 
 UNREACHABLE = "UNREACHABLE"
@@ -114,11 +115,11 @@ def _probe(replica: ControlTransport, config: Json, timeout_s: float) -> Health 
 def _watch(replica: ControlTransport, config: Json) -> Health | None:
     """Triton's count of failures has none of the model's errors. But it has the requests that left a long queue."""
     name = config["name"]
-    answers, failures = _counts(replica, name)
+    before = usage.totals_by_model(replica, PROBE_TIMEOUT_S, name)[name]
 
     def only_fails() -> bool:
-        answers_now, failures_now = _counts(replica, name)
-        return answers_now == answers and failures_now > failures
+        now = usage.totals_by_model(replica, PROBE_TIMEOUT_S, name)[name]
+        return now["success"] == before["success"] and now["fail"] > before["fail"]
 
     time.sleep(WATCH_S)
     deadline = time.monotonic() + LONG_PROBE_S
@@ -129,8 +130,3 @@ def _watch(replica: ControlTransport, config: Json) -> Health | None:
             return found
         time.sleep(0.1)
     return None
-
-
-def _counts(replica: ControlTransport, name: str) -> list[int]:
-    versions = [each["inference_stats"] for each in replica.statistics(PROBE_TIMEOUT_S, name)]
-    return [sum(int(each.get(key, {}).get("count", 0)) for each in versions) for key in ("success", "fail")]

@@ -40,9 +40,9 @@ def of_replica(
 def _from_triton(replica: ControlTransport, configs: Mapping[str, Json]) -> dict[str, Json]:
     """Triton has only totals since the load, so a rate takes two looks."""
     is_embedded = replica.server_metadata().get("name") == EMBEDDED
-    before = _totals(replica)
+    before = totals_by_model(replica)
     time.sleep(SAMPLE_S)
-    after = _totals(replica)
+    after = totals_by_model(replica)
     found = {}
     for name, config in configs.items():
         totals = after[name]
@@ -59,9 +59,10 @@ def _from_triton(replica: ControlTransport, configs: Mapping[str, Json]) -> dict
     return found
 
 
-def _totals(replica: ControlTransport) -> Counts:
+def totals_by_model(replica: ControlTransport, timeout_s: float = CONTROL_TIMEOUT_S, only: str = "") -> Counts:
+    """Triton's counts of "success" and "fail" since each model's load, and the "ns" that the successes took."""
     totals: Counts = collections.defaultdict(collections.Counter)
-    for version in replica.statistics(CONTROL_TIMEOUT_S):
+    for version in replica.statistics(timeout_s, only):
         success, fail = (version["inference_stats"].get(key, {}) for key in ("success", "fail"))
         totals[version["name"]].update(
             success=int(success.get("count", 0)), ns=int(success.get("ns", 0)), fail=int(fail.get("count", 0))

@@ -12,6 +12,7 @@ from mlflow.exceptions import MlflowException
 from .. import lifecycle, sources
 from ..errors import AlreadyExists, Denied, InvalidState, Unavailable, translated
 from ..lifecycle import status
+from ..lifecycle.health import UNREACHABLE
 from ..lifecycle.results import DeploymentStatus, ReplicaStatus
 from ..lifecycle.target import Target
 from ..options import Options
@@ -29,7 +30,7 @@ from .tags import Tagger
 log = logging.getLogger(__name__)
 
 MAX_LOG_CHARS = 1000
-_BEYOND_A_RELOAD = ("UNREACHABLE", RESTARTING)
+_BEYOND_A_RELOAD = (UNREACHABLE, RESTARTING)
 
 
 class Reconciler:

@@ -72,7 +72,8 @@ class Launcher:
         self.measured: Any = None
         """What the first worker has measured, which spares the later ones that time."""
         self._python = python
-        self._arguments = [str(release), name]
+        self._name = name
+        self._release = release
         self._environment = _environment(python, manifest, gpu)
 
     def start_worker(self, on_exit: Callable[[], None]) -> Process:
@@ -84,7 +85,7 @@ class Launcher:
         return process
 
     def start_writer(self) -> Process:
-        return self._start("request_log", lambda: None)
+        return self._start("request_log", lambda: None, self._name)
 
     def _start(self, part: str, on_exit: Callable[[], None], *more: str) -> Process:
         """It gets two descriptors: its channel, and a lifeline on which nothing is sent, and which closes as we die."""
@@ -94,7 +95,7 @@ class Launcher:
             descriptors = [theirs.fileno(), their_lifeline.fileno()]
             code = _START.format(package=PACKAGE, part=part)
             popen = subprocess.Popen(
-                [self._python, "-u", "-c", code, *self._arguments, *map(str, descriptors), *more],
+                [self._python, "-u", "-c", code, str(self._release), *map(str, descriptors), *more],
                 pass_fds=descriptors,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,

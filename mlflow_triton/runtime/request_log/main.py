@@ -16,7 +16,7 @@ from .. import wire
 from ..errors import headline
 
 
-def run(release: str, name: str, descriptor: str, lifeline: str) -> None:
+def run(release: str, descriptor: str, lifeline: str, name: str) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):  # a service manager sends them to all of the server's processes
         signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=_exit_after_the_host, args=(int(lifeline),), daemon=True).start()
@@ -29,7 +29,7 @@ def run(release: str, name: str, descriptor: str, lifeline: str) -> None:
         return
     writer = Writer(channel, name, Path(release).name, **setup)
     gc.freeze()
-    gc.set_threshold(100_000)  # entries are many small objects without cycles, and collecting them doubles the work
+    gc.set_threshold(100_000)  # entries are many small objects without cycles, so collecting finds nothing
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
             left_s = writer.due - time.monotonic()

@@ -18,7 +18,7 @@ from .. import CANNOT_BATCH, ROWS_INTERACT, phases, wire
 from ..errors import why_not_loaded
 
 
-def run(release: str, name: str, descriptor: str, lifeline: str, measured: str) -> None:
+def run(release: str, descriptor: str, lifeline: str, measured: str) -> None:
     _die_with_the_host(int(lifeline))
     _show_logging()
     _write_no_bytecode_under(release)
