@@ -103,6 +103,7 @@ class Service:
             child = spawn(self.words, self.variables, self.log, self.log)
             self.alive = child.is_alive
             self.wait = child.join
+            self._exit_code = lambda: child.exitcode
         else:
             with self.log.open("ab") as output:
                 words = [str(word) for word in self.words]
@@ -110,12 +111,15 @@ class Service:
                 child = subprocess.Popen(words, env=env, stdout=output, stderr=output, stdin=subprocess.DEVNULL)
             self.alive = lambda: child.poll() is None
             self.wait = child.wait
+            self._exit_code = child.poll
         self.process = child
+        self._was_stopped = False
         eventually(lambda: not self.alive() or status_of(self.probe), 600)
         assert self.alive(), self.log.read_text()[-4000:]
         return self
 
     def stop(self):
+        self._was_stopped = True
         self.process.terminate()
         self.wait(60)
 
@@ -127,8 +131,15 @@ class Service:
         return self.start()
 
     def __exit__(self, *error):
-        self.stop()
+        """After a crash, the tests only see refused connections. The cause is in the log, which is about to go."""
+        has_died = not self.alive() and not self._was_stopped
+        self._stop_for_good()
+        last_lines = self.log.read_text(errors="replace")[-6000:]
         self.log.unlink()
+        assert not has_died, f"The server at {self.probe} exited by itself, with {self._exit_code()}:\n{last_lines}"
+
+    def _stop_for_good(self):
+        self.stop()
 
 
 class Triton(Service):
@@ -150,7 +161,7 @@ class Triton(Service):
     def ready(self):
         return status_of(f"http://{self.address}/v2/health/ready") == 200
 
-    def __exit__(self, *error):
+    def _stop_for_good(self):
         # An orderly exit takes seconds. When tritonserver is killed, `server run` clears up after it at once,
         # except for the copies that Triton has made of models on S3.
         if self.alive() and not str(self.repository).startswith("s3://"):
@@ -158,7 +169,7 @@ class Triton(Service):
                 for child in psutil.Process(self.process.pid).children():
                     child.kill()
             self.wait(60)
-        super().__exit__(*error)
+        self.stop()
 
 
 class Elsewhere(Triton):
