@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import logging
 import time
@@ -9,7 +10,7 @@ import uuid
 from collections.abc import Callable
 from typing import TypeVar
 
-from ..errors import InvalidInput, LoadFailed, ModelFailed, NoModelControl, NotFound, TimedOut
+from ..errors import InvalidInput, LoadFailed, ModelFailed, NoModelControl, NotFound, TimedOut, TritonError
 from ..layouts import model_config
 from ..record import CONFIG
 from ..transports.protocol import CONTROL_TIMEOUT_S, ControlTransport, Json, probe_control
@@ -23,6 +24,10 @@ T = TypeVar("T")
 
 SEEN_WITHIN_S = 2.0
 DEAD_UNLOAD_S = 5.0
+AFTER_LOAD_S = 0.25
+"""Triton can crash if it unloads an instance before that instance's thread has returned from its warm-up."""
+HAND_OVER_S = 1.0
+"""Enough for a call to reach Triton, which then goes on without us."""
 _STAND_IN = b"class TritonPythonModel:\n    def execute(self, requests):\n        return []\n"
 _STAND_IN_TENSOR = {"name": "x", "data_type": "TYPE_BOOL", "dims": [1]}
 
@@ -174,16 +179,11 @@ def unload(target: Target, replica: ControlTransport, name: str, timeout_s: floa
     """Return once the model is gone from memory, and no failed version of it keeps the server from being ready."""
     once_more_if_lost(lambda: probe_control(replica, CONTROL_TIMEOUT_S))  # it may be down, or polling
 
-    def send_unload() -> None:
-        with channel.for_control(target, replica) as transport:
-            target.repository.check_lock(name)
-            once_more_if_lost(lambda: transport.unload(name, timeout_s))
-
     def is_gone() -> bool:
         return _has_no_version_in(replica, name, ("LOADING", "UNLOADING"))
 
     def unloaded() -> None:
-        send_unload()
+        _unload_after_loads(target, replica, name, timeout_s)
         if not wait_for(is_gone, timeout_s):
             raise TimedOut(f"{name!r} is still busy at {replica.address} after {timeout_s:g} s. Try again.")
 
@@ -192,7 +192,7 @@ def unload(target: Target, replica: ControlTransport, name: str, timeout_s: floa
     failed = []
     if config and health.check(replica, config, stubs).has_dead_stub:
         # A dead stub that a request has reached is UNLOADING for ever, unless another model takes its version's place.
-        send_unload()
+        _unload_after_loads(target, replica, name, timeout_s)
         wait_for(is_gone, DEAD_UNLOAD_S)
         failed = [int(each["version"]) for each in versions(replica, name) if each.get("state") == "UNLOADING"]
         stubs.remove_dead_regions()
@@ -212,6 +212,25 @@ def unload(target: Target, replica: ControlTransport, name: str, timeout_s: floa
         except (InvalidInput, ModelFailed):
             log.warning("%s will report not ready until %r loads, or it restarts.", replica.address, name)
         unloaded()
+
+
+def _unload_after_loads(target: Target, replica: ControlTransport, name: str, timeout_s: float) -> None:
+    """We wait for a load ourselves. Triton would wait too, but then unload at once: see AFTER_LOAD_S."""
+    try:
+        if not wait_for(lambda: all(each.get("state") != "LOADING" for each in versions(replica, name)), timeout_s):
+            raise TimedOut(f"{name!r} is still loading at {replica.address} after {timeout_s:g} s.")
+        time.sleep(AFTER_LOAD_S)
+    except (KeyboardInterrupt, TimedOut):
+        with contextlib.suppress(TritonError):  # its files are about to go, and nobody else would unload it
+            _send_unload(target, replica, name, HAND_OVER_S)
+        raise
+    _send_unload(target, replica, name, timeout_s)
+
+
+def _send_unload(target: Target, replica: ControlTransport, name: str, timeout_s: float) -> None:
+    with channel.for_control(target, replica) as transport:
+        target.repository.check_lock(name)
+        once_more_if_lost(lambda: transport.unload(name, timeout_s))
 
 
 def ensembles_needing(replica: ControlTransport, name: str) -> set[str]:

@@ -1,7 +1,8 @@
-"""Loading the recorded release again, where it is not loaded or has died."""
+"""Loading the recorded release again, where it is not loaded or has died, or to wait for another load."""
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import time
 
@@ -55,6 +56,17 @@ def before_replacing(target: Target, name: str) -> None:
                 time.sleep(NOTICED_S)
         except MlflowException as error:
             log.warning("%r may leave its metrics behind at %s: %s", name, replica.address, error.message)
+
+
+def wait_for_abandoned_load(target: Target, name: str) -> None:
+    """Triton may still be loading for an interrupted update, and no unload may wait behind that (control.AFTER_LOAD_S).
+
+    The index does not show a load that replaces a version. Only another load, which has to wait for it, finds its end.
+    """
+    for replica in target.replicas:
+        with contextlib.suppress(MlflowException):  # the files may be half written, and the record damaged
+            if control.takes_loads(replica):
+                _load(target, replica, target.existing(name))
 
 
 def _is_live(config: Json, record: Record) -> bool:

@@ -196,6 +196,8 @@ def delete(target: Target, name: str, config: GivenOptions = None) -> Plan | Non
         if repository.read(name, RECORD) is None:
             repair(target, name, chosen.timeout)
         if _can_delete(target, name):
+            if repository.read(name, JOURNAL) is not None:
+                reloads.wait_for_abandoned_load(target, name)
             reloads.before_replacing(target, name)
             repository.begin_delete(name)
             recover(target, name, Journal(), target.replicas, chosen.timeout)

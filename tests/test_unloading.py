@@ -1,0 +1,107 @@
+"""Triton can crash if it unloads a model within moments of a load. Its verbose log shows how long it was given."""
+
+import contextlib
+import datetime
+import os
+import re
+import signal
+
+import pytest
+from support.forks import spawn
+from support.models import save_bundle, scale_config, scaler
+from support.servers import Triton, eventually
+
+from mlflow_triton.errors import LoadFailed
+
+pytestmark = pytest.mark.extended
+
+
+@pytest.fixture(scope="module")
+def triton(tmp_path_factory):
+    with Triton(tmp_path_factory.mktemp("repository"), "--log-verbose=2") as server:
+        yield server
+
+
+@pytest.fixture
+def gate(tmp_path):
+    yield tmp_path / "gate"
+    (tmp_path / "gate").touch()
+
+
+def start(triton, tmp_path, *words):
+    (tmp_path / "log").touch()
+    return spawn(["mlflow-triton", *words], triton.env, tmp_path / "log", tmp_path / "log")
+
+
+def start_gated_deploy(triton, name, gate):
+    """It waits in `initialize`, by when Triton has read all its files."""
+    code = f"""
+import os, time
+class TritonPythonModel:
+    def initialize(self, args):
+        open('{gate}.reached', 'w').close()
+        while not os.path.exists('{gate}'): time.sleep(0.05)
+"""
+    model = save_bundle(gate.parent, {"config.pbtxt": scale_config(backend="python"), "1/model.py": code})
+    process = start(triton, gate.parent, "deploy", model, "--name", name)
+    eventually(gate.with_suffix(".reached").exists)
+    return process
+
+
+@contextlib.contextmanager
+def until_it_waits_for_the_load(triton, name):
+    """Leaves the block once a client has asked for the index a few times, or has made a call that Triton holds back."""
+    seen = len(triton.log.read_text())
+    yield
+    eventually(
+        lambda: (
+            (text := triton.log.read_text()[seen:]).count("/v2/repository/index") > 3 or f"conflict '{name}'" in text
+        )
+    )
+
+
+def seconds_from_load_to_unload(triton, name):
+    pattern = rf"^.\d+ (\S+) .*(successfully loaded|AsyncUnload\(\)) '{name}'"
+    *_, loaded, unloaded = re.findall(pattern, triton.log.read_text(), re.MULTILINE)
+    assert [loaded[1], unloaded[1]] == ["successfully loaded", "AsyncUnload()"]
+    start, end = (datetime.datetime.strptime(time, "%H:%M:%S.%f") for time, _ in (loaded, unloaded))
+    return (end - start).total_seconds() % 86400
+
+
+def test_an_interrupted_create_pauses_after_its_load(triton, name, gate):
+    process = start_gated_deploy(triton, name, gate)
+    with until_it_waits_for_the_load(triton, name):
+        os.kill(process.pid, signal.SIGINT)
+    gate.touch()
+    process.join()
+    assert seconds_from_load_to_unload(triton, name) > 0.2
+
+
+def test_a_delete_pauses_after_the_load_of_a_killed_update(triton, name, gate, tmp_path):
+    triton.client().create_deployment(name, scaler(tmp_path, "bundle", 2)[0])
+    update = start_gated_deploy(triton, name, gate)
+    update.kill()
+    update.join()
+    delete = start(triton, tmp_path, "delete", name)
+    eventually(lambda: f"conflict '{name}'" in triton.log.read_text())
+    gate.touch()
+    delete.join()
+    assert delete.exitcode == 0
+    assert seconds_from_load_to_unload(triton, name) > 0.2
+
+
+def test_a_failed_create_pauses_after_the_load_of_its_stand_in(triton, name, tmp_path):
+    with pytest.raises(LoadFailed):
+        triton.client().create_deployment(name, scaler(tmp_path, "bundle", None)[0])
+    assert seconds_from_load_to_unload(triton, name) > 0.2
+
+
+def test_a_create_that_is_interrupted_twice_is_still_unloaded(triton, name, gate):
+    process = start_gated_deploy(triton, name, gate)
+    with until_it_waits_for_the_load(triton, name):
+        os.kill(process.pid, signal.SIGINT)
+    os.kill(process.pid, signal.SIGINT)
+    process.join()
+    gate.touch()
+    assert process.exitcode == 130
+    eventually(lambda: f"AsyncUnload() '{name}'" in triton.log.read_text())
