@@ -5,10 +5,11 @@ import json
 import pytest
 from support.forks import cli
 from support.models import factor_of, python_backend, register, save_bundle, scale_config, scaler
+from support.monitoring import kill, stubs
 from support.servers import Triton, environment, eventually, free_port, tree
 from support.stores import Disk, traffic, unused_name
 
-from mlflow_triton.errors import LoadFailed, NoModelControl, TimedOut, Unavailable
+from mlflow_triton.errors import InvalidState, LoadFailed, NoModelControl, TimedOut, Unavailable
 
 
 @pytest.fixture(scope="module")
@@ -154,6 +155,13 @@ class TestPollMode:
         with traffic(client, deployed):
             client.rollback_deployment(deployed)
         assert factor_of(client, deployed) == 1
+
+    @pytest.mark.extended
+    def test_a_dead_stub_cannot_be_repaired(self, server, client, deployed):
+        for stub in stubs(server, deployed):
+            kill(stub)
+        with pytest.raises(InvalidState, match="polls and so cannot be told to load it again"):
+            client.update_deployment(deployed)
 
     @pytest.mark.extended
     def test_a_delete_leaves_nothing(self, server, deployed):

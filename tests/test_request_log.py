@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import json
 import socket
 from types import SimpleNamespace
 
@@ -14,6 +15,7 @@ import tritonclient.http
 from sklearn.linear_model import LogisticRegression
 from support.compilable import IRIS, SPECIES
 from support.forks import cli, spawn
+from support.layouts import lay_out
 from support.models import THIS_PYTHON, register, save_pyfunc, save_sklearn, scaler
 from support.monitoring import BAD, DIES, RAISES, ROW, fragile, helpers, is_alive, kill, metric, status, stubs, usage
 from support.servers import environment, eventually
@@ -185,6 +187,18 @@ def test_a_bad_option_is_refused(triton, client, name, tmp_path, config, said):
     with pytest.raises(InvalidInput, match=said) as caught:
         client.create_deployment(name, scaler(tmp_path, "onnx", 2)[0], config=config)
     assert "hunter2" not in caught.value.message
+
+
+@pytest.mark.parametrize(("requirement", "added"), [("mlflow-skinny", ["pyarrow"]), ("mlflow", [])])
+def test_an_environment_without_pyarrow_gets_it(tmp_path, requirement, added):
+    model = save_pyfunc(tmp_path, "return model_input", pip_requirements=[requirement])
+
+    def packages(**options):
+        files = lay_out(model, **options).files
+        (manifest,) = [data for path, data in files.items() if path.endswith("/manifest.json")]
+        return json.loads(manifest)["needs"]["packages"]
+
+    assert packages(log_requests=tmp_path) == packages() + added
 
 
 def test_a_model_without_a_worker_gets_a_warning(client, name, tmp_path, caplog):

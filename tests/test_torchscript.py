@@ -83,6 +83,10 @@ def test_a_module_is_native_only_if_the_backend_runs_what_pyfunc_runs(tmp_path, 
     assert note in lay_out(save(tmp_path, kind), "pytorch").notes[0]
 
 
+def test_a_request_log_needs_a_worker(linear, tmp_path):
+    assert "only a worker has a request log" in lay_out(linear, "pytorch", log_requests=tmp_path).notes[0]
+
+
 def test_a_file_is_examined_without_being_unpickled(linear, tmp_path):
     path = shutil.copytree(linear, tmp_path / "model")
     touched = tmp_path / "touched"

@@ -8,8 +8,9 @@ import signal
 
 import pytest
 from support.forks import spawn
-from support.models import save_bundle, scale_config, scaler
+from support.models import factor_of, save_bundle, scale_config, scaler
 from support.servers import Triton, eventually
+from support.stores import unused_name
 
 from mlflow_triton.errors import LoadFailed
 
@@ -77,17 +78,49 @@ def test_an_interrupted_create_pauses_after_its_load(triton, name, gate):
     assert seconds_from_load_to_unload(triton, name) > 0.2
 
 
-def test_a_delete_pauses_after_the_load_of_a_killed_update(triton, name, gate, tmp_path):
-    triton.client().create_deployment(name, scaler(tmp_path, "bundle", 2)[0])
-    update = start_gated_deploy(triton, name, gate)
-    update.kill()
-    update.join()
-    delete = start(triton, tmp_path, "delete", name)
-    eventually(lambda: f"conflict '{name}'" in triton.log.read_text())
+class TestADeleteDuringTheLoadOfAKilledUpdate:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def deleted(cls, triton, tmp_path_factory):
+        name, folder = unused_name(), tmp_path_factory.mktemp("delete")
+        triton.client().create_deployment(name, scaler(folder, "bundle", 2)[0])
+        update = start_gated_deploy(triton, name, folder / "gate")
+        update.kill()
+        update.join()
+        (triton.repository / name / "mlflow-meta.json").write_text("{")  # a delete needs no whole record
+        delete = start(triton, folder, "delete", name)
+        try:
+            eventually(lambda: f"conflict '{name}'" in triton.log.read_text())
+        finally:
+            (folder / "gate").touch()
+        delete.join()
+        assert delete.exitcode == 0
+        return name
+
+    def test_it_pauses_after_that_load(self, triton, deleted):
+        assert seconds_from_load_to_unload(triton, deleted) > 0.2
+
+    def test_it_loads_nothing_itself(self, triton, deleted):
+        """The files may be half written."""
+        assert triton.log.read_text().count(f"loading: {deleted}:") == 2
+
+    def test_the_server_is_ready(self, triton, deleted):
+        assert triton.ready()
+
+    def test_the_name_can_be_used_again(self, triton, deleted, tmp_path):
+        triton.client().create_deployment(deleted, scaler(tmp_path, "bundle", 3)[0])
+        assert factor_of(triton.client(), deleted) == 3
+
+
+def test_a_model_is_unloaded_even_if_the_index_fails(triton, name, gate, request):
+    process = start_gated_deploy(triton, name, gate)
+    (triton.repository / "dangling").symlink_to("nowhere")
+    request.addfinalizer((triton.repository / "dangling").unlink)
+    with until_it_waits_for_the_load(triton, name):
+        os.kill(process.pid, signal.SIGINT)
     gate.touch()
-    delete.join()
-    assert delete.exitcode == 0
-    assert seconds_from_load_to_unload(triton, name) > 0.2
+    process.join()
+    eventually(lambda: f"successfully unloaded '{name}'" in triton.log.read_text())
 
 
 def test_a_failed_create_pauses_after_the_load_of_its_stand_in(triton, name, tmp_path):

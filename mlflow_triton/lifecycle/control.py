@@ -1,35 +1,25 @@
-"""Making the server load and unload, and proving that it did."""
+"""Making the server load, and proving that it did."""
 
 from __future__ import annotations
 
-import contextlib
 import copy
-import logging
 import time
 import uuid
 from collections.abc import Callable
 from typing import TypeVar
 
-from ..errors import InvalidInput, LoadFailed, ModelFailed, NoModelControl, NotFound, TimedOut, TritonError
+from ..errors import InvalidInput, LoadFailed, ModelFailed, NoModelControl, NotFound, TimedOut
 from ..layouts import model_config
 from ..record import CONFIG
 from ..transports.protocol import CONTROL_TIMEOUT_S, ControlTransport, Json, probe_control
 from ..transports.replicas import once_more_if_lost
-from . import channel, health, load_errors, load_progress, polling
+from . import channel, load_errors, load_progress, polling
 from .stubs import Stubs
 from .target import Target
 
-log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 SEEN_WITHIN_S = 2.0
-DEAD_UNLOAD_S = 5.0
-AFTER_LOAD_S = 0.25
-"""Triton can crash if it unloads an instance before that instance's thread has returned from its warm-up."""
-HAND_OVER_S = 1.0
-"""Enough for a call to reach Triton, which then goes on without us."""
-_STAND_IN = b"class TritonPythonModel:\n    def execute(self, requests):\n        return []\n"
-_STAND_IN_TENSOR = {"name": "x", "data_type": "TYPE_BOOL", "dims": [1]}
 
 
 def wait_for(probe: Callable[[], T], timeout_s: float) -> T:
@@ -102,7 +92,7 @@ def _have_it_loaded(
     name = config.name
     logged = target.log_file.stat().st_size if target.log_file else 0
     try:
-        _send_load(target, replica, config, {}, timeout_s + 2)
+        send_load(target, replica, config, {}, timeout_s + 2)
     except TimedOut as error:
         raise TimedOut(f"{name!r} did not load in {timeout_s:g} s. Raise the option timeout.") from error
     except (InvalidInput, ModelFailed, NotFound) as error:
@@ -113,10 +103,10 @@ def _have_it_loaded(
     if model_config.parameter(live_config(replica, name), model_config.LOAD) != mark:
         raise LoadFailed(f"Triton at {replica.address} accepted the load of {name!r}, but does not serve it.")
     # The server reports not ready until a replaced version number has finished unloading.
-    wait_for(lambda: _has_no_version_in(replica, name, ("UNLOADING",)), CONTROL_TIMEOUT_S)
+    wait_for(lambda: has_no_version_in(replica, name, ("UNLOADING",)), CONTROL_TIMEOUT_S)
 
 
-def _send_load(
+def send_load(
     target: Target,
     replica: ControlTransport,
     config: model_config.ModelConfig,
@@ -128,7 +118,7 @@ def _send_load(
         transport.load(config.name, model_config.to_json(config), files, timeout_s)
 
 
-def _has_no_version_in(replica: ControlTransport, name: str, busy: tuple[str, ...]) -> bool:
+def has_no_version_in(replica: ControlTransport, name: str, busy: tuple[str, ...]) -> bool:
     """Readiness is asked first: on S3, the index costs Triton requests for each entry of the repository."""
     return once_more_if_lost(replica.ready) or all(each.get("state") not in busy for each in versions(replica, name))
 
@@ -173,64 +163,6 @@ def failed_versions(replica: ControlTransport, name: str) -> list[int]:
         for entry in ([] if once_more_if_lost(replica.ready) else versions(replica, name))
         if entry.get("state") == "UNAVAILABLE" and entry.get("reason") != "unloaded" and entry.get("version")
     ]
-
-
-def unload(target: Target, replica: ControlTransport, name: str, timeout_s: float) -> None:
-    """Return once the model is gone from memory, and no failed version of it keeps the server from being ready."""
-    once_more_if_lost(lambda: probe_control(replica, CONTROL_TIMEOUT_S))  # it may be down, or polling
-
-    def is_gone() -> bool:
-        return _has_no_version_in(replica, name, ("LOADING", "UNLOADING"))
-
-    def unloaded() -> None:
-        _unload_after_loads(target, replica, name, timeout_s)
-        if not wait_for(is_gone, timeout_s):
-            raise TimedOut(f"{name!r} is still busy at {replica.address} after {timeout_s:g} s. Try again.")
-
-    stubs = Stubs(replica.address)
-    config = live_config(replica, name)
-    failed = []
-    if config and health.check(replica, config, stubs).has_dead_stub:
-        # A dead stub that a request has reached is UNLOADING for ever, unless another model takes its version's place.
-        _unload_after_loads(target, replica, name, timeout_s)
-        wait_for(is_gone, DEAD_UNLOAD_S)
-        failed = [int(each["version"]) for each in versions(replica, name) if each.get("state") == "UNLOADING"]
-        stubs.remove_dead_regions()
-    else:
-        unloaded()
-    failed += failed_versions(replica, name)
-    if failed:
-        stand_in = model_config.new(
-            name=name,
-            backend="python",
-            input=[_STAND_IN_TENSOR],
-            output=[_STAND_IN_TENSOR],
-            version_policy={"all": {}},
-        )
-        try:
-            _send_load(target, replica, stand_in, {f"{n}/model.py": _STAND_IN for n in failed}, timeout_s)
-        except (InvalidInput, ModelFailed):
-            log.warning("%s will report not ready until %r loads, or it restarts.", replica.address, name)
-        unloaded()
-
-
-def _unload_after_loads(target: Target, replica: ControlTransport, name: str, timeout_s: float) -> None:
-    """We wait for a load ourselves. Triton would wait too, but then unload at once: see AFTER_LOAD_S."""
-    try:
-        if not wait_for(lambda: all(each.get("state") != "LOADING" for each in versions(replica, name)), timeout_s):
-            raise TimedOut(f"{name!r} is still loading at {replica.address} after {timeout_s:g} s.")
-        time.sleep(AFTER_LOAD_S)
-    except (KeyboardInterrupt, TimedOut):
-        with contextlib.suppress(TritonError):  # its files are about to go, and nobody else would unload it
-            _send_unload(target, replica, name, HAND_OVER_S)
-        raise
-    _send_unload(target, replica, name, timeout_s)
-
-
-def _send_unload(target: Target, replica: ControlTransport, name: str, timeout_s: float) -> None:
-    with channel.for_control(target, replica) as transport:
-        target.repository.check_lock(name)
-        once_more_if_lost(lambda: transport.unload(name, timeout_s))
 
 
 def ensembles_needing(replica: ControlTransport, name: str) -> set[str]:

@@ -1,16 +1,15 @@
-"""Loading the recorded release again, where it is not loaded or has died, or to wait for another load."""
+"""Loading the recorded release again, where it is not loaded or has died."""
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import time
 
 from mlflow.exceptions import MlflowException
 
+from .. import options
 from ..errors import InvalidState
 from ..layouts import model_config
-from ..options import Options
 from ..record import CONFIG, Record
 from ..transports.protocol import ControlTransport, Json
 from . import control, health
@@ -58,17 +57,6 @@ def before_replacing(target: Target, name: str) -> None:
             log.warning("%r may leave its metrics behind at %s: %s", name, replica.address, error.message)
 
 
-def wait_for_abandoned_load(target: Target, name: str) -> None:
-    """Triton may still be loading for an interrupted update, and no unload may wait behind that (control.AFTER_LOAD_S).
-
-    The index does not show a load that replaces a version. Only another load, which has to wait for it, finds its end.
-    """
-    for replica in target.replicas:
-        with contextlib.suppress(MlflowException):  # the files may be half written, and the record damaged
-            if control.takes_loads(replica):
-                _load(target, replica, target.existing(name))
-
-
 def _is_live(config: Json, record: Record) -> bool:
     """A user's own config carries no mark once the server has read it from the repository."""
     return bool(config) and model_config.parameter(config, model_config.RELEASE) in (None, record.live.id)
@@ -76,4 +64,4 @@ def _is_live(config: Json, record: Record) -> bool:
 
 def _load(target: Target, replica: ControlTransport, record: Record) -> None:
     config = control.marked(record.name, record.live.id, target.repository.read(record.name, CONFIG))
-    control.load(target, replica, config, Options(**record.live.options).timeout)
+    control.load(target, replica, config, options.parse(None, record.live.options).timeout)

@@ -17,7 +17,7 @@ from ..errors import NoModelControl, TimedOut, Unavailable
 from ..record import CONFIG, JOURNAL, RECORD, Files, Journal, Record, Release, content, release_of
 from ..repositories.protocol import Busy, LockLost
 from ..transports.protocol import CONTROL_TIMEOUT_S, ControlTransport
-from . import control, failures
+from . import control, failures, unloading
 from .digests import files_digest, fingerprint
 from .target import Target
 
@@ -127,7 +127,7 @@ def recover(target: Target, name: str, journal: Journal, replicas: list[ControlT
     repository, record = target.repository, target.record(name)
     repository.check_lock(name)  # else the journal may be that of the lock's next holder
     if record is None:
-        _remove(target, name, replicas, max(timeout_s, CONTROL_TIMEOUT_S))
+        _remove(target, name, replicas, timeout_s)
         return
     repository.prune(name, [*(release.id for release in record.releases), journal.old or ""])
     if record.live.id == journal.new:
@@ -142,12 +142,22 @@ def recover(target: Target, name: str, journal: Journal, replicas: list[ControlT
     repository.remove(name, [JOURNAL])
 
 
-def _remove(target: Target, name: str, replicas: list[ControlTransport], timeout_s: float) -> None:
+def delete(target: Target, name: str, timeout_s: float) -> None:
+    """Remove the deployment, with whatever an interrupted change has left. The caller holds the lock."""
+    was_interrupted = target.repository.read(name, JOURNAL) is not None
+    target.repository.begin_delete(name)
+    target.repository.check_lock(name)
+    _remove(target, name, target.replicas, timeout_s, may_be_reloading=was_interrupted)
+
+
+def _remove(
+    target: Target, name: str, replicas: list[ControlTransport], timeout_s: float, may_be_reloading: bool = False
+) -> None:
     polling = []
     try:
         for replica in replicas:
             try:
-                control.unload(target, replica, name, timeout_s)
+                unloading.unload(target, replica, name, max(timeout_s, CONTROL_TIMEOUT_S), may_be_reloading)
             except NoModelControl:
                 polling.append(replica)
             except LockLost:

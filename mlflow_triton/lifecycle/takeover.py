@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from ..errors import NoModelControl
 from ..options import Options
 from ..record import JOURNAL, RECORD, Record, Release
-from . import control
+from . import control, unloading
 from .target import Target
 
 log = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ def recorded(target: Target, blank: Record, chosen: Options) -> Iterator[Record]
             repository.remove(name, [RECORD])
             for replica in idle:  # undoing an update loads the old release
                 with contextlib.suppress(NoModelControl):
-                    control.unload(target, replica, name, chosen.timeout)
+                    unloading.unload(target, replica, name, chosen.timeout)
         raise
 
 

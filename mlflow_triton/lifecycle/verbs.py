@@ -14,15 +14,15 @@ from .. import options, sources
 from ..errors import AlreadyExists, InvalidInput, InvalidState, TritonError
 from ..layouts.base import read_example
 from ..options import Options
-from ..record import JOURNAL, RECORD, Journal, Record, Release, check_name
+from ..record import JOURNAL, RECORD, Record, Release, check_name
 from ..runtime.redaction import HIDDEN
 from ..sources import Pinned, Source
 from ..transports.protocol import ControlTransport
-from . import attempts, control, failures, plans, releases, reloads, takeover
+from . import attempts, control, failures, plans, releases, reloads, switch, takeover
 from .commit import Outcome, is_intact, restore
 from .releases import Proposal
 from .results import Plan
-from .switch import exclusive, locked, recover, repair
+from .switch import exclusive, locked, repair
 from .target import Target
 
 log = logging.getLogger(__name__)
@@ -196,11 +196,8 @@ def delete(target: Target, name: str, config: GivenOptions = None) -> Plan | Non
         if repository.read(name, RECORD) is None:
             repair(target, name, chosen.timeout)
         if _can_delete(target, name):
-            if repository.read(name, JOURNAL) is not None:
-                reloads.wait_for_abandoned_load(target, name)
             reloads.before_replacing(target, name)
-            repository.begin_delete(name)
-            recover(target, name, Journal(), target.replicas, chosen.timeout)
+            switch.delete(target, name, chosen.timeout)
         elif repository.shares_disk and not repository.files(name) and not Path(repository.location(name)).is_symlink():
             repository.destroy(name)  # a kill can leave an empty folder
     return None
