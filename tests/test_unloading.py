@@ -1,4 +1,7 @@
-"""Triton can crash if it unloads a model within moments of a load. Its verbose log shows how long it was given."""
+"""An undo or a delete while a load is running.
+
+Triton can crash if it unloads a model within moments of a load. Its verbose log shows how long it was given.
+"""
 
 import contextlib
 import datetime
@@ -10,7 +13,7 @@ import pytest
 from support.forks import spawn
 from support.models import factor_of, save_bundle, scale_config, scaler
 from support.servers import Triton, eventually
-from support.stores import unused_name
+from support.stores import Disk, unused_name
 
 from mlflow_triton.errors import LoadFailed
 
@@ -34,7 +37,7 @@ def start(triton, tmp_path, *words):
     return spawn(["mlflow-triton", *words], triton.env, tmp_path / "log", tmp_path / "log")
 
 
-def start_gated_deploy(triton, name, gate):
+def start_gated_deploy(triton, name, gate, then="pass"):
     """It waits in `initialize`, by when Triton has read all its files."""
     code = f"""
 import os, time
@@ -42,6 +45,7 @@ class TritonPythonModel:
     def initialize(self, args):
         open('{gate}.reached', 'w').close()
         while not os.path.exists('{gate}'): time.sleep(0.05)
+        {then}
 """
     model = save_bundle(gate.parent, {"config.pbtxt": scale_config(backend="python"), "1/model.py": code})
     process = start(triton, gate.parent, "deploy", model, "--name", name)
@@ -129,12 +133,27 @@ def test_a_failed_create_pauses_after_the_load_of_its_stand_in(triton, name, tmp
     assert seconds_from_load_to_unload(triton, name) > 0.2
 
 
-def test_a_create_that_is_interrupted_twice_is_still_unloaded(triton, name, gate):
-    process = start_gated_deploy(triton, name, gate)
+@pytest.mark.parametrize("then", ["pass", "raise ValueError"], ids=["the load succeeds", "the load fails"])
+def test_the_next_command_finishes_a_create_that_was_interrupted_twice(triton, name, gate, then):
+    process = start_gated_deploy(triton, name, gate, then)
     with until_it_waits_for_the_load(triton, name):
         os.kill(process.pid, signal.SIGINT)
     os.kill(process.pid, signal.SIGINT)
     process.join()
     gate.touch()
     assert process.exitcode == 130
-    eventually(lambda: f"AsyncUnload() '{name}'" in triton.log.read_text())
+    assert not list((triton.repository / name).glob("1/*"))
+    triton.client().list_deployments()
+    assert seconds_from_load_to_unload(triton, name) > 0.2
+    assert triton.ready()
+    assert Disk(triton.repository).traces(name) == {}
+
+
+def test_a_delete_that_has_waited_for_a_create_says_that_it_deleted(triton, name, gate, tmp_path):
+    create = start_gated_deploy(triton, name, gate)
+    delete = start(triton, tmp_path, "delete", name)
+    eventually(lambda: f"Waiting for the lock on '{name}'" in (tmp_path / "log").read_text())
+    gate.touch()
+    create.join()
+    delete.join()
+    assert f"Deleted '{name}'." in (tmp_path / "log").read_text()

@@ -127,16 +127,18 @@ def delete(name: str, target: str, dry_run: bool, as_json: bool) -> None:
     """
     from .. import lifecycle
     from ..lifecycle import plans
-    from ..record import RECORD, check_name
+    from ..options import Options
+    from ..record import check_name
     from ..session import Session
 
     check_name(name, ours=False)
     with contextlib.closing(Session(target)) as session:
         opened = session.target()
-        existed = opened.repository.read(name, RECORD) is not None
-        plan = lifecycle.delete(opened, name, {"dry_run": dry_run})
-    if plan:
-        print_result(as_json, {"name": name, "changed": False, "plan": plan}, plans.as_text(plan))
-    else:
-        text = f"Deleted {name!r}." if existed else f"There is no deployment {name!r}, so nothing was deleted."
-        print_result(as_json, {"name": name, "changed": existed}, text)
+        if dry_run:
+            plan = lifecycle.delete(opened, name, {"dry_run": True})
+            assert plan
+            print_result(as_json, {"name": name, "changed": False, "plan": plan}, plans.as_text(plan))
+            return
+        existed = lifecycle.delete_if_present(opened, name, Options())
+    text = f"Deleted {name!r}." if existed else f"There is no deployment {name!r}, so nothing was deleted."
+    print_result(as_json, {"name": name, "changed": existed}, text)

@@ -2,13 +2,14 @@
 
 from .commit import Outcome, is_intact
 from .releases import config_digest
-from .verbs import create, delete, deploy, name_for, reload, rollback, set_owner, update
+from .verbs import create, delete, delete_if_present, deploy, name_for, reload, rollback, set_owner, update
 
 __all__ = [
     "Outcome",
     "config_digest",
     "create",
     "delete",
+    "delete_if_present",
     "deploy",
     "is_intact",
     "name_for",

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 
 from mlflow.exceptions import MlflowException
 
-from .. import layouts
+from .. import layouts, progress
 from ..errors import NoModelControl, TimedOut, Unavailable
 from ..record import CONFIG, JOURNAL, RECORD, Files, Journal, Record, Release, content, release_of
 from ..repositories.protocol import Busy, LockLost
@@ -46,7 +46,9 @@ def repair(target: Target, name: str, wait_s: float) -> None:
 @contextlib.contextmanager
 def locked(target: Target, name: str, wait_s: float) -> Iterator[None]:
     try:
-        with target.repository.lock(name, wait_s):
+        with contextlib.ExitStack() as stack:
+            with progress.step(f"Waiting for the lock on {name!r}"):
+                stack.enter_context(target.repository.lock(name, wait_s))
             yield
     except Busy as error:
         raise Unavailable(f"Another process is changing {name!r}. Try again when it has finished.") from error
@@ -153,7 +155,8 @@ def delete(target: Target, name: str, timeout_s: float) -> None:
 def _remove(
     target: Target, name: str, replicas: list[ControlTransport], timeout_s: float, may_be_reloading: bool = False
 ) -> None:
-    polling = []
+    repository, polling = target.repository, []
+    is_interrupted = False
     try:
         for replica in replicas:
             try:
@@ -164,9 +167,16 @@ def _remove(
                 raise
             except Unavailable:
                 continue  # the files go all the same: half a model would stop it from starting
+    except KeyboardInterrupt:
+        is_interrupted = True
+        log.warning("Until the next command on %r, the server may serve it or report not ready.", name)
+        raise
     finally:
         failures.clear(target, name)
-        target.repository.destroy(name)
+        if is_interrupted:  # the journal stays for that command. A model whose load hangs must not stay for a restart
+            repository.remove(name, repository.files(name))
+        else:
+            repository.destroy(name)
     if not control.wait_for(lambda: all(control.serves(each, name) is None for each in polling), CONTROL_TIMEOUT_S):
         log.warning("The files of %r are gone, but the server has not unloaded it yet.", name)
 

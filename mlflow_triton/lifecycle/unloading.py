@@ -74,11 +74,11 @@ def _unload_after_loads(
                 _load_stand_in(target, replica, name, {"no-version/model.py": _STAND_IN}, timeout_s)
         if not control.wait_for(lambda: not _is_loading(replica, name), timeout_s):
             raise TimedOut(f"{name!r} is still loading at {replica.address} after {timeout_s:g} s.")
-        time.sleep(AFTER_LOAD_S)
-    except (KeyboardInterrupt, TimedOut):
+    except TimedOut:
         with contextlib.suppress(TritonError):  # its files are about to go, and nobody else would unload it
             _send_unload(target, replica, name, HAND_OVER_S)
         raise
+    time.sleep(AFTER_LOAD_S)
     _send_unload(target, replica, name, timeout_s)
 
 

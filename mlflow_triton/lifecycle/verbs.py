@@ -190,6 +190,12 @@ def delete(target: Target, name: str, config: GivenOptions = None) -> Plan | Non
     chosen = options.parse(config)
     if chosen.dry_run:
         return plans.make(target, name, "delete" if _can_delete(target, name) else "none")
+    delete_if_present(target, name, chosen)
+    return None
+
+
+def delete_if_present(target: Target, name: str, chosen: Options) -> bool:
+    """Returns whether there was a deployment, once any change that was running had ended."""
     # An interrupted change is not repaired first: that can need room, or a journal that is whole.
     with locked(target, name, chosen.timeout):
         repository = target.repository
@@ -198,9 +204,10 @@ def delete(target: Target, name: str, config: GivenOptions = None) -> Plan | Non
         if _can_delete(target, name):
             reloads.before_replacing(target, name)
             switch.delete(target, name, chosen.timeout)
-        elif repository.shares_disk and not repository.files(name) and not Path(repository.location(name)).is_symlink():
+            return True
+        if repository.shares_disk and not repository.files(name) and not Path(repository.location(name)).is_symlink():
             repository.destroy(name)  # a kill can leave an empty folder
-    return None
+    return False
 
 
 def _can_delete(target: Target, name: str) -> bool:
