@@ -15,7 +15,7 @@ from support.models import factor_of, save_bundle, scale_config, scaler
 from support.servers import Triton, eventually
 from support.stores import Disk, unused_name
 
-from mlflow_triton.errors import LoadFailed
+from mlflow_triton.errors import LoadFailed, ModelFailed
 
 pytestmark = pytest.mark.extended
 
@@ -118,12 +118,14 @@ class TestADeleteDuringTheLoadOfAKilledUpdate:
 
 def test_a_model_is_unloaded_even_if_the_index_fails(triton, name, gate, request):
     process = start_gated_deploy(triton, name, gate)
+    process.kill()
+    process.join()
+    gate.touch()
+    eventually(triton.ready)
     (triton.repository / "dangling").symlink_to("nowhere")
     request.addfinalizer((triton.repository / "dangling").unlink)
-    with until_it_waits_for_the_load(triton, name):
-        os.kill(process.pid, signal.SIGINT)
-    gate.touch()
-    process.join()
+    with pytest.raises(ModelFailed, match="dangling"):  # only the index can show that the unload has ended
+        triton.client().delete_deployment(name)
     eventually(lambda: f"successfully unloaded '{name}'" in triton.log.read_text())
 
 
