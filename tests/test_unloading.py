@@ -117,6 +117,7 @@ class TestADeleteDuringTheLoadOfAKilledUpdate:
 
 
 def test_a_model_is_unloaded_even_if_the_index_fails(triton, name, gate, request):
+    """It takes a killed create. The delete of a finished one is refused before it unloads anything."""
     process = start_gated_deploy(triton, name, gate)
     process.kill()
     process.join()
