@@ -11,6 +11,7 @@ REQUIREMENTS = [
     "fastapi",
     "filelock>=3.25",
     "grpcio",
+    "matplotlib>=3.6",
     "ml-dtypes",
     "mlflow>=2.22,<4",
     "numpy>=1.24",
@@ -46,7 +47,7 @@ COMPILE_TORCH = ["onnxruntime", "onnxscript", "torch"]
 ONEDAL = ['scikit-learn-intelex; platform_machine == "x86_64"']  # likewise, for compile=auto
 
 # For work on this project.
-BENCH = ["huggingface-hub", "matplotlib", "orjson", "tokenizers>=1,<2"]
+BENCH = ["huggingface-hub", "orjson", "tokenizers>=1,<2"]
 LINT = ["import-linter", "mypy", "ruff", "types-PyYAML"]
 TEST = [
     *COMPILE,

@@ -25,6 +25,9 @@ if TYPE_CHECKING:
     from .lifecycle.results import HistoryEntry as HistoryEntry
     from .lifecycle.results import Plan as Plan
     from .lifecycle.results import ReplicaStatus as ReplicaStatus
+    from .lifecycle.results import RunningRollout as RunningRollout
+    from .rollouts import Figures as Figures
+    from .rollouts import RolloutStatus as RolloutStatus
     from .schema import ModelKind as ModelKind
     from .schema import TensorSpec as TensorSpec
     from .settings import Settings as Settings
@@ -49,6 +52,9 @@ _MODULES = {
     "HistoryEntry": "lifecycle.results",
     "Plan": "lifecycle.results",
     "ReplicaStatus": "lifecycle.results",
+    "RunningRollout": "lifecycle.results",
+    "RolloutStatus": "rollouts",
+    "Figures": "rollouts",
 }
 __all__ = ["__version__", *_MODULES]
 

@@ -11,7 +11,7 @@ from typing import Any, Literal, NoReturn, TypeVar
 from mlflow.deployments import BaseDeploymentClient
 from typing_extensions import Self, Unpack
 
-from . import lifecycle, options
+from . import lifecycle, options, rollouts
 from .errors import InvalidInput, Unavailable, translated
 from .inference import futures, images, json_requests
 from .inference.call import Call, PredictOptions
@@ -23,6 +23,7 @@ from .lifecycle import plans, status
 from .lifecycle.results import DeploymentResult, DeploymentStatus, HistoryEntry, Plan
 from .lifecycle.target import Target
 from .record import check_name
+from .rollouts import RolloutStatus
 from .session import Session, from_first_version
 from .session import warn_of_rival_plugins as warn_of_rival_plugins
 from .settings import Settings
@@ -140,6 +141,9 @@ class TritonPlugin(BaseDeploymentClient):
     ) -> DeploymentResult:
         """Replace the model or change options. If that fails, the old release goes on serving.
 
+        With the option `rollout`, this returns once the first stage is on. During a rollout, the defaults are those
+        of its candidate, and an update to anything else aborts it.
+
         Args:
             name: The deployment.
             model_uri: The new model. The default is the live one, wherever its alias has gone since.
@@ -152,7 +156,7 @@ class TritonPlugin(BaseDeploymentClient):
 
         Raises:
             NotFound: There is no such deployment, or no model at the URI.
-            InvalidInput: An option or the model is not valid.
+            InvalidInput: An option or the model is not valid, or the requests cannot be split for a rollout.
             LoadFailed: The model did not load, or it failed on its own input example.
             TimedOut: The load took longer than the option `timeout`.
         """
@@ -162,6 +166,8 @@ class TritonPlugin(BaseDeploymentClient):
     @translated
     def rollback_deployment(self, name: str, to: str | int | None = None) -> DeploymentResult:
         """Return to a kept release. This needs no registry.
+
+        During a rollout, this aborts the rollout, and without `to` it does no more.
 
         Args:
             name: The deployment.
@@ -183,7 +189,56 @@ class TritonPlugin(BaseDeploymentClient):
     def _result(self, outcome: lifecycle.Outcome) -> DeploymentResult:
         self._session.forget(outcome.record.name)
         _print_plan(outcome.plan)
+        if outcome.record.rollout and not outcome.plan:
+            rollouts.report(self.target(), outcome.record.name)
         return outcome.result()
+
+    @translated
+    def rollout_status(self, name: str) -> RolloutStatus:
+        """Report a deployment's running or latest rollout, with its figures. This takes no step.
+
+        Args:
+            name: The deployment.
+
+        Raises:
+            NotFound: There is no such deployment.
+        """
+        return rollouts.status(self.target(), _checked(name))
+
+    @translated
+    def advance_rollout(self, name: str) -> RolloutStatus:
+        """Judge the running stage now, and take the step that follows: wait, go on, promote or abort.
+
+        Args:
+            name: The deployment. If it has no running rollout, nothing changes.
+
+        Returns:
+            The status after that step.
+
+        Raises:
+            NotFound: There is no such deployment.
+        """
+        return self._reported(rollouts.advance(self.target(), _checked(name)))
+
+    @translated
+    def promote_deployment(self, name: str) -> RolloutStatus:
+        """Make the candidate of a running rollout live, and skip its remaining stages.
+
+        Args:
+            name: The deployment.
+
+        Raises:
+            NotFound: There is no such deployment.
+            InvalidState: It has no running rollout.
+            LoadFailed: The candidate did not load under the deployment's name. The rollout goes on.
+        """
+        return self._reported(rollouts.promote(self.target(), _checked(name)))
+
+    def _reported(self, status: RolloutStatus) -> RolloutStatus:
+        self._session.forget(status["name"])
+        if status["state"] in ("none", "running"):
+            return status
+        return {**status, "run_id": rollouts.report(self.target(), status["name"])}
 
     @translated
     def delete_deployment(

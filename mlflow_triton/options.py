@@ -14,6 +14,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationIn
 from .errors import InvalidInput, unknown_name
 from .runtime.addresses import S3_ADDRESS
 from .runtime.redaction import redact
+from .runtime.routing import SHADOW, Stage
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +28,7 @@ MODEL_MAY_SET = (
     *("concurrency", "idle_timeout"),
 )
 """The options that tune how a model is served. None makes this machine read a file or run the model's code."""
+GATES = ("min_requests", "max_error_rate", "max_slowdown", "max_disagreement")
 
 
 class Options(BaseModel):
@@ -112,8 +114,32 @@ class Options(BaseModel):
     tolerance: float = Field(
         default=1e-4,
         ge=0,
-        description="How far a compiled model's numbers may differ. For a number larger than 1, it is a share of that "
-        "number.",
+        description="How far the numbers of a compiled model, or of a rollout's candidate, may differ. For a number "
+        "larger than 1, it is a share of that number.",
+    )
+    rollout: str | None = Field(
+        default=None,
+        description="The stages that an update goes through, such as shadow,10,50. A number is the percentage of the "
+        "requests that the candidate answers. By default, an update takes all requests at once.",
+    )
+    min_requests: int = Field(
+        default=200, ge=1, le=10**9, description="The requests that a candidate must have seen in a stage to pass it."
+    )
+    max_error_rate: float = Field(
+        default=0.01,
+        ge=0,
+        le=1,
+        description="The share of those requests that may fail on the candidate and not on the live release.",
+    )
+    max_slowdown: float = Field(
+        default=2, gt=0, description="The limit on the candidate's 95th percentile of time over the live release's."
+    )
+    max_disagreement: float | None = Field(
+        default=None,
+        ge=0,
+        le=1,
+        description="The share of the rows for which the candidate's answer may differ beyond tolerance. By default, "
+        "there is no limit, since a new model should differ.",
     )
     log_requests: str | None = Field(
         default=None,
@@ -160,6 +186,24 @@ class Options(BaseModel):
             raise ValueError("device=cpu uses no GPU. Reset one of the two, with gpus= or device=")
         return gpus and sorted(set(gpus))
 
+    @field_validator("rollout", mode="before")
+    @classmethod
+    def _check_stages(cls, given: Any) -> Any:
+        text = ",".join(map(str, given)) if isinstance(given, (list, tuple)) else str(given)
+        words = re.findall(r"[^\s,;%'\"\[\]]+", text.lower())
+        if given is None or not words:
+            return None
+        shares = words[1:] if words[0] == SHADOW else words
+        if not all(re.fullmatch(r"[0-9]{1,3}", word) and 1 <= int(word) <= 100 for word in shares):
+            raise ValueError(
+                "write shadow, or whole percentages from 1 to 100, or both, as in shadow,10,50. An empty value turns "
+                "rollouts off"
+            )
+        numbers = [int(word) for word in shares]
+        if numbers != sorted(set(numbers)):
+            raise ValueError("each percentage must be larger than the one before")
+        return ",".join([*words[: len(words) - len(shares)], *map(str, numbers)])
+
     @field_validator("log_requests")
     @classmethod
     def _folder_or_s3(cls, address: str | None) -> str | None:
@@ -172,13 +216,22 @@ class Options(BaseModel):
             raise ValueError("it holds a control character or a secret")
         return address
 
+    @property
+    def stages(self) -> list[Stage]:
+        """Those of the option rollout."""
+        return [SHADOW if word == SHADOW else int(word) for word in self.rollout.split(",")] if self.rollout else []
+
     def stored(self) -> dict[str, Any]:
         """What a later update inherits."""
         return self.model_dump(exclude_unset=True, exclude={"dry_run", "overwrite", "version"})
 
     def effective(self) -> dict[str, Any]:
         """What shapes a release."""
-        return self.model_dump(exclude={"dry_run", "overwrite", "version", "timeout"})
+        return self.model_dump(exclude={"dry_run", "overwrite", "version", "timeout", "rollout", *GATES})
+
+    def of_rollout(self) -> dict[str, Any]:
+        """What shapes the way to a release."""
+        return self.model_dump(include={"rollout", *GATES})
 
 
 def is_path(key: str, value: object) -> bool:

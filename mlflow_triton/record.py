@@ -6,14 +6,17 @@ import datetime as dt
 import json
 import re
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, ClassVar, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from typing_extensions import Self
 
 from .errors import InvalidInput, InvalidState
+from .runtime.routing import Stage
 
 FORMAT_VERSION = 1
+ROLLOUT_FORMAT = 2
+"""A record and a journal have it only during a rollout, which a reader of format 1 would take for an edit by hand."""
 RECORD = "mlflow-meta.json"
 JOURNAL = "mlflow-pending.json"
 FAILURES = "failures.json"
@@ -23,11 +26,17 @@ KEPT_RELEASES = 5
 MAX_NAME_CHARS = 128
 OUR_FILES = ".mlflow-triton."
 """How the names of our own files start, at the root of a repository."""
+ROUTER = "mlflow_rollout"
+"""How the names of a router's files start, in a version folder."""
+LIVE = "live"
+CANDIDATE = "candidate"
 
 Files = dict[str, Path | bytes]
 """A model folder: the source or the content of each path. A path that ends in "/" is an empty folder."""
 
 _RELEASE_PATH = re.compile(r"1/(r[0-9]+-[0-9a-f]{8})(/|\.py$)")
+_ROUTER_PATH = re.compile(rf"[0-9]+/(__pycache__/)?{ROUTER}\.[^/]+")
+_SIDE = re.compile(rf"{re.escape(OUR_FILES)}(.+)\.({LIVE}|{CANDIDATE})")
 M = TypeVar("M", bound=BaseModel)
 
 
@@ -66,9 +75,63 @@ class Release(BaseModel):
     details: dict[str, Any] = {}
 
     @property
+    def uri(self) -> str:
+        """Its model, as exactly as that is known."""
+        return self.resolved_uri or self.mlflow_model_uri
+
+    @property
     def is_found(self) -> bool:
         """Whether someone else wrote its files: NVIDIA's plugin, or a person."""
         return self.id.endswith("-found")
+
+
+class Tally(BaseModel):
+    """What one process of a router has seen, as runtime/router/tally.py counts it."""
+
+    counts: dict[str, int] = {}
+    live_steps: dict[int, int] = {}
+    candidate_steps: dict[int, int] = {}
+    gaps: dict[str, int] = {}
+    last_error: str = ""
+
+
+class StageRun(BaseModel):
+    stage: Stage
+    started_at: str
+    tallies: dict[str, Tally] = {}
+    """By process, so that a restart loses only what was not yet collected."""
+
+
+class Router(BaseModel):
+    """What stays the same through all stages."""
+
+    config: str
+    """Without its plan."""
+    replaced_config: str | None
+    """The live release's own."""
+    version: int
+    max_waiting: int
+    ports: dict[str, list[dict[str, Any]]] | None
+
+
+class Rollout(BaseModel):
+    state: Literal["running", "promoted", "aborted"] = "running"
+    live: str
+    """The id of the release that the candidate is compared with."""
+    candidate: Release
+    runs: list[StageRun] = Field(min_length=1)
+    """The stages so far, the current one last."""
+    router: Router
+    reason: str = ""
+    ended_at: str | None = None
+    is_held: bool = False
+    """Whether sync must not try the aborted candidate again."""
+    is_reported: bool = False
+    run_id: str | None = None
+
+    @property
+    def stage(self) -> Stage:
+        return self.runs[-1].stage
 
 
 class Record(BaseModel):
@@ -80,6 +143,22 @@ class Record(BaseModel):
     rolled_back_from: str | None = None
     """The resolved URI of the last create or update, if a rollback has replaced it."""
     managed_by: str | None = None
+    rollout: Rollout | None = None
+    """The latest."""
+
+    @property
+    def running_rollout(self) -> Rollout | None:
+        return self.rollout if self.rollout and self.rollout.state == "running" else None
+
+    @property
+    def format_version(self) -> int:
+        return ROLLOUT_FORMAT if self.running_rollout else FORMAT_VERSION
+
+    @property
+    def kept_ids(self) -> list[str]:
+        """The releases whose files are archived."""
+        candidates = [self.running_rollout.candidate] if self.running_rollout else []
+        return [release.id for release in (*self.releases, *candidates)]
 
     @property
     def live(self) -> Release:
@@ -97,11 +176,12 @@ class Record(BaseModel):
             "mlflow_model_uri": self.live.mlflow_model_uri,
             "flavor": self.live.flavor,
         }
-        return json.dumps({**nvidia, "format_version": FORMAT_VERSION, **self.model_dump()}, indent=2).encode()
+        fields = self.model_dump(exclude=None if self.rollout else {"rollout"})
+        return json.dumps({**nvidia, "format_version": self.format_version, **fields}, indent=2).encode()
 
     @classmethod
     def loads(cls, data: bytes, where: str) -> Record:
-        fields = _parse(data, where)
+        fields = _parse(data, where, ROLLOUT_FORMAT)
         if "format_version" not in fields:  # written by NVIDIA's plugin
             found = {key: str(fields[key]) for key in ("mlflow_model_uri", "flavor") if key in fields}
             fields = {"triton_model_path": "", **fields, "releases": [{"id": "r0-found", **found}]}
@@ -116,7 +196,7 @@ class NewerFormat(InvalidState):
 
 
 class Failure(BaseModel):
-    """An update or a rollback that did not go live."""
+    """An update, a rollback or a rollout that did not go live."""
 
     action: str
     model_uri: str
@@ -130,13 +210,14 @@ class Failure(BaseModel):
 
 class _JsonFile(BaseModel):
     format_version: int = FORMAT_VERSION
+    newest_format: ClassVar[int] = FORMAT_VERSION
 
     def dumps(self) -> bytes:
         return json.dumps(self.model_dump(), indent=2).encode()
 
     @classmethod
     def loads(cls, data: bytes, where: str) -> Self:
-        return _validate(cls, _parse(data, where), where)
+        return _validate(cls, _parse(data, where, cls.newest_format), where)
 
 
 class Failures(_JsonFile):
@@ -154,6 +235,12 @@ class Journal(_JsonFile):
     old_files: list[str] = []
     old_config: str | None = None
     overwrites: bool = False
+    is_of_rollout: bool = False
+    newest_format: ClassVar[int] = ROLLOUT_FORMAT
+
+    def model_post_init(self, context: Any) -> None:
+        if self.is_of_rollout:
+            self.format_version = ROLLOUT_FORMAT
 
 
 def check_name(name: object, ours: bool = True) -> str:
@@ -178,6 +265,27 @@ def release_of(path: str) -> str | None:
     return found[1] if found else None
 
 
+def is_router_file(path: str) -> bool:
+    return _ROUTER_PATH.fullmatch(path) is not None
+
+
+def side_name(name: str, role: str) -> str:
+    """The model under whose name the LIVE or the CANDIDATE release of a deployment is loaded during a rollout."""
+    return f"{OUR_FILES}{name}.{role}"
+
+
+def deployment_of(model: str) -> str:
+    """The deployment whose side a model is, or else the model itself."""
+    found = _SIDE.fullmatch(model)
+    return found[1] if found else model
+
+
+def shown_name(model: str) -> str:
+    """For a message."""
+    found = _SIDE.fullmatch(model)
+    return f"the {found[2]} release of {found[1]!r}" if found else repr(model)
+
+
 def content(files: Files, path: str) -> bytes | None:
     source = files.get(path)
     return source if source is None or isinstance(source, bytes) else source.read_bytes()
@@ -187,10 +295,10 @@ def now() -> str:
     return dt.datetime.now(dt.timezone.utc).isoformat(timespec="seconds")
 
 
-def _parse(data: bytes, where: str) -> dict[str, Any]:
+def _parse(data: bytes, where: str, newest: int) -> dict[str, Any]:
     try:
         fields = dict(json.loads(data))
-        newer = fields.get("format_version", 0) > FORMAT_VERSION
+        newer = fields.get("format_version", 0) > newest
     except (ValueError, TypeError, RecursionError) as error:
         raise InvalidState(f"{where} is damaged ({error}). Restore it, or delete the deployment.") from error
     if newer:

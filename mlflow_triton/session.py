@@ -26,12 +26,14 @@ logs.show_unless_configured()
 class Session:
     """Everything is opened on first use, and again after `close`."""
 
-    def __init__(self, uri: str, settings: Settings | None = None) -> None:
+    def __init__(self, uri: str, settings: Settings | None = None, *, avoids_canaries: bool = False) -> None:
         if not isinstance(uri, str) or not isinstance(settings, Settings | None):
             raise InvalidInput('Give a target and then Settings, as in TritonPlugin("triton", Settings(token=...)).')
         self.settings = settings or Settings()
         self._uri = uri
         self._addresses = parse_target(uri, self.settings.url)
+        self.label = ",".join(map(str, self._addresses)) if self._addresses else LOCAL_TARGET
+        self._avoids_canaries = avoids_canaries
         self._server: Server | None = None
         self._repositories: dict[int, Repository] = {}  # by process, since boto3's connections must not cross a fork
         self._predictors: dict[tuple[str, str, str | None], Predictor] = {}
@@ -59,7 +61,7 @@ class Session:
     def target(self) -> Target:
         if self._addresses is None:
             repository = open_repository(str(embedded.repository(self.settings.home)), self.settings)
-            return Target(self.server(), repository, embedded.log_file(self.settings.home))
+            return Target(self.server(), repository, self.label, embedded.log_file(self.settings.home))
         if not self.settings.model_repo:
             raise InvalidState(
                 "This needs the model repository. Set TRITON_MODEL_REPO to the folder or bucket that the server at "
@@ -67,14 +69,14 @@ class Session:
             )
         repository = self._repositories.get(os.getpid()) or open_repository(self.settings.model_repo, self.settings)
         self._repositories[os.getpid()] = repository
-        return Target(self.server(), repository)
+        return Target(self.server(), repository, self.label)
 
     def predictor(self, name: str, version: str | int | None = None, model_uri: str | None = None) -> Predictor:
         key = (name, "" if version is None else str(version), model_uri)
         predictor = self._predictors.get(key) if isinstance(name, str) else None
         if predictor is None:
             check_name(name, ours=False)
-            predictor = Predictor(self.server(), *key)
+            predictor = Predictor(self.server(), *key, avoids_canaries=self._avoids_canaries)
             self._predictors[key] = predictor
         return predictor
 

@@ -16,7 +16,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationErr
 
 from .errors import InvalidInput, unknown_name
 
-_ABOUT_THIS_PACKAGE = ("home", "user", "webhook_secret")
+_ABOUT_THIS_PACKAGE = ("home", "user", "experiment", "webhook_secret")
 _LOGIN = {"token", "username", "password", "headers"}
 _CERTIFICATE = {"client_cert", "client_key"}
 _AWS_LOGIN = {"aws_profile", "aws_access_key_id", "aws_secret_access_key", "aws_session_token"}
@@ -124,6 +124,10 @@ class Settings(BaseModel):
         default_factory=_this_user,
         max_length=200,
         description="Whom the history names for a change. The default is `USER@HOST`.",
+    )
+    experiment: str | None = Field(
+        default=None,
+        description="The MLflow experiment that gets a run for each rollout. The default is `mlflow-triton rollouts`.",
     )
     webhook_secret: str | None = Field(
         default=None, repr=False, description="The secret with which MLflow signs its webhooks to sync."

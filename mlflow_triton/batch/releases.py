@@ -41,7 +41,7 @@ class Replicas:
         self._name = name
         server = session.server()
         replicas = server.replicas if server.has_replicas else []
-        self._by_address = {replica.address: Predictor(server.only(replica), name) for replica in replicas}
+        self._by_address = {each.address: Predictor(server.only(each), name, avoids_canaries=True) for each in replicas}
 
     def describe(self) -> ModelSpec:
         self._session.server()  # follows the embedded server to its new port after a restart

@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 class TransformRun:
     def __init__(self, options: TransformOptions, settings: Settings | None) -> None:
         self.options = options
-        self._session = Session(options.target, settings)
+        self._session = Session(options.target, settings, avoids_canaries=True)
         self.input = open_storage(options.input, self._session.settings, is_input=True)
         self.output = open_storage(options.output, self._session.settings, is_input=False)
         self.replicas = Replicas(self._session, options.name)

@@ -21,7 +21,7 @@ from .scoring import with_retries
 @functools.lru_cache(maxsize=16)
 def _shared_session(target: str, pickled_settings: bytes) -> Session:
     """An engine unpickles a function for each task, and the tasks of one process should share their connections."""
-    return Session(target, pickle.loads(pickled_settings))
+    return Session(target, pickle.loads(pickled_settings), avoids_canaries=True)
 
 
 class BatchScorer:

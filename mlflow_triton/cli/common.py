@@ -72,3 +72,13 @@ def table(rows: Sequence[Sequence[object]]) -> str:
 
 def cell_text(value: object) -> str:
     return printable(" ".join(str(value or "").split()))
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    return f"{rounded(seconds)} s" if seconds >= 1 else f"{rounded(seconds * 1e3)} ms"
+
+
+def rounded(number: float) -> str:
+    return f"{number:,.0f}" if number >= 10 else f"{number:.2g}"

@@ -93,7 +93,8 @@ def deploy(
         else:
             usage = curl.how_to_call(session, name, outcome.example)
             # As bytes, because the request must stay UTF-8 in any locale.
-            text = f"{name} is at release {result['release']}. {usage}".encode(errors="surrogateescape")
+            beside = f", and is rolling out {result['rollout']['candidate']}" if "rollout" in result else ""
+            text = f"{name} is at release {result['release']}{beside}. {usage}".encode(errors="surrogateescape")
             print_result(as_json, {**result, "curl": usage.curl}, text)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import click
 
 from .. import __version__
-from . import deploy, logs, predict, publish, releases, server, status, sync, transform
+from . import deploy, logs, predict, publish, releases, rollout, server, status, sync, transform
 from .base import Group
 
 
@@ -18,6 +18,7 @@ from .base import Group
         logs.logs,
         releases.history,
         releases.rollback,
+        rollout.rollout,
         predict.predict,
         transform.transform,
         publish.publish,

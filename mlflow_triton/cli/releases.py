@@ -113,10 +113,13 @@ def _time(iso_8601: str | None) -> str:
 @target_option
 @json_option
 def rollback(name: str, to: str | None, target: str, as_json: bool) -> None:
-    """Return to an earlier release. It needs no registry."""
+    """Return to an earlier release. It needs no registry.
+
+    During a rollout, this aborts the rollout.
+    """
     from ..deployments import TritonPlugin
 
     with TritonPlugin(target) as client:
         result = client.rollback_deployment(name, to)
-    state = "is at" if result["changed"] else "was already at"
+    state = "is at" if result["changed"] or to is None else "was already at"
     print_result(as_json, result, f"{name} {state} release {result['release']}")

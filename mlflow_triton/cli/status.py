@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 import sys
 import threading
@@ -12,7 +11,7 @@ import click
 
 from ..runtime.redaction import printable, without_middle
 from .base import Command
-from .common import cell_text, json_option, print_result, table, target_option
+from .common import cell_text, duration, json_option, print_result, rounded, table, target_option
 
 REGISTRY_TIMEOUT_S = 5.0
 MAX_NOTE_CHARS = 300
@@ -54,7 +53,7 @@ def _add_moved_aliases(deployments: list[Json]) -> None:
     from mlflow.exceptions import MlflowException
 
     from .. import sources
-    from ..sync.registry import Registry
+    from ..sources.registry import Registry, is_configured
 
     registry = Registry(threading.Event(), REGISTRY_TIMEOUT_S)
     problems = []
@@ -63,7 +62,7 @@ def _add_moved_aliases(deployments: list[Json]) -> None:
         deployment["moved_to"] = None
         if not (_CAN_MOVE.fullmatch(uri) and deployment["resolved_uri"]):
             continue
-        if not _has_registry():
+        if not is_configured():
             problems.append("MLFLOW_TRACKING_URI is not set.")
             continue
         try:
@@ -75,14 +74,6 @@ def _add_moved_aliases(deployments: list[Json]) -> None:
             deployment["moved_to"] = current
     for problem in dict.fromkeys(problems):
         click.echo(printable(f"Could not check whether an alias has moved. {problem}"), err=True)
-
-
-def _has_registry() -> bool:
-    """Without one, MLflow would make an empty one in the working folder."""
-    import mlflow
-
-    is_named = mlflow.is_tracking_uri_set() or bool(os.environ.get("MLFLOW_REGISTRY_URI"))
-    return is_named or os.path.exists("mlflow.db") or os.path.exists("mlruns")
 
 
 def _rows(deployment: Json) -> list[list[str | None]]:
@@ -102,23 +93,15 @@ def _figures(usage: Json) -> list[str]:
     memory, rate, errors = (usage.get(key) for key in ("memory_bytes", "requests_per_second", "errors"))
     latency = "-"
     if usage.get("p95_seconds"):
-        latency = f"p50 {_time(usage['median_seconds'])}, p95 {_time(usage['p95_seconds'])}"
+        latency = f"p50 {duration(usage['median_seconds'])}, p95 {duration(usage['p95_seconds'])}"
     elif usage.get("mean_seconds"):
-        latency = f"mean {_time(usage['mean_seconds'])}"
+        latency = f"mean {duration(usage['mean_seconds'])}"
     return [
         "-" if memory is None else f"{memory / 1e6:,.0f} MB",
-        "-" if rate is None else _rounded(rate),
+        "-" if rate is None else rounded(rate),
         "-" if errors is None else f"{errors:,} of {usage['requests']:,}",
         latency,
     ]
-
-
-def _time(seconds: float) -> str:
-    return f"{_rounded(seconds)} s" if seconds >= 1 else f"{_rounded(seconds * 1e3)} ms"
-
-
-def _rounded(number: float) -> str:
-    return f"{number:,.0f}" if number >= 10 else f"{number:.2g}"
 
 
 def _sentence(text: str) -> str:
@@ -141,7 +124,12 @@ def _note(deployment: Json, replica: Json) -> str:
         notes.append(f"Dropped from the request log: {usage['log_dropped']:,}.")
     if usage.get("log_problem"):
         notes.append(f"The request log fails: {_sentence(usage['log_problem'])}")
-    if deployment["moved_to"]:
+    rollout = deployment.get("rollout")
+    if rollout:
+        notes.append(
+            f"Rolling out {rollout['resolved_uri']} as {rollout['candidate']}, at the stage {rollout['stage']}."
+        )
+    if deployment["moved_to"] and not (rollout and rollout["resolved_uri"] == deployment["moved_to"]):
         notes.append(f"{deployment['mlflow_model_uri']} has moved on to {deployment['moved_to']}.")
     if deployment["rolled_back_from"]:
         until = "; sync leaves it until its model moves on" if deployment["managed_by"] else ""

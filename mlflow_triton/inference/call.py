@@ -51,6 +51,8 @@ class Call:
     binary: bool = True
     sequence: Mapping[str, Any] | None = None
     """The id and the flags of a step in a sequence."""
+    route: str | None = None
+    """The parameter that tells a rollout's router which release must answer."""
 
     def __post_init__(self) -> None:
         if self.params is not None and not isinstance(self.params, Mapping):
@@ -73,8 +75,10 @@ class Call:
         return cls(**options)
 
     def scheduling(self) -> dict[str, Any]:
-        """The request parameters that Triton itself reads."""
+        """The request parameters that Triton or a router reads, and not the model."""
         parameters = dict(self.sequence or ())
+        if self.route:
+            parameters[self.route] = True
         if self.priority:
             parameters["priority"] = int(self.priority)
         if self.timeout:  # so that a request that nobody waits for can leave the queue

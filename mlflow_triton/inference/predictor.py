@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..errors import InvalidInput, NotFound, translated
-from ..runtime import REQUEST, DataError, codec
+from ..runtime import REQUEST, DataError, codec, routing
 from ..transports import tensors
-from . import adapters, inputs
+from . import adapters, canary, inputs
 from .call import Call
 from .remote import RemoteModel
 from .results import Outputs, Predictions
@@ -46,12 +46,16 @@ class Predictor(RemoteModel):
             known = tuple(each["name"] for each in model.signature.get("params", ()))
             if ignored := tuple(key for key in map(str, call.params) if key not in known):
                 _warn_once_of_ignored(self.name, ignored, known)
-        return adapters.ADAPTERS[model.model_kind](self, model, data, call)
+        adapter = adapters.ADAPTERS[model.model_kind]
+        if model.rollout is None and not self.avoids_canaries:
+            return adapter(self, model, data, call)
+        route = canary.by_live_release if self.avoids_canaries else canary.by_either_release
+        return route(model, call, lambda model, call: adapter(self, model, data, call))
 
     def ask_worker(self, message: dict[str, Any]) -> Any:
         """Send a pyfunc model's worker a message that is no prediction."""
         sent = [tensors.from_message(REQUEST, codec.encode(message))]
-        return adapters.ask_worker(self, self.describe(), sent, Call())
+        return adapters.ask_worker(self, self.describe(), sent, Call(route=routing.LIVE_ONLY))
 
 
 @functools.lru_cache

@@ -27,11 +27,21 @@ Arrays = dict[str, np.ndarray]
 
 
 class RemoteModel:
-    def __init__(self, server: Server, name: str, version: str = "", model_uri: str | None = None) -> None:
+    def __init__(
+        self,
+        server: Server,
+        name: str,
+        version: str = "",
+        model_uri: str | None = None,
+        *,
+        avoids_canaries: bool = False,
+    ) -> None:
         self.server = server
         self.name = name
         self.version = version
         self.model_uri = model_uri
+        self.avoids_canaries = avoids_canaries
+        """Whether only the live release may answer during a rollout."""
         self._spec: ModelSpec | None = None
         self.rows_input: spec.RowsInput | None = None
         self._expires = 0.0

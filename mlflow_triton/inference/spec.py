@@ -15,7 +15,7 @@ from ..layouts import model_config
 from ..layouts.base import LayoutRequest
 from ..options import Options
 from ..record import CONFIG, content
-from ..runtime import REQUEST, ROWS, DataError
+from ..runtime import REQUEST, ROWS, DataError, routing
 from ..runtime.recipes import Recipe
 from ..runtime.worker.tensors import columns_key
 from ..schema import DTYPES, ModelKind, Signature, TensorSpec, datatype_of
@@ -46,6 +46,7 @@ class ModelSpec:
         signature: Its MLflow signature, under the keys `inputs`, `outputs` and `params`.
         recipe: For a pyfunc model on a native backend, what the client does around the model.
         config: Triton's whole config of the model, as JSON.
+        rollout: During a rollout, the plan of the router that answers under the model's name.
     """
 
     name: str
@@ -58,6 +59,7 @@ class ModelSpec:
     signature: Signature = field(default_factory=dict)
     recipe: Recipe | None = None
     config: Json = field(default_factory=dict, compare=False, repr=False)
+    rollout: routing.Plan | None = field(default=None, compare=False, repr=False)
 
     @property
     def kind(self) -> str | None:
@@ -149,4 +151,5 @@ def from_config(config: Json) -> ModelSpec:
         signature=json.loads(model_config.parameter(config, model_config.SIGNATURE) or "{}"),
         recipe=json.loads(model_config.parameter(config, model_config.RECIPE) or "null"),
         config=config,
+        rollout=model_config.plan_of(config),
     )

@@ -12,7 +12,7 @@ from google.protobuf import json_format, text_format
 
 from ..errors import InvalidInput
 from ..options import Options
-from ..runtime import constants
+from ..runtime import constants, routing
 from ..runtime.recipes import Recipe
 from ..schema import TensorSpec
 
@@ -81,6 +81,16 @@ def to_json(config: ModelConfig) -> str:
     return json_format.MessageToJson(config, preserving_proto_field_name=True, indent=None)
 
 
+def from_json(fields: dict[str, Any]) -> ModelConfig:
+    return json_format.ParseDict(fields, new())
+
+
+def is_complete(config: ModelConfig) -> bool:
+    """Whether it lists its tensors, and does not leave them for Triton to find as it loads."""
+    is_typed = all(each.data_type and each.dims for each in (*config.input, *config.output))
+    return bool(config.input and config.output and is_typed)
+
+
 def set_parameters(config: ModelConfig, values: dict[str, str]) -> None:
     for key, value in values.items():
         config.parameters[key].string_value = value
@@ -93,6 +103,11 @@ def set_recipe(config: ModelConfig, recipe: Recipe) -> None:
 def parameter(config: dict[str, Any], key: str) -> str | None:
     """A parameter of a config as the server reports it."""
     return config.get("parameters", {}).get(key, {}).get("string_value")
+
+
+def plan_of(config: dict[str, Any]) -> routing.Plan | None:
+    """The plan in a config as the server reports it, if the model is a rollout's router."""
+    return json.loads(parameter(config, routing.PLAN) or "null")
 
 
 def backend(config: ModelConfig) -> str:

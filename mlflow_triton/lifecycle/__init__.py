@@ -2,7 +2,7 @@
 
 from .commit import Outcome, is_intact
 from .releases import config_digest
-from .verbs import create, delete, delete_if_present, deploy, name_for, reload, rollback, set_owner, update
+from .verbs import create, delete, delete_if_present, deploy, lift_hold, name_for, reload, rollback, set_owner, update
 
 __all__ = [
     "Outcome",
@@ -12,6 +12,7 @@ __all__ = [
     "delete_if_present",
     "deploy",
     "is_intact",
+    "lift_hold",
     "name_for",
     "reload",
     "rollback",

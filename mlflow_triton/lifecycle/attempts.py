@@ -11,7 +11,7 @@ from ..inference import spec
 from ..layouts import model_config
 from ..layouts.base import Layout, LayoutRequest
 from ..record import CONFIG, Record, content
-from . import checks, interfaces, onnx_batching, plans
+from . import candidates, checks, interfaces, onnx_batching, plans, stages
 from .commit import Outcome, go_live, without_response_cache
 from .releases import Proposal
 from .target import Target
@@ -62,7 +62,13 @@ def _why_not_native(backend: str, error: NoBackend | LoadFailed) -> str:
 def _try(target: Target, record: Record, proposal: Proposal, layout: Layout) -> Outcome:
     layout.files = without_response_cache(record.name, layout.files)
     release = proposal.release(layout, target.settings.user)
+    rolls_out = bool(proposal.options.rollout) and proposal.action == "update"
+    rolls_out = rolls_out and candidates.can_start(target, record, layout)
     if proposal.options.dry_run:
+        if rolls_out:
+            layout.notes.append(f"It would go live through the stages {proposal.options.rollout}.")
+        if record.running_rollout:
+            layout.notes.append(f"The rollout of release {record.running_rollout.candidate.id} would be aborted.")
         planned = record.model_copy(update={"releases": [release, *record.releases]})
         plan = plans.make(target, record.name, proposal.action, release, layout)
         return Outcome(planned, changed=False, interface_changes=_foreseen_changes(target, record, layout), plan=plan)
@@ -70,7 +76,15 @@ def _try(target: Target, record: Record, proposal: Proposal, layout: Layout) -> 
         checks.rehearse_onnx(proposal.source, layout.onnx_file, layout.example)
     for note in layout.notes:
         log.info("%s: %s", record.name, note)
-    return go_live(target, record, release, layout)
+    record = stages.make_way(target, record, f"An update to release {release.id} has replaced it.")
+    if not rolls_out:
+        return go_live(target, record, release, layout)
+    record = candidates.start(target, record, release, layout)
+    log.info(
+        "The rollout of release %s as %r is at %s. Sync drives it, or `mlflow-triton rollout watch %s`.",
+        *(release.id, record.name, stages.describe(proposal.options.stages[0]), record.name),
+    )
+    return Outcome(record, changed=False)
 
 
 def _foreseen_changes(target: Target, record: Record, layout: Layout) -> list[str]:
@@ -78,8 +92,7 @@ def _foreseen_changes(target: Target, record: Record, layout: Layout) -> list[st
         return []
     name = record.name
     config = model_config.parse(content(layout.files, CONFIG) or b"", CONFIG)
-    is_typed = all(each.data_type and each.dims for each in (*config.input, *config.output))
-    if not (config.input and config.output and is_typed):
+    if not model_config.is_complete(config):
         log.warning("Triton completes the config of %r as it loads, so its interface could not be compared.", name)
         return []
     changes = interfaces.changes(

@@ -20,7 +20,7 @@ from ..inference.spec import ModelSpec, TensorSpec
 from ..layouts import model_config
 from ..layouts.base import Layout, LayoutRequest, signature
 from ..options import Options
-from ..record import Release
+from ..record import Release, deployment_of
 from ..runtime import CANNOT_BATCH, ROWS_INTERACT, DataError, rows
 from ..runtime.errors import fails_example
 from ..runtime.redaction import redact
@@ -57,6 +57,10 @@ def log_is_apart(chosen: Options, repository: str) -> None:
         raise InvalidInput(f"log_requests must lie outside the model repository, {repository}.")
 
 
+def described(server: Server, name: str) -> ModelSpec:
+    return Predictor(server, name).describe()
+
+
 def loaded_release(server: Server, name: str, release: Release, layout: Layout) -> ModelSpec:
     """Raise unless the release passes, and return what the server says of it.
 
@@ -65,7 +69,7 @@ def loaded_release(server: Server, name: str, release: Release, layout: Layout) 
     model, replica = Predictor(server, name), server.replicas[0]
     spec = model.describe()
     if (instances := model_config.instances(spec.config)) > 1:  # only the server knows how many GPUs it has
-        log.info("%s: instances=%d in all, at %s.", name, instances, replica.address)
+        log.info("%s: instances=%d in all, at %s.", deployment_of(name), instances, replica.address)
     if layout.example is not None:
         batched = spec.model_kind is not ModelKind.TRITON and spec.max_batch_size > 0
         _try_example(model, layout.example, row_by_row=batched and not layout.rows_checked)
@@ -80,7 +84,12 @@ def loaded_release(server: Server, name: str, release: Release, layout: Layout) 
     if spec.model_kind is ModelKind.PYFUNC and release.options.get("log_requests"):
         problem = health.check(server.controlled()[0], spec.config, Stubs(replica.address)).report.get("log_problem")
         if problem:
-            log.warning("%s: the request log will drop its requests at %s. %s", name, replica.address, redact(problem))
+            log.warning(
+                "%s: the request log will drop its requests at %s. %s",
+                deployment_of(name),
+                replica.address,
+                redact(problem),
+            )
     return spec
 
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import logging
+from collections.abc import Iterator
 from typing import Any
 
 from ..errors import InvalidState
@@ -14,9 +16,9 @@ from ..layouts.base import Layout
 from ..options import Options
 from ..record import CONFIG, KEPT_RELEASES, Files, Record, Release, content
 from ..transports.protocol import ControlTransport
-from . import checks, interfaces, releases, reloads
+from . import checks, interfaces, releases, reloads, routers
 from .digests import files_digest, fingerprint, fingerprint_of
-from .results import DeploymentResult, Plan
+from .results import DeploymentResult, Plan, running_rollout
 from .switch import switch
 from .target import Target
 
@@ -43,6 +45,8 @@ class Outcome:
             changed=self.changed,
             interface_changes=self.interface_changes,
         )
+        if self.record.running_rollout:
+            result["rollout"] = running_rollout(self.record.running_rollout)
         if self.plan:
             result["plan"] = self.plan
         return result
@@ -50,12 +54,28 @@ class Outcome:
 
 def is_intact(target: Target, record: Record) -> bool:
     repository, name = target.repository, record.name
-    return record.live.fingerprint == fingerprint(record.live.id, repository.files(name), repository.read(name, CONFIG))
+    config = repository.read(name, CONFIG)
+    if record.running_rollout and routers.is_router_config(config):
+        own = record.running_rollout.router.replaced_config
+        config = None if own is None else own.encode(errors="surrogateescape")
+    sizes = repository.files(name)
+    if config is None:
+        sizes.pop(CONFIG, None)
+    elif CONFIG in sizes:
+        sizes[CONFIG] = len(config)
+    return record.live.fingerprint == fingerprint(record.live.id, sizes, config)
 
 
 def restore(target: Target, record: Record, release: Release) -> Outcome:
-    """Make a kept release live again, unless its files have been changed since."""
-    with target.repository.archived(record.name, release.id) as kept:
+    """Make a kept release live again."""
+    with kept_files(target, record.name, release) as (release, layout):
+        return go_live(target, record, releases.restored(release, target.settings.user), layout)
+
+
+@contextlib.contextmanager
+def kept_files(target: Target, name: str, release: Release) -> Iterator[tuple[Release, Layout]]:
+    """A kept release as it will be served. Raises if its files have been changed."""
+    with target.repository.archived(name, release.id) as kept:
         digest = files_digest(kept)
         if release.files_digest:
             is_unchanged = release.files_digest == digest
@@ -63,15 +83,13 @@ def restore(target: Target, record: Record, release: Release) -> Outcome:
             is_unchanged = release.is_found or release.fingerprint == fingerprint_of(release.id, kept)
         if not is_unchanged:
             raise InvalidState(
-                f"The kept files of release {release.id} of {record.name!r} have been changed, so nothing was rolled "
-                f"back. Deploy {release.resolved_uri or release.mlflow_model_uri} again."
+                f"The kept files of release {release.id} of {name!r} have been changed, so it was not made live. "
+                f"Deploy {release.uri} again."
             )
-        files = without_response_cache(record.name, kept)
+        files = without_response_cache(name, kept)
         as_served = release.fingerprint if release.is_found else fingerprint_of(release.id, files)
         release = release.model_copy(update={"files_digest": digest, "fingerprint": as_served})
-        return go_live(
-            target, record, releases.restored(release, target.settings.user), Layout(files, release.generated)
-        )
+        yield release, Layout(files, release.generated)
 
 
 def without_response_cache(name: str, files: Files) -> Files:
@@ -84,13 +102,19 @@ def without_response_cache(name: str, files: Files) -> Files:
     return {**files, CONFIG: model_config.dumps(config)}
 
 
-def go_live(target: Target, record: Record, release: Release, layout: Layout) -> Outcome:
+def with_edits_kept(target: Target, record: Record) -> Record:
+    if not record.releases or record.live.fingerprint is None or is_intact(target, record):
+        return record
+    log.warning("%r was changed by hand. What is there now is kept as a release of its own.", record.name)
+    edited = releases.edited_by_hand(record)
+    return record.model_copy(update={"releases": [edited, *record.releases], "serial": record.serial + 1})
+
+
+def go_live(target: Target, record: Record, release: Release, layout: Layout, is_promotion: bool = False) -> Outcome:
     """Switch to the release and record it."""
     name = record.name
-    if record.releases and record.live.fingerprint is not None and not is_intact(target, record):
-        log.warning("%r was changed by hand. What is there now is kept as a release of its own.", name)
-        edited = releases.edited_by_hand(record)
-        record = record.model_copy(update={"releases": [edited, *record.releases], "serial": record.serial + 1})
+    if not is_promotion:  # else the start of its rollout has done so
+        record = with_edits_kept(target, record)
     old = record.live if record.releases else None
     if old:
         reloads.before_replacing(target, name)
@@ -105,11 +129,11 @@ def go_live(target: Target, record: Record, release: Release, layout: Layout) ->
         return interfaces.of(loaded[-1])
 
     planned = record.model_copy(update={"releases": [release, *others][:KEPT_RELEASES]})
-    after = switch(target, old, planned, layout.files, check, Options(**release.options).timeout)
+    after = switch(target, old, planned, layout.files, check, Options(**release.options).timeout, is_promotion)
     changes = interfaces.changes(old, old_spec, loaded[-1]) if old else []
     if changes:
         log.warning("The interface of %r has changed: %s.", name, "; ".join(changes))
-    log.info("%r is live: release %s of %s.", name, release.id, release.resolved_uri or release.mlflow_model_uri)
+    log.info("%r is live: release %s of %s.", name, release.id, release.uri)
     return Outcome(after, interface_changes=changes)
 
 

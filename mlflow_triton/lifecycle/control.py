@@ -10,7 +10,8 @@ from typing import TypeVar
 
 from ..errors import InvalidInput, LoadFailed, ModelFailed, NoModelControl, NotFound, TimedOut
 from ..layouts import model_config
-from ..record import CONFIG
+from ..record import CONFIG, shown_name
+from ..runtime import routing
 from ..transports.protocol import CONTROL_TIMEOUT_S, ControlTransport, Json, probe_control
 from ..transports.replicas import once_more_if_lost
 from . import channel, load_errors, load_progress, polling
@@ -78,7 +79,7 @@ def marked(name: str, release: str, text: bytes | None) -> model_config.ModelCon
 
 def load(target: Target, replica: ControlTransport, config: model_config.ModelConfig, timeout_s: float) -> None:
     """Return once the replica serves this very config."""
-    with load_progress.reporting(f"Loading {config.name!r} at {replica.address}", target.log_file, config):
+    with load_progress.reporting(f"Loading {shown_name(config.name)} at {replica.address}", target.log_file, config):
         if takes_loads(replica):
             _have_it_loaded(target, replica, config, timeout_s)
         else:
@@ -94,7 +95,7 @@ def _have_it_loaded(
     try:
         send_load(target, replica, config, {}, timeout_s + 2)
     except TimedOut as error:
-        raise TimedOut(f"{name!r} did not load in {timeout_s:g} s. Raise the option timeout.") from error
+        raise TimedOut(f"{shown_name(name)} did not load in {timeout_s:g} s. Raise the option timeout.") from error
     except (InvalidInput, ModelFailed, NotFound) as error:
         if load_errors.was_not_polled(error.message) and not versions(replica, name):
             raise load_errors.unseen(target, replica) from error
@@ -137,6 +138,7 @@ def _have_it_polled(
     del stored.parameters[model_config.LOAD]
     if not target.repository.shares_disk:
         time.sleep(1.1)  # on S3, Triton tells times apart by whole seconds
+    plan = stored.parameters[routing.PLAN].string_value if routing.PLAN in stored.parameters else None
     before = versions(replica, name)
     if target.repository.read(name, CONFIG) != model_config.dumps(stored):
         target.repository.put(name, {CONFIG: model_config.dumps(stored)})
@@ -147,7 +149,10 @@ def _have_it_polled(
         for entry in versions(replica, name):
             if entry not in before and entry.get("reason", "unloaded") != "unloaded" and entry["state"] != "LOADING":
                 raise load_errors.failure(target, replica, config, entry["reason"], 0)
-        return serves(replica, name) == release
+        served = live_config(replica, name)
+        if model_config.parameter(served, routing.PLAN) != plan:  # a router bears the mark of the live release
+            return False
+        return bool(served) and model_config.parameter(served, model_config.RELEASE) == release
 
     if not wait_for(is_live, timeout_s):
         raise TimedOut(

@@ -1,4 +1,4 @@
-"""Keeping the updates and rollbacks that failed, for the history."""
+"""Keeping the updates, rollbacks and rollouts that failed, for the history."""
 
 from __future__ import annotations
 
@@ -48,13 +48,7 @@ def clear(target: Target, name: str) -> None:
 @contextlib.contextmanager
 def recording(target: Target, record: Record, action: str, model_uri: str) -> Iterator[Failure]:
     """Keep the attempt if the block fails before its commit. The caller holds the lock."""
-    failure = Failure(
-        action=action,
-        model_uri=model_uri,
-        attempted_at=now(),
-        attempted_by=target.settings.user,
-        live_release=record.live.id,
-    )
+    failure = _attempt(target, record, action, model_uri)
     try:
         yield failure
     except BaseException as error:
@@ -65,6 +59,21 @@ def recording(target: Target, record: Record, action: str, model_uri: str) -> It
             if target.existing(record.name).live.id == record.live.id:
                 _add(target, record.name, failure)
         raise
+
+
+def note(target: Target, record: Record, action: str, model_uri: str, reason: str) -> None:
+    """Keep an attempt that has failed without an exception. The caller holds the lock."""
+    failure = _attempt(target, record, action, model_uri)
+    failure.error = without_middle(reason, MAX_ERROR_CHARS)
+    with contextlib.suppress(MlflowException, OSError):
+        _add(target, record.name, failure)
+
+
+def _attempt(target: Target, record: Record, action: str, model_uri: str) -> Failure:
+    user = target.settings.user
+    return Failure(
+        action=action, model_uri=model_uri, attempted_at=now(), attempted_by=user, live_release=record.live.id
+    )
 
 
 def _add(target: Target, name: str, failure: Failure) -> None:

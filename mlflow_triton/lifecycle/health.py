@@ -24,7 +24,7 @@ from ..schema import ModelKind
 from ..transports import tensors
 from ..transports.protocol import ControlTransport, Json, Request
 from ..transports.replicas import once_more_if_lost
-from . import usage
+from . import control, usage
 from .stubs import Stubs
 
 UNREACHABLE = "UNREACHABLE"
@@ -60,6 +60,9 @@ def check(replica: ControlTransport, config: Json, stubs: Stubs) -> Health:
     with contextlib.suppress(TritonError):  # a server can restrict this call
         if not once_more_if_lost(lambda: replica.model_ready(name, PROBE_TIMEOUT_S)):
             return _dead(name, "Triton has loaded it, but reports that it is not ready.")
+    if plan := model_config.plan_of(config):  # callers depend on the live release alone
+        behind = control.live_config(replica, plan["live_model"])
+        return check(replica, behind, stubs) if behind else Health(UNAVAILABLE, "Its live release is not loaded.")
     return _of_worker(replica, config, stubs) if has_worker(config) else Health()
 
 

@@ -54,6 +54,13 @@ def changes(old: Release, old_spec: ModelSpec | None, new_spec: ModelSpec) -> li
     return [f"for plain Triton clients, {'; '.join(in_tensors)}"] if in_tensors else []
 
 
+def of_both(live: ModelSpec, candidate: ModelSpec) -> list[str]:
+    """What keeps two releases from taking the same requests. Those of different kinds need only the same tensors."""
+    are_pyfuncs = live.model_kind.is_pyfunc and candidate.model_kind.is_pyfunc
+    found = _differences(of(live), of(candidate)) if are_pyfuncs else []
+    return found or _differences(_tensors(live), _tensors(candidate))
+
+
 def _differences(old: dict[str, str], new: dict[str, str]) -> list[str]:
     removed = [f"{key} ({old[key]}) is gone" for key in old if key not in new]
     added = [f"{key} ({new[key]}) is new" for key in new if key not in old]

@@ -6,6 +6,7 @@ import re
 
 from ..errors import CannotBatch, InvalidState, LoadFailed, NoBackend, TritonError
 from ..layouts import model_config
+from ..record import shown_name
 from ..runtime import CANNOT_BATCH
 from ..transports.protocol import ControlTransport
 from .target import Target
@@ -38,8 +39,8 @@ def failure(
     cause = reason[state.end() :] if state else ""
     if cause.startswith(("unable to find backend library", "unable to find 'libtriton")):
         return NoBackend(
-            f"Triton at {replica.address} has no {model_config.backend(config)!r} backend, which {config.name!r} "
-            f"needs. Use a server that has it. Triton said: {reason}"
+            f"Triton at {replica.address} has no {model_config.backend(config)!r} backend, which "
+            f"{shown_name(config.name)} needs. Use a server that has it. Triton said: {reason}"
         )
     cause = cause.removeprefix("TritonModelException: ")
     if was_not_polled(reason):
@@ -50,7 +51,7 @@ def failure(
     elif state and state[1]:  # Triton's wrapping tells users nothing
         reason = cause
     kind = CannotBatch if cause.startswith(CANNOT_BATCH) else LoadFailed
-    return kind(f"Triton at {replica.address} could not load {config.name!r}: {reason}")
+    return kind(f"Triton at {replica.address} could not load {shown_name(config.name)}: {reason}")
 
 
 def _logged_cause(target: Target, name: str, start: int) -> str | None:

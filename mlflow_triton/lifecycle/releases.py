@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import re
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from .. import layouts, sources
 from ..errors import InvalidInput, NotFound
 from ..layouts.base import Layout
 from ..options import Options
-from ..record import CONFIG, EarlierChange, Record, Release, now
+from ..record import CONFIG, EarlierChange, Record, Release, Rollout, now
 from ..sources import Source
 from .digests import files_digest, fingerprint_of
 
@@ -42,6 +42,14 @@ class Proposal:
             and release.resolved_uri == self.resolved_uri
             and Options(**release.options).effective() == self.options.effective()
         )
+
+    def continues(self, running: Rollout) -> bool:
+        """Whether it asks for the rollout that is running, though maybe with other gates."""
+        return self.matches(running.candidate) and self.options.rollout == running.candidate.options["rollout"]
+
+    def as_given(self) -> dict[str, Any]:
+        """The fields of a release that it matches, in which it can still differ."""
+        return {"mlflow_model_uri": self.typed_uri, "options": self.options.stored()}
 
     def release(self, layout: Layout, user: str) -> Release:
         """Everything but the interface, which only the loaded model tells."""
@@ -122,4 +130,4 @@ def find(record: Record, wanted: str | int | None) -> Release:
 
 
 def _listed(record: Record) -> str:
-    return ", ".join(f"{each.id} ({each.resolved_uri or each.mlflow_model_uri})" for each in record.releases)
+    return ", ".join(f"{each.id} ({each.uri})" for each in record.releases)

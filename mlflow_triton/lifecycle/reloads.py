@@ -12,7 +12,7 @@ from ..errors import InvalidState
 from ..layouts import model_config
 from ..record import CONFIG, Record
 from ..transports.protocol import ControlTransport, Json
-from . import control, health
+from . import control, health, routers
 from .stubs import Stubs
 from .target import Target
 
@@ -24,6 +24,8 @@ NOTICED_S = 1.5
 
 def where_needed(target: Target, record: Record) -> None:
     name = record.name
+    if record.running_rollout:
+        routers.load_missing(target, name, record.running_rollout)
     for replica in target.replicas:
         config = control.live_config(replica, name)
         if _is_live(config, record):
@@ -59,6 +61,8 @@ def before_replacing(target: Target, name: str) -> None:
 
 def _is_live(config: Json, record: Record) -> bool:
     """A user's own config carries no mark once the server has read it from the repository."""
+    if model_config.plan_of(config) and not record.running_rollout:
+        return False
     return bool(config) and model_config.parameter(config, model_config.RELEASE) in (None, record.live.id)
 
 

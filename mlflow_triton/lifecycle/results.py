@@ -4,6 +4,8 @@ from typing import Any, Literal
 
 from typing_extensions import NotRequired, TypedDict
 
+from ..record import Rollout
+
 
 class Plan(TypedDict):
     """What a dry run found that the real run would do.
@@ -29,6 +31,25 @@ class Plan(TypedDict):
     notes: list[str]
 
 
+class RunningRollout(TypedDict):
+    """A rollout that is running. `rollout_status` has its figures.
+
+    Attributes:
+        candidate: The id of the candidate release.
+        resolved_uri: Its model, with any alias resolved.
+        stage: `shadow`, or the percentage of the requests that the candidate answers.
+    """
+
+    candidate: str
+    resolved_uri: str | None
+    stage: Literal["shadow"] | int
+
+
+def running_rollout(rollout: Rollout) -> RunningRollout:
+    candidate = rollout.candidate
+    return RunningRollout(candidate=candidate.id, resolved_uri=candidate.resolved_uri, stage=rollout.stage)
+
+
 class DeploymentResult(TypedDict):
     """The result of a create, an update or a rollback.
 
@@ -40,6 +61,7 @@ class DeploymentResult(TypedDict):
         changed: Whether the live release has changed.
         interface_changes: A sentence for each input, output or param that has changed, or in a dry run would.
         plan: What would be done. Only a dry run has it.
+        rollout: The rollout, if one is running. The other keys are then still those of the live release.
     """
 
     name: str
@@ -49,6 +71,7 @@ class DeploymentResult(TypedDict):
     changed: bool
     interface_changes: list[str]
     plan: NotRequired[Plan]
+    rollout: NotRequired[RunningRollout]
 
 
 class ReplicaStatus(TypedDict):
@@ -95,6 +118,7 @@ class DeploymentStatus(TypedDict):
         rolled_back_from: The model that a rollback has replaced. Sync does not deploy that model again.
         managed_by: The owner of the sync file that manages it.
         replicas: What each replica serves.
+        rollout: The rollout, if one is running.
     """
 
     name: str
@@ -117,6 +141,7 @@ class DeploymentStatus(TypedDict):
     rolled_back_from: NotRequired[str | None]
     managed_by: NotRequired[str | None]
     replicas: NotRequired[list[ReplicaStatus]]
+    rollout: NotRequired[RunningRollout]
 
 
 class Change(TypedDict):
@@ -134,10 +159,10 @@ class Change(TypedDict):
 
 
 class FailedAttempt(TypedDict):
-    """An update or a rollback that did not go live.
+    """An update, a rollback or a rollout that did not go live.
 
     Attributes:
-        action: `update` or `rollback`.
+        action: `update`, `rollback`, or `rollout` for one that was aborted.
         model_uri: The model that was tried.
         error: Why it failed, without any traceback.
         attempted_at: When it was last tried, in ISO 8601.

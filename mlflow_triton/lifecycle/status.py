@@ -10,12 +10,12 @@ from typing import Any, cast
 from mlflow.exceptions import MlflowException
 
 from ..errors import InvalidState
-from ..record import FORMAT_VERSION, JOURNAL, Record
+from ..record import JOURNAL, Record
 from ..runtime.constants import DEGRADED, READY, RESTARTING
 from ..transports.protocol import Json
 from . import failures
 from .replica_view import ReplicaView
-from .results import DeploymentStatus, HistoryEntry
+from .results import DeploymentStatus, HistoryEntry, running_rollout
 from .switch import exclusive
 from .target import Target
 
@@ -45,7 +45,7 @@ def with_usage(target: Target, name: str | None) -> list[Json]:
 
 
 def _one(target: Target, name: str) -> tuple[list[DeploymentStatus], list[ReplicaView]]:
-    pending = _repair(target, name)
+    pending = repair_if_abandoned(target, name)
     record = target.existing(name)
     views = _views(target, name)
     return [_row(record, views, pending)], views
@@ -54,7 +54,7 @@ def _one(target: Target, name: str) -> tuple[list[DeploymentStatus], list[Replic
 def _all(target: Target, repair: bool) -> tuple[list[DeploymentStatus], list[ReplicaView]]:
     def read(name: str) -> tuple[Record | None, bool] | InvalidState:
         try:
-            pending = _repair(target, name) if repair else target.repository.read(name, JOURNAL) is not None
+            pending = repair_if_abandoned(target, name) if repair else target.repository.read(name, JOURNAL) is not None
             return target.record(name), pending
         except InvalidState as error:
             return error
@@ -87,7 +87,7 @@ def _damaged(name: str, location: str, reason: str) -> DeploymentStatus:
 
 
 def history(target: Target, name: str) -> list[HistoryEntry]:
-    _repair(target, name)
+    repair_if_abandoned(target, name)
     record = target.existing(name)
     failed = collections.defaultdict(list)
     for attempt in failures.read(target, name):
@@ -104,7 +104,7 @@ def history(target: Target, name: str) -> list[HistoryEntry]:
     return cast(list[HistoryEntry], entries)
 
 
-def _repair(target: Target, name: str) -> bool:
+def repair_if_abandoned(target: Target, name: str) -> bool:
     """Repair an interrupted change if its process is dead. Returns whether a change is still pending."""
     if target.repository.read(name, JOURNAL) is None:
         return False
@@ -136,9 +136,11 @@ def _row(record: Record, views: list[ReplicaView], pending: bool) -> DeploymentS
         "reason": worst["reason"] or ("A change is in progress." if pending else ""),
         "release": live.id,
         **live.model_dump(include=_SHOWN),
-        "format_version": FORMAT_VERSION,
+        "format_version": record.format_version,
         "rolled_back_from": record.rolled_back_from,
         "managed_by": record.managed_by,
         "replicas": replicas,
     }
+    if record.running_rollout:
+        row["rollout"] = running_rollout(record.running_rollout)
     return cast(DeploymentStatus, row)

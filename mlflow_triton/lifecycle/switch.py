@@ -17,7 +17,7 @@ from ..errors import NoModelControl, TimedOut, Unavailable
 from ..record import CONFIG, JOURNAL, RECORD, Files, Journal, Record, Release, content, release_of
 from ..repositories.protocol import Busy, LockLost
 from ..transports.protocol import CONTROL_TIMEOUT_S, ControlTransport
-from . import control, failures, unloading
+from . import control, failures, routers, sides, unloading
 from .digests import files_digest, fingerprint
 from .target import Target
 
@@ -61,6 +61,7 @@ def switch(
     files: Files,
     check: Callable[[ControlTransport], dict[str, str]],
     timeout_s: float,
+    is_promotion: bool = False,
 ) -> Record:
     """Replace `old` with `after.live`, from `files`, and return the record as written. The caller holds the lock.
 
@@ -73,15 +74,15 @@ def switch(
         new_files=list(files),
         old=old.id if old else None,
         old_files=list(repository.files(name)),
-        old_config=None if old_config is None else old_config.decode(errors="surrogateescape"),
+        old_config=config_text(old_config),
+        is_of_rollout=is_promotion,
     )
     asked: list[ControlTransport] = []
-    failure = None
-    try:
+    with recovering(target, name, journal, asked, timeout_s):
         repository.put(name, {JOURNAL: journal.dumps()})
         if old and old.action == "found" and old.fingerprint is None:
-            after = after.with_release(_archive_found(target, name, old, old_config))
-        if release.action != "rollback":
+            after = after.with_release(archive_found(target, name, old, old_config))
+        if release.action != "rollback" and not is_promotion:
             files = repository.archive(name, release.id, files)
         if not release.generated:
             journal.overwrites = True
@@ -100,6 +101,21 @@ def switch(
             repository.put(name, {CONFIG: new_config})
         repository.check_lock(name)
         repository.put(name, {RECORD: after.dumps()})
+    return after
+
+
+def config_text(config: bytes | None) -> str | None:
+    return None if config is None else config.decode(errors="surrogateescape")
+
+
+@contextlib.contextmanager
+def recovering(
+    target: Target, name: str, journal: Journal, replicas: list[ControlTransport], timeout_s: float
+) -> Iterator[None]:
+    """Recover after the block, which writes the journal and then makes its change."""
+    failure = None
+    try:
+        yield
     except BaseException as error:
         failure = error
         if isinstance(error, KeyboardInterrupt):
@@ -107,15 +123,14 @@ def switch(
         raise
     finally:
         try:
-            recover(target, name, journal, asked, timeout_s)
+            recover(target, name, journal, replicas, timeout_s)
         except KeyboardInterrupt as interrupt:
             raise interrupt from failure  # so that the reason is still shown, and kept in the history
         except Exception as error:
             log.warning("Tidying up %r failed, and the next command on it will do that: %s", name, error)
-    return after
 
 
-def _archive_found(target: Target, name: str, release: Release, config: bytes | None) -> Release:
+def archive_found(target: Target, name: str, release: Release, config: bytes | None) -> Release:
     """Keep the files that someone else wrote, so that a rollback can return to them."""
     with target.repository.present(name) as files:
         target.repository.archive(name, release.id, files)
@@ -131,17 +146,28 @@ def recover(target: Target, name: str, journal: Journal, replicas: list[ControlT
     if record is None:
         _remove(target, name, replicas, timeout_s)
         return
-    repository.prune(name, [*(release.id for release in record.releases), journal.old or ""])
+    repository.prune(name, [*record.kept_ids, journal.old or ""])
     if record.live.id == journal.new:
         _finish(target, record, journal)
     elif journal.new:  # else it is a delete that had not begun
         log.info("Undoing the change of %r, which loads release %s again.", name, record.live.id)
         _undo_files(target, record, journal)
+        routers.restore_files(target, record, journal)
         _undo_loads(target, record, journal, replicas, timeout_s)
         log.info("%r is still at release %s.", name, record.live.id)
+    if journal.is_of_rollout or sides.present(target, name):
+        _match_rollout(target, record, journal, timeout_s)
     # A release that was only found in place is archived again by the next change.
-    repository.prune(name, [release.id for release in record.releases if release.fingerprint])
+    repository.prune(name, set(record.kept_ids) - {each.id for each in record.releases if not each.fingerprint})
     repository.remove(name, [JOURNAL])
+
+
+def _match_rollout(target: Target, record: Record, journal: Journal, timeout_s: float) -> None:
+    routers.restore_files(target, record, journal)
+    if record.running_rollout:
+        routers.load_missing(target, record.name, record.running_rollout)
+    else:
+        routers.take_down(target, record, timeout_s)
 
 
 def delete(target: Target, name: str, timeout_s: float) -> None:
@@ -167,6 +193,8 @@ def _remove(
                 raise
             except Unavailable:
                 continue  # the files go all the same: half a model would stop it from starting
+        for side in sides.present(target, name):
+            sides.remove(target, side, timeout_s, is_final=True)
     except KeyboardInterrupt:
         is_interrupted = True
         log.warning("Until the next command on %r, the server may serve it or report not ready.", name)

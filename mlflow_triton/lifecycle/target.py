@@ -18,6 +18,8 @@ from ..transports.protocol import ControlTransport
 class Target:
     server: Server
     repository: Repository
+    label: str
+    """The server, as the tags of model versions name it."""
     log_file: Path | None = None
     """The server's log, if we can read it."""
     grpc_addresses: dict[ControlTransport, Address | None] = field(default_factory=dict, compare=False)

@@ -56,11 +56,17 @@ def unload(
     failed += control.failed_versions(replica, name)
     if failed:
         try:
-            _load_stand_in(target, replica, name, {f"{version}/model.py": _STAND_IN for version in failed}, timeout_s)
+            replace_by_stand_in(target, replica, name, failed, timeout_s)
         except (InvalidInput, ModelFailed):
             log.warning("%s will report not ready until %r loads, or it restarts.", replica.address, name)
         _unload_after_loads(target, replica, name, timeout_s, may_be_reloading=False)
         wait_until_gone()
+
+
+def replace_by_stand_in(
+    target: Target, replica: ControlTransport, name: str, versions: list[int], timeout_s: float
+) -> None:
+    _load_stand_in(target, replica, name, {f"{version}/model.py": _STAND_IN for version in versions}, timeout_s)
 
 
 def _unload_after_loads(

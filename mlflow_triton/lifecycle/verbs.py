@@ -18,7 +18,7 @@ from ..record import JOURNAL, RECORD, Record, Release, check_name
 from ..runtime.redaction import HIDDEN
 from ..sources import Pinned, Source
 from ..transports.protocol import ControlTransport
-from . import attempts, control, failures, plans, releases, reloads, switch, takeover
+from . import attempts, control, failures, plans, releases, reloads, stages, switch, takeover
 from .commit import Outcome, is_intact, restore
 from .releases import Proposal
 from .results import Plan
@@ -128,11 +128,14 @@ def update(
         record = target.existing(name)
         if admit:
             admit(record)
-        chosen = options.parse(config, record.live.options)
+        latest = record.running_rollout.candidate if record.running_rollout else record.live
+        chosen = options.parse(config, latest.options)
         record.managed_by = managed_by or record.managed_by
         if uri is None:
-            uri = _stored_uri(name, record.live)
-            typed = record.live.mlflow_model_uri
+            if record.running_rollout and not chosen.rollout:
+                raise InvalidState(f"A rollout of {name!r} is running. Promote or abort it, and then reset the option.")
+            uri = _stored_uri(name, latest)
+            typed = latest.mlflow_model_uri
         else:
             uri = typed = sources.check_uri(uri)
             record.rolled_back_from = None
@@ -147,7 +150,7 @@ def update(
 
 def _stored_uri(name: str, live: Release) -> str:
     """The live release's model, wherever its alias has gone since."""
-    stored = live.resolved_uri or live.mlflow_model_uri
+    stored = live.uri
     if f"{HIDDEN}@" in stored:
         raise InvalidInput(f"The record of {name!r} has its model's URI as {stored}. Give the whole URI again.")
     return stored
@@ -156,16 +159,17 @@ def _stored_uri(name: str, live: Release) -> str:
 def rollback(target: Target, name: str, to: str | int | None = None) -> Outcome:
     with exclusive(target, name, Options().timeout):
         record = target.existing(name)
-        release = releases.find(record, to)
+        release = record.live if record.running_rollout and to is None else releases.find(record, to)
+        record = stages.make_way(target, record, stages.by_hand(target), is_held=True)
         if release is record.live:
-            for twin in record.releases[1:]:
+            for twin in record.releases[1:] if to is not None else ():
                 if twin.model_version and twin.resolved_uri == release.resolved_uri:
                     log.info("Release %s has the same model. To return to it, name it by that id.", twin.id)
             return Outcome(record, changed=False)
         control.check_control(target)
         newest = max(record.releases, key=lambda each: int(each.id[1:].partition("-")[0]))
         record.rolled_back_from = None if release is newest else record.rolled_back_from or record.live.resolved_uri
-        with failures.recording(target, record, "rollback", release.resolved_uri or release.mlflow_model_uri):
+        with failures.recording(target, record, "rollback", release.uri):
             return restore(target, record, release)
 
 
@@ -182,6 +186,16 @@ def set_owner(target: Target, name: str, owner: str) -> Record:
     with exclusive(target, name, Options().timeout):
         record = target.existing(name).model_copy(update={"managed_by": owner})
         target.repository.put(name, {RECORD: record.dumps()})
+        return record
+
+
+def lift_hold(target: Target, name: str) -> Record:
+    """Let sync try the candidate of an aborted rollout again."""
+    with exclusive(target, name, Options().timeout):
+        record = target.existing(name)
+        if record.rollout:
+            record.rollout.is_held = False
+            target.repository.put(name, {RECORD: record.dumps()})
         return record
 
 
@@ -242,7 +256,9 @@ def _release(
 ) -> Outcome:
     with sources.fetch(pinned) as source:
         proposal = Proposal(action, record, source, flavor, chosen)
-        if record.releases and proposal.matches(record.live) and is_intact(target, record):
+        if record.running_rollout and proposal.continues(record.running_rollout):
+            outcome = _go_on(target, record, proposal)
+        elif record.releases and proposal.matches(record.live) and is_intact(target, record):
             outcome = _keep(target, record, proposal)
         else:
             outcome = attempts.until_live(target, record, proposal)
@@ -256,12 +272,21 @@ def _example(source: Source) -> Any:
         return None
 
 
+def _go_on(target: Target, record: Record, proposal: Proposal) -> Outcome:
+    log.info("%r is already rolling this model out.", record.name)
+    if proposal.options.dry_run:
+        return Outcome(record, changed=False, plan=plans.make(target, record.name, "none", record.live))
+    record = stages.set_options(target, record, proposal.as_given())
+    reloads.where_needed(target, record)
+    return Outcome(record, changed=False)
+
+
 def _keep(target: Target, record: Record, proposal: Proposal) -> Outcome:
     log.info("%r is already at this model with these options.", record.name)
     if proposal.options.dry_run:
         return Outcome(record, changed=False, plan=plans.make(target, record.name, "none", record.live))
-    as_given = {"mlflow_model_uri": proposal.typed_uri, "options": proposal.options.stored()}
-    record = record.with_release(record.live.model_copy(update=as_given))
+    record = stages.make_way(target, record, "An update has named the live release again.")
+    record = record.with_release(record.live.model_copy(update=proposal.as_given()))
     if record != target.record(record.name):
         target.repository.put(record.name, {RECORD: record.dumps()})
     reloads.where_needed(target, record)

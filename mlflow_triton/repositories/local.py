@@ -13,7 +13,7 @@ from pathlib import Path
 import filelock
 
 from ..errors import InvalidState, NotFound
-from ..record import ARCHIVE, FAILURES, JOURNAL, OUR_FILES, RECORD, Files, release_of
+from ..record import ARCHIVE, FAILURES, JOURNAL, OUR_FILES, RECORD, Files, deployment_of, release_of
 from ..settings import Settings
 from .protocol import MAX_READ_BYTES, Busy, copy_progress, is_bookkeeping
 
@@ -106,7 +106,7 @@ class LocalRepository:
                 path = self._path(name, prefix + relative)
                 (path if relative.endswith("/") else path.parent).mkdir(parents=True, exist_ok=True)
                 touched.update(parent for parent in path.parents if parent.is_relative_to(folder))
-                own = isinstance(source, Path) and source.is_relative_to(folder)
+                own = isinstance(source, Path) and source.is_relative_to(self._root / deployment_of(name))
                 # A file that is already in place is left there, so that an undo works on a full disk.
                 if relative.endswith("/") or (own and _is_copy(path, source)):
                     continue
@@ -155,6 +155,20 @@ class LocalRepository:
                 _delete(child)
             folder.rmdir()
             _sync(self._root)
+
+    def add_side(self, side: str, files: Files) -> None:
+        name, staged = deployment_of(side), f".{uuid.uuid4().hex}"  # `prune` removes it after a kill
+        self.archive(name, staged, files)
+        os.replace(self._path(name, f"{ARCHIVE}/{staged}"), self._folder(side))
+        _sync(self._root)
+
+    def remove_side(self, side: str, last: Files) -> None:
+        archive = self._folder(deployment_of(side)) / ARCHIVE
+        archive.mkdir(parents=True, exist_ok=True)
+        staged = archive / f".{uuid.uuid4().hex}"
+        os.replace(self._folder(side), staged)
+        _sync(self._root)
+        _delete(staged)
 
     def archive(self, name: str, release: str, files: Files) -> Files:
         self._write(name, f"{ARCHIVE}/{release}/", files)

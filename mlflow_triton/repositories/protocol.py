@@ -72,6 +72,12 @@ class Repository(Protocol):
     def destroy(self, name: str) -> None:
         """Remove the model's folder and archive, the journal last."""
 
+    def add_side(self, side: str, files: Files) -> None:
+        """Make the folder of a rollout's side. It appears whole, or else with the files in their order."""
+
+    def remove_side(self, side: str, last: Files) -> None:
+        """Remove that folder. It goes in one step, or else it holds no config and `last` until the end."""
+
     def archive(self, name: str, release: str, files: Files) -> Files:
         """Keep a release for rollback. Returns the cheapest sources from which to `put` it."""
 

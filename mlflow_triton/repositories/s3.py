@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from ..errors import Denied, NotFound
-from ..record import FAILURES, JOURNAL, OUR_FILES, RECORD, Files, Journal
+from ..record import CONFIG, FAILURES, JOURNAL, OUR_FILES, RECORD, Files, Journal, deployment_of
 from ..settings import Settings
 from ..sources import scratch_folder
 from . import s3_lease
@@ -76,6 +76,7 @@ class S3Repository:
                 del self._leases[name]
 
     def check_lock(self, name: str) -> None:
+        name = deployment_of(name)
         if name in self._leases:
             with self._bucket.errors():
                 self._leases[name].confirm()
@@ -83,6 +84,7 @@ class S3Repository:
 
     def _check_lease(self, name: str) -> None:
         """Like `check_lock`, but by the last renewal, so that it costs no request."""
+        name = deployment_of(name)
         if name in self._leases and not self._leases[name].held():
             raise LockLost(f"The lock on {name!r} ran out, so this change stops here. Run the command again.")
 
@@ -131,6 +133,17 @@ class S3Repository:
         self._delete(name, [key for key in self._keys(self._key(name)) if key != self._key(name, JOURNAL)])
         self.remove(name, [JOURNAL])
         self._keep_root()
+
+    def add_side(self, side: str, files: Files) -> None:
+        for path, source in files.items():
+            self.put(side, {path: source})
+
+    def remove_side(self, side: str, last: Files) -> None:
+        self.put(side, last)
+        self.remove(side, [CONFIG])
+        self._bucket.abort_uploads(self._key(side))
+        self.remove(side, self.files(side).keys() - last.keys())
+        self.remove(side, last)
 
     def archive(self, name: str, release: str, files: Files) -> Files:
         with scratch_folder() as folder:

@@ -72,7 +72,7 @@ class Wanted(BaseModel):
             raise ValueError(_NOT_A_SECTION)
         config = {}
         for key, value in given.filled_in(_OPTIONS).items():
-            if key == "gpus" and isinstance(value, list) and all(isinstance(each, str) for each in value):
+            if key in ("gpus", "rollout") and isinstance(value, list) and all(isinstance(each, str) for each in value):
                 value = ",".join(value)
             if not isinstance(value, str):
                 raise BadLine(given.lines[key], _NOT_A_VALUE)

@@ -9,23 +9,22 @@ from dataclasses import replace
 
 from mlflow.exceptions import MlflowException
 
-from .. import lifecycle, sources
+from .. import lifecycle, rollouts, sources
 from ..errors import AlreadyExists, Denied, InvalidState, Unavailable, translated
 from ..lifecycle import status
 from ..lifecycle.health import UNREACHABLE
 from ..lifecycle.results import DeploymentStatus, ReplicaStatus
 from ..lifecycle.target import Target
 from ..options import Options
-from ..record import Record
+from ..record import Record, Release
 from ..runtime.constants import READY, RESTARTING
 from ..session import Session
 from ..settings import Settings
-from ..transports.addresses import LOCAL_TARGET, parse_target
+from ..sources.registry import Registry
+from ..sources.tags import Tagger
 from .backoff import Backoff
 from .file import SyncFile, Wanted
-from .registry import Registry
 from .result import Result
-from .tags import Tagger
 
 log = logging.getLogger(__name__)
 
@@ -51,8 +50,7 @@ class Reconciler:
         self._take_over = take_over
         self._stop = stop or threading.Event()
         self._registry = Registry(self._stop)
-        addresses = parse_target(target_uri, settings.url)
-        self._tagger = Tagger(",".join(map(str, addresses)) if addresses else LOCAL_TARGET, self._registry)
+        self._tagger = Tagger(self._session.label, self._registry)
         self._backoffs: dict[tuple[str, bool], Backoff] = {}
         self._last_lines: dict[str, str] = {}
 
@@ -95,7 +93,7 @@ class Reconciler:
         if result.changed:
             log.info("%s", line)
         elif not result.in_step and line != self._last_lines.get(result.name):
-            log.warning("%s", line)
+            log.log(logging.INFO if result.action == "rollout" and not result.error else logging.WARNING, "%s", line)
         self._last_lines[result.name] = line
 
     def _resolve(self, uri: str) -> str:
@@ -122,12 +120,19 @@ class Reconciler:
         if is_claimed and record.managed_by != file.owner and not self._dry_run:
             record = lifecycle.set_owner(target, name, file.owner)
 
-        uri = self._resolve(wanted.model)
-        matches = _matches(record, wanted, uri)
+        try:
+            uri = self._resolve(wanted.model)
+        except MlflowException:
+            if record.running_rollout and not self._dry_run:  # a bad canary must not outlast the registry's outage
+                rollouts.advance(target, name, may_pass=False)
+            raise
+        if record.rollout and (result := self._follow_rollout(target, record, wanted, uri)):
+            return result
+        matches = _matches(record.live, wanted, uri)
         is_damaged = reload is not None and bool(reload.error) and not lifecycle.is_intact(target, record)
         is_held = record.rolled_back_from == uri
         hold_has_ended = record.rolled_back_from is not None and not is_held
-        if is_damaged or hold_has_ended or not (matches or is_held):
+        if is_damaged or hold_has_ended or record.running_rollout or not (matches or is_held):
             return self._attempt(target, Result(name, "update", False, uri), file)
         if not self._dry_run:
             self._tagger.live(record)
@@ -135,6 +140,28 @@ class Reconciler:
             return Result(name, "hold", False, uri)
         outage = next((each["reason"] for each in _replicas(deployed) if each["state"] in _BEYOND_A_RELOAD), None)
         return reload or Result(name, "none", not outage, uri, outage)
+
+    def _follow_rollout(self, target: Target, record: Record, wanted: Wanted, uri: str) -> Result | None:
+        """None unless the file names the candidate of a rollout that is running, or that was aborted."""
+        name, rollout = record.name, record.rollout
+        assert rollout
+        gates = Options(**rollout.candidate.options).of_rollout()
+        is_wanted = _matches(rollout.candidate, wanted, uri) and gates == wanted.options.of_rollout()
+        was_running = rollout.state == "running"
+        if not self._dry_run:
+            if was_running:  # one that is about to be replaced is still judged, since its successor may fail to start
+                rollouts.advance(target, name, may_pass=is_wanted)
+            rollouts.report(target, name, self._registry)
+            record = lifecycle.lift_hold(target, name) if rollout.is_held and not is_wanted else target.existing(name)
+            rollout = record.rollout or rollout
+        if is_wanted and rollout.state == "running":
+            return Result(name, "rollout", False, uri, stage=rollout.stage)
+        if is_wanted and rollout.is_held and not _matches(record.live, wanted, uri):
+            return Result(name, "abort", False, uri, rollout.reason)
+        if is_wanted and was_running and rollout.state == "promoted":
+            self._tagger.live(record)
+            return Result(name, "update", True, uri)
+        return None
 
     def _attempt(self, target: Target, plan: Result, file: SyncFile) -> Result:
         if self._dry_run:
@@ -162,6 +189,8 @@ class Reconciler:
         del self._backoffs[key]
         if not is_reload:
             self._tagger.live(record)
+        if not is_reload and (running := record.running_rollout):
+            return Result(plan.name, "rollout", False, running.candidate.resolved_uri, stage=running.stage)
         return replace(plan, in_step=True, model=record.live.resolved_uri)
 
     @translated
@@ -221,12 +250,11 @@ def _needs_reload(deployed: DeploymentStatus | None) -> bool:
     )
 
 
-def _matches(record: Record, wanted: Wanted, uri: str) -> bool:
-    live = record.live
+def _matches(release: Release, wanted: Wanted, uri: str) -> bool:
     flavor = "python_function" if wanted.flavor == "pyfunc" else wanted.flavor
     return (
-        live.resolved_uri == uri
-        and Options(**live.options).effective() == wanted.options.effective()
-        and live.details.get("config_digest") == lifecycle.config_digest(wanted.options)
-        and flavor in (None, live.flavor)
+        release.resolved_uri == uri
+        and Options(**release.options).effective() == wanted.options.effective()
+        and release.details.get("config_digest") == lifecycle.config_digest(wanted.options)
+        and flavor in (None, release.flavor)
     )

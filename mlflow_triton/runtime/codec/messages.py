@@ -164,7 +164,13 @@ def is_binary(message: Any) -> bool:
     return _END_OF_JSON.search(message) is not None
 
 
-def loads(message: Any, *, hinted: Container[type] | None = None, budget: limits.Budget | None = None) -> Any:
+def loads(
+    message: Any,
+    *,
+    hinted: Container[type] | None = None,
+    budget: limits.Budget | None = None,
+    decoder: type[Decoder] = Decoder,
+) -> Any:
     """Decode a message. Arrays share its memory if it is writable.
 
     For a request, `hinted` holds the classes that the model's type hints ask for; see `classes.ClassFinder`.
@@ -176,7 +182,7 @@ def loads(message: Any, *, hinted: Container[type] | None = None, budget: limits
     try:
         tree = json.loads(str(view[:end], "utf-8"))
         tail = view[end + ALIGNMENT - end % ALIGNMENT :]
-        return Decoder(tail, budget or limits.Budget(len(view)), hinted)(tree)
+        return decoder(tail, budget or limits.Budget(len(view)), hinted)(tree)
     except DataError:
         raise
     except Exception as error:  # NumPy, pandas, Arrow and pydantic each have classes of their own

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import collections
-import itertools
-import math
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from .. import latencies
 from .jobs import BAD_INPUT, ERROR
 
 WINDOW_S = 60
-_STEPS_PER_DOUBLING = 16  # so a percentile is within 3%
 
 
 class Traffic:
@@ -28,7 +26,7 @@ class Traffic:
         by_outcome, by_step = self._seconds[second]
         by_outcome.update(outcomes)
         for each, count in seconds.items():
-            by_step[round(math.log2(each + 1e-9) * _STEPS_PER_DOUBLING)] += count
+            by_step[latencies.step_of(each)] += count
 
     def counts(self) -> dict[str, Any]:
         now = time.monotonic()
@@ -43,19 +41,15 @@ class Traffic:
 
 def figures(counts: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     """The sum of what `Traffic.counts` has given for each instance."""
-    steps = sorted(tuple(pair) for each in counts for pair in each["steps"])
-    ranks = list(itertools.accumulate(count for _, count in steps))
-    requests = ranks[-1] if ranks else 0
-
-    def percentile(share: float) -> float | None:
-        reached = (step for (step, _), rank in zip(steps, ranks) if rank >= share * requests)
-        return 2 ** (next(reached) / _STEPS_PER_DOUBLING) if requests else None
-
+    steps: collections.Counter[int] = collections.Counter()
+    for each in counts:
+        steps.update(dict(each["steps"]))
+    requests = sum(steps.values())
     return {
         "requests": requests,
         "requests_per_second": requests / max(1, *(each["window_s"] for each in counts)),
         "errors": sum(each["outcomes"].get(ERROR, 0) for each in counts),
         "bad_inputs": sum(each["outcomes"].get(BAD_INPUT, 0) for each in counts),
-        "median_seconds": percentile(0.5),
-        "p95_seconds": percentile(0.95),
+        "median_seconds": latencies.percentile(steps, 0.5),
+        "p95_seconds": latencies.percentile(steps, 0.95),
     }

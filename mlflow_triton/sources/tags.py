@@ -7,10 +7,10 @@ import re
 
 from mlflow.exceptions import MlflowException
 
-from .. import sources
-from ..record import Record
+from ..record import Record, Rollout
 from ..runtime.redaction import redact
 from .registry import Registry
+from .uris import registry_of
 
 log = logging.getLogger(__name__)
 MAX_BYTES = 1000  # Unity Catalog takes no longer value
@@ -25,7 +25,10 @@ class Tagger:
     def live(self, record: Record) -> None:
         live = record.live
         if self._written.get(record.name) != live.id:
-            self._set(record.name, live.resolved_uri, f"live as {record.name} at {self._where}, release {live.id}")
+            value = f"live as {record.name} at {self._where}, release {live.id}"
+            if record.rollout and record.rollout.candidate.id == live.id:
+                value += f", promoted by its rollout: {record.rollout.reason}"
+            self._set(record.name, live.resolved_uri, value)
             self.gone(record, keep=live.resolved_uri)
             if not self._registry.outage:
                 self._written[record.name] = live.id
@@ -39,6 +42,14 @@ class Tagger:
     def failed(self, name: str, uri: str, reason: str) -> None:
         self._set(name, uri, f"failed as {name} at {self._where}: {reason}")
 
+    def verdict(self, name: str, rollout: Rollout) -> None:
+        """Only sync says "live", since only sync would remove that again."""
+        candidate = rollout.candidate
+        if rollout.state == "promoted":
+            self._set(name, candidate.resolved_uri, f"promoted as {name} at {self._where}: {rollout.reason}")
+        else:
+            self.failed(name, candidate.uri, f"its rollout was aborted at the stage {rollout.stage}. {rollout.reason}")
+
     def _set(self, name: str, uri: str | None, value: str | None) -> None:
         found = re.fullmatch(r"models:(?://[^/]*)?/([^/]+)/([0-9]+)", uri or "")
         if not found or self._registry.outage:
@@ -50,7 +61,7 @@ class Tagger:
             value = value.encode(errors="replace")[:MAX_BYTES].decode(errors="ignore")
 
         def write() -> None:
-            client = sources.registry_of(found[0])
+            client = registry_of(found[0])
             current = client.get_model_version(model, version).tags.get(key)
             if value is not None and value != current:
                 client.set_model_version_tag(model, version, key, value)

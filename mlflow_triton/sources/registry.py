@@ -1,18 +1,27 @@
-"""Calls to the model registry, which must never hold a pass up for long."""
+"""Calls to the model registry, which must never hold a command or a pass of sync up for long."""
 
 from __future__ import annotations
 
+import os
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import TypeVar
 
+import mlflow
+
 from ..errors import Unavailable
 
 T = TypeVar("T")
 
 TIMEOUT_S = 15.0
+
+
+def is_configured() -> bool:
+    """Without a registry, MLflow would make an empty one in the working folder."""
+    is_named = mlflow.is_tracking_uri_set() or bool(os.environ.get("MLFLOW_REGISTRY_URI"))
+    return is_named or os.path.exists("mlflow.db") or os.path.exists("mlruns")
 
 
 class Registry:

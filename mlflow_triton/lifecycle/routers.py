@@ -1,0 +1,116 @@
+"""Making the repository and the replicas match what the record says of a rollout. All of it is safe to repeat."""
+
+from __future__ import annotations
+
+import json
+import logging
+
+from ..errors import InvalidState, LoadFailed
+from ..layouts import model_config, rollout
+from ..options import Options
+from ..record import CANDIDATE, CONFIG, LIVE, Journal, Record, Rollout, is_router_file, side_name
+from ..runtime import routing
+from ..transports.protocol import ControlTransport
+from . import control, health, sides
+from .stubs import Stubs
+from .target import Target
+
+log = logging.getLogger(__name__)
+
+
+def plan(name: str, running: Rollout, stage: routing.Stage | None = None) -> routing.Plan:
+    """For its current stage, unless another is given."""
+    stage = running.stage if stage is None else stage
+    gates = Options(**running.candidate.options)
+    is_most = isinstance(stage, int) and stage > 50  # the live release would have too few requests to be timed
+    return routing.Plan(
+        format=routing.FORMAT,
+        stage=stage,
+        live=running.live,
+        candidate=running.candidate.id,
+        live_model=side_name(name, LIVE),
+        candidate_model=side_name(name, CANDIDATE),
+        tolerance=gates.tolerance,
+        compares_canary=gates.max_disagreement is not None or is_most,
+        max_waiting=running.router.max_waiting,
+        ports=running.router.ports,
+    )
+
+
+def config(name: str, running: Rollout, stage: routing.Stage | None = None) -> bytes:
+    made = model_config.parse(running.router.config.encode(), CONFIG)
+    made.name = name
+    model_config.set_parameters(made, {routing.PLAN: json.dumps(plan(name, running, stage))})
+    return model_config.dumps(made)
+
+
+def load(
+    target: Target, replica: ControlTransport, name: str, running: Rollout, stage: routing.Stage | None = None
+) -> None:
+    marked = control.marked(name, running.live, config(name, running, stage))
+    control.load(target, replica, marked, Options(**running.candidate.options).timeout)
+
+
+def is_router_config(text: bytes | None) -> bool:
+    return routing.PLAN.encode() in (text or b"")
+
+
+def restore_files(target: Target, record: Record, journal: Journal) -> None:
+    """First of all, so that a server that starts now does the right thing."""
+    repository, name, running = target.repository, record.name, record.running_rollout
+    present = repository.read(name, CONFIG)
+    if running:
+        files = rollout.router_files(running.router.version)
+        if not files.keys() <= repository.files(name).keys():
+            repository.put(name, files)
+        if present != config(name, running):
+            repository.put(name, {CONFIG: config(name, running)})
+    elif is_router_config(present) and journal.old_config is None:
+        repository.remove(name, [CONFIG])
+    elif is_router_config(present) and journal.old_config is not None:
+        repository.put(name, {CONFIG: journal.old_config.encode(errors="surrogateescape")})
+
+
+def load_missing(target: Target, name: str, running: Rollout) -> None:
+    """Have each replica serve the current stage."""
+    for replica in target.replicas:
+        _load_sides(target, replica, name, running)
+        if model_config.plan_of(control.live_config(replica, name)) != plan(name, running):
+            load(target, replica, name, running)
+
+
+def _load_sides(target: Target, replica: ControlTransport, name: str, running: Rollout) -> None:
+    """A candidate that has died stays so, since its failures are evidence."""
+    for role, release in ((LIVE, running.live), (CANDIDATE, running.candidate.id)):
+        side = side_name(name, role)
+        served = control.live_config(replica, side)
+        if served and (role == CANDIDATE or not health.check(replica, served, Stubs(replica.address)).needs_reload):
+            continue
+        marked = control.marked(side, release, target.repository.read(side, CONFIG))
+        try:
+            control.load(target, replica, marked, Options(**running.candidate.options).timeout)
+        except (LoadFailed, InvalidState) as error:  # raising would stand in the way of an abort
+            log.warning("%s", error.message)
+
+
+def take_down(target: Target, record: Record, timeout_s: float) -> None:
+    """Remove what a rollout that has ended, or has failed to start, has left."""
+    repository, name = target.repository, record.name
+    present = sides.present(target, name)
+    if side_name(name, CANDIDATE) in present:  # first, since the next load may need its memory
+        sides.remove(target, side_name(name, CANDIDATE), timeout_s)
+    if any(map(is_router_file, repository.files(name))):  # then a replica may serve the router, or be loading it
+        _load_live(target, record, timeout_s)
+        repository.remove(name, list(filter(is_router_file, repository.files(name))))
+    is_needed = any(model_config.plan_of(control.live_config(replica, name)) for replica in target.replicas)
+    if side_name(name, LIVE) in present and not is_needed:
+        sides.remove(target, side_name(name, LIVE), timeout_s)
+
+
+def _load_live(target: Target, record: Record, timeout_s: float) -> None:
+    marked = control.marked(record.name, record.live.id, target.repository.read(record.name, CONFIG))
+    for replica in target.replicas:
+        try:
+            control.load(target, replica, marked, timeout_s)
+        except LoadFailed as error:
+            log.warning("%s\nThe live release goes on answering through the rollout's router.", error.message)

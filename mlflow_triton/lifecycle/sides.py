@@ -1,0 +1,76 @@
+"""The two models that a rollout's router calls. Each is one release, loaded under a name that no deployment can have.
+
+A side's folder is a model that loads at every moment, since one that does not would stop a server from starting. And
+the server reports not ready while a new name loads or any name unloads. So a stand-in that is quick at both holds the
+name before and after the release.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+
+from ..errors import InvalidInput, ModelFailed, NoModelControl, Unavailable
+from ..layouts import model_config, rollout
+from ..record import CANDIDATE, CONFIG, LIVE, Files, Release, content, side_name
+from ..repositories.protocol import LockLost
+from ..transports.protocol import CONTROL_TIMEOUT_S, ControlTransport
+from ..transports.replicas import once_more_if_lost
+from . import control, unloading
+from .target import Target
+
+_STAND_IN = "stand-in"
+
+
+def add(
+    target: Target,
+    side: str,
+    release: Release,
+    files: Files,
+    timeout_s: float,
+    check: Callable[[ControlTransport], None] = lambda replica: None,
+) -> None:
+    """Write the side and have every replica load it. The caller holds the deployment's lock, and has a journal."""
+    repository = target.repository
+    stand_in = rollout.stand_in_files(rollout.version_of(files))
+    repository.add_side(side, stand_in)
+    for replica in target.replicas:
+        control.load(target, replica, control.marked(side, _STAND_IN, content(stand_in, CONFIG)), timeout_s)
+    repository.put(side, {path: source for path, source in files.items() if path != CONFIG})
+    config = control.marked(side, release.id, content(files, CONFIG))
+    for replica in target.replicas:
+        control.load(target, replica, config, timeout_s)
+        check(replica)
+    del config.parameters[model_config.LOAD]
+    repository.put(side, {CONFIG: model_config.dumps(config)})
+    repository.remove(side, stand_in.keys() - files.keys() - {CONFIG})
+
+
+def served_versions(replica: ControlTransport, model: str) -> list[int]:
+    return [int(version) for version in once_more_if_lost(lambda: replica.metadata(model))["versions"]]
+
+
+def present(target: Target, name: str) -> list[str]:
+    """The deployment's sides that have a folder, the candidate first."""
+    return [side for side in (side_name(name, CANDIDATE), side_name(name, LIVE)) if target.repository.files(side)]
+
+
+def remove(target: Target, side: str, timeout_s: float, is_final: bool = False) -> None:
+    """With `is_final`, the files go even if a replica cannot be reached."""
+    for replica in target.replicas:
+        try:
+            _unload(target, replica, side, max(timeout_s, CONTROL_TIMEOUT_S))
+        except NoModelControl:
+            continue  # it polls, and sees the files go
+        except Unavailable as error:
+            if isinstance(error, LockLost) or not is_final:
+                raise
+    target.repository.remove_side(side, {"1/model.py": rollout.STAND_IN})
+
+
+def _unload(target: Target, replica: ControlTransport, side: str, timeout_s: float) -> None:
+    """A release with a hung call would be UNLOADING until that ends. One that is replaced ends in the background."""
+    if control.serves(replica, side) is not None and control.takes_loads(replica):
+        with contextlib.suppress(InvalidInput, ModelFailed):
+            unloading.replace_by_stand_in(target, replica, side, served_versions(replica, side), timeout_s)
+    unloading.unload(target, replica, side, timeout_s)
