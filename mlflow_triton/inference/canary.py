@@ -5,10 +5,10 @@ from __future__ import annotations
 import dataclasses
 import uuid
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from ..errors import ModelFailed
-from ..runtime import routing
+from ..runtime import routing, rows
 from ..schema import ModelKind
 from .call import Call
 from .spec import ModelSpec
@@ -24,15 +24,15 @@ def by_live_release(model: ModelSpec, call: Call, send: Send[T]) -> T:
     return send(model, call)
 
 
-def by_either_release(model: ModelSpec, call: Call, send: Send[T]) -> T:
+def by_either_release(model: ModelSpec, data: Any, call: Call, send: Send[T]) -> T:
     plan = model.rollout
     if plan is None or plan["stage"] == routing.SHADOW:
         return send(model, call)
-    # With an id, all the chunks of a large call go the same way.
-    call = dataclasses.replace(call, request_id=str(call.request_id or uuid.uuid4().hex))
-    if not routing.goes_to_candidate(plan, str(call.request_id).encode(errors="replace")):
-        return send(model, call)
-    if model.model_kind is ModelKind.PYFUNC:  # its reply names the release
+    names_release = model.model_kind is ModelKind.PYFUNC
+    may_be_split = model.max_batch_size and (rows.count(data) or 0) > 1
+    if not call.request_id and (may_be_split or not names_release):  # the id decides which way each chunk goes
+        call = dataclasses.replace(call, request_id=uuid.uuid4().hex)
+    if names_release or not routing.goes_to_candidate(plan, str(call.request_id).encode(errors="replace")):
         return send(model, call)
     try:
         candidate = dataclasses.replace(model, release=plan["candidate"])

@@ -49,8 +49,13 @@ class Predictor(RemoteModel):
         adapter = adapters.ADAPTERS[model.model_kind]
         if model.rollout is None and not self.avoids_canaries:
             return adapter(self, model, data, call)
-        route = canary.by_live_release if self.avoids_canaries else canary.by_either_release
-        return route(model, call, lambda model, call: adapter(self, model, data, call))
+
+        def send(model: ModelSpec, call: Call) -> Outputs | Predictions:
+            return adapter(self, model, data, call)
+
+        if self.avoids_canaries:
+            return canary.by_live_release(model, call, send)
+        return canary.by_either_release(model, data, call, send)
 
     def ask_worker(self, message: dict[str, Any]) -> Any:
         """Send a pyfunc model's worker a message that is no prediction."""

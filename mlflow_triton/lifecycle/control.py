@@ -77,9 +77,12 @@ def marked(name: str, release: str, text: bytes | None) -> model_config.ModelCon
     return config
 
 
-def load(target: Target, replica: ControlTransport, config: model_config.ModelConfig, timeout_s: float) -> None:
-    """Return once the replica serves this very config."""
-    with load_progress.reporting(f"Loading {shown_name(config.name)} at {replica.address}", target.log_file, config):
+def load(
+    target: Target, replica: ControlTransport, config: model_config.ModelConfig, timeout_s: float, what: str = ""
+) -> None:
+    """Return once the replica serves this very config. `what` is the step as the user is told of it."""
+    what = what or f"Loading {shown_name(config.name)}"
+    with load_progress.reporting(f"{what} at {replica.address}", target.log_file, config):
         if takes_loads(replica):
             _have_it_loaded(target, replica, config, timeout_s)
         else:

@@ -48,7 +48,7 @@ def load(
     target: Target, replica: ControlTransport, name: str, running: Rollout, stage: routing.Stage | None = None
 ) -> None:
     marked = control.marked(name, running.live, config(name, running, stage))
-    control.load(target, replica, marked, Options(**running.candidate.options).timeout)
+    control.load(target, replica, marked, Options(**running.candidate.options).timeout, f"Routing {name!r}")
 
 
 def is_router_config(text: bytes | None) -> bool:

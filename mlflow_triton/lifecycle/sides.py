@@ -12,7 +12,7 @@ from collections.abc import Callable
 
 from ..errors import InvalidInput, ModelFailed, NoModelControl, Unavailable
 from ..layouts import model_config, rollout
-from ..record import CANDIDATE, CONFIG, LIVE, Files, Release, content, side_name
+from ..record import CANDIDATE, CONFIG, LIVE, Files, Release, content, shown_name, side_name
 from ..repositories.protocol import LockLost
 from ..transports.protocol import CONTROL_TIMEOUT_S, ControlTransport
 from ..transports.replicas import once_more_if_lost
@@ -35,7 +35,8 @@ def add(
     stand_in = rollout.stand_in_files(rollout.version_of(files))
     repository.add_side(side, stand_in)
     for replica in target.replicas:
-        control.load(target, replica, control.marked(side, _STAND_IN, content(stand_in, CONFIG)), timeout_s)
+        config = control.marked(side, _STAND_IN, content(stand_in, CONFIG))
+        control.load(target, replica, config, timeout_s, f"Making a place for {shown_name(side)}")
     repository.put(side, {path: source for path, source in files.items() if path != CONFIG})
     config = control.marked(side, release.id, content(files, CONFIG))
     for replica in target.replicas:

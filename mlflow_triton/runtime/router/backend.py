@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-import os
+import random
 import sys
 import threading
 import time
@@ -26,7 +26,7 @@ CATCH_UP_S = 0.3
 """How long a question for the tally waits for the calls that are in flight."""
 WAITED_S = 0.05
 """After this long in our queue, asking Triton whether the caller has gone costs little in comparison."""
-SWITCH_S = 0.0002
+SWITCH_S = 0.001
 """A long comparison gives way to a caller's thread after this time. Python's own default is 5 ms."""
 
 
@@ -76,9 +76,10 @@ class TritonPythonModel:
             lanes.submit(self._answer_by_live, request)
 
     def _is_for_candidate(self, request: Request) -> bool:
-        if self._plan["stage"] == routing.SHADOW or not request.is_traffic:
+        stage = self._plan["stage"]
+        if not isinstance(stage, int) or not request.is_traffic:
             return False
-        is_chosen = routing.goes_to_candidate(self._plan, request.id or os.urandom(8))
+        is_chosen = routing.goes_to_candidate(self._plan, request.id) if request.id else random.random() * 100 < stage
         return is_chosen and self._releases.is_candidate_loaded()
 
     def _answer_by_live(self, request: Request) -> None:

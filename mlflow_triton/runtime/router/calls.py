@@ -58,13 +58,11 @@ class Request:
             self.id: bytes = request.request_id().encode()
         except UnicodeDecodeError as error:
             self.id = error.object
+        self.is_traffic = routing.LIVE_ONLY not in self.flags and not self._is_probe()
         self._sender = request.get_response_sender()
 
-    @property
-    def is_traffic(self) -> bool:
-        if routing.LIVE_ONLY in self.flags:
-            return False
-        return not any(each.name() == REQUEST and PROBE in each.as_numpy().flat for each in self.inputs[:1])
+    def _is_probe(self) -> bool:
+        return bool(self.inputs) and self.inputs[0].name() == REQUEST and PROBE in self.inputs[0].as_numpy().flat
 
     def size(self) -> int:
         arrays = [tensor.as_numpy() for tensor in self.inputs]

@@ -6,6 +6,7 @@ texts are labels, whose gap is 0 or infinite. So is that of two values of differ
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Container
 from typing import Any
@@ -41,10 +42,12 @@ def row_gaps(live: Any, candidate: Any) -> np.ndarray:
     if _count(candidate) != rows:
         return np.full(max(rows, 1), math.inf)
     if isinstance(live, dict) and isinstance(candidate, dict) and live.keys() == candidate.keys():
-        return np.maximum.reduce([row_gaps(live[key], candidate[key]) for key in live])
+        return functools.reduce(np.maximum, [row_gaps(live[key], candidate[key]) for key in live])
     if isinstance(live, dict) or isinstance(candidate, dict):
         return np.full(rows, math.inf)
     if rows and _is_typed(live) and _is_typed(candidate):
+        if (live.dtype, live.shape) == (candidate.dtype, candidate.shape) and live.tobytes() == candidate.tobytes():
+            return np.zeros(rows)
         return _cell_gaps(live, candidate).reshape(rows, -1).max(axis=1, initial=0)
     return np.array([_gap(*pair) for pair in zip(live, candidate)], float)
 
@@ -69,7 +72,7 @@ def _cell_gaps(live: np.ndarray, candidate: np.ndarray) -> np.ndarray:
     if live.shape != candidate.shape:
         return np.full(len(live), math.inf)
     is_equal = live == candidate
-    if "f" not in (live.dtype.kind, candidate.dtype.kind) or is_equal.all():
+    if "f" not in (live.dtype.kind, candidate.dtype.kind):
         return np.where(is_equal, 0, math.inf)
     live = live.astype(float)
     with np.errstate(all="ignore"):

@@ -30,7 +30,8 @@ class Tally:
 
     def count(self, *keys: str) -> None:
         with self._lock:
-            self._counts.update(keys)
+            for key in keys:
+                self._counts[key] += 1
 
     def live_replied(self, answer: Answer) -> None:
         with self._lock:
@@ -54,12 +55,14 @@ class Tally:
 
     def compared(self, gaps: np.ndarray) -> None:
         """`gaps` has one for each row, as comparison.py gives them."""
-        largest = gaps.max(initial=0)
-        by_size = _by_size(gaps) if largest else {"equal": len(gaps)}
-        differing = int(np.count_nonzero(gaps > self._tolerance)) if largest else 0
+        by_size = _by_size(gaps)
+        differing = int(np.count_nonzero(gaps > self._tolerance))
         with self._lock:
-            self._counts.update(compared=1, rows_compared=len(gaps), rows_differing=differing)
-            self._gaps.update(by_size)
+            self._counts["compared"] += 1
+            self._counts["rows_compared"] += len(gaps)
+            self._counts["rows_differing"] += differing
+            for size, count in by_size.items():
+                self._gaps[size] += count
 
     def live_p95(self) -> float | None:
         with self._lock:
