@@ -21,6 +21,8 @@ OTHERS = [
     "scoring_server",
     "waiting",
     "monitoring",
+    "routing",
+    "rollouts",
     "memory",
     "deploy",
     "wire",

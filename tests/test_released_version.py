@@ -11,6 +11,7 @@ from sklearn.linear_model import LinearRegression
 from support.models import THIS_PYTHON, factor_of, gated, save_sklearn, scaler
 from support.monitoring import kill, stubs
 from support.released import Released
+from support.rollouts import staged
 from support.servers import environment, eventually
 from support.stores import DISK_AND_S3, open_site, unused_name
 
@@ -188,3 +189,25 @@ def test_we_deploy_to_and_stop_the_embedded_server_that_it_started(released, tri
             assert embedded.running(tmp_path / "home") == started
         finally:
             assert embedded.stop(tmp_path / "home")
+
+
+def test_its_worker_is_the_live_release_of_a_rollout_and_its_client_calls_both(
+    released, triton, client, name, tmp_path
+):
+    program = "client.create_deployment(given['name'], given['model'], config=given['python'])"
+    released(triton, program, name=name, model=line(tmp_path, 1), python=THIS_PYTHON)
+    client.update_deployment(name, line(tmp_path, 2), config=staged("50", max_disagreement=1))
+    program = """
+    answers = [client.predict(given["name"], pd.DataFrame({"x": [1.0]}))["predictions"] for _ in range(40)]
+    print(sorted({round(float(answer[0])) for answer in answers}))
+    try:
+        client.update_deployment(given["name"])
+    except Exception as error:
+        print(error)
+    """
+    answers, refusal = released(triton, program, name=name).splitlines()
+    assert answers == "[1, 2]"
+    assert "written by a newer mlflow-triton" in refusal
+    assert client.rollout_status(name)["figures"]["disagreement"] == 1
+    client.rollback_deployment(name)
+    assert "READY" in released(triton, "print(client.get_deployment(given['name']))", name=name)

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support.models import X, factor_of, python_backend, save_bundle, scale_config
+from support.models import X, factor_of, python_backend, save_bundle, scale_config, write_files
 from support.monitoring import kill, stubs
 from support.rollouts import factors, failing, figures_at, plain_client, quick, run_to_its_end, staged, waiting_for
 from support.servers import eventually
@@ -122,6 +122,22 @@ def test_transform_scores_with_the_live_release_alone(triton, client, canary, tm
 
     assert added(client, canary[0], send) == {}
     assert "2" not in (tmp_path / "out/rows.csv.out").read_text()
+
+
+@slow
+def test_a_transform_that_a_promotion_overtakes_scores_all_rows_with_the_new_release(client, name, tmp_path):
+    gate, rows = tmp_path / "gate", write_files(tmp_path / "rows", {"a.csv": "1,1,1,1", "b.csv": "9,9,9,9"})
+    client.create_deployment(name, quick(tmp_path, 1, f"if x == 9:\n    {waiting_for(gate)}"))
+    candidate = client.update_deployment(name, quick(tmp_path, 2), config=staged("50"))["rollout"]["candidate"]
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            job = pool.submit(transform, name, rows, tmp_path / "out", settings=client.settings)
+            eventually((tmp_path / "out/a.csv.out").exists)
+            client.promote_deployment(name)
+        finally:
+            gate.touch()
+    assert [(file.releases, file.skipped) for file in job.result().files] == [([candidate], False)] * 2
+    assert "1" not in (tmp_path / "out/a.csv.out").read_text()
 
 
 @slow

@@ -7,7 +7,7 @@ import pytest
 from support.forks import cli
 from support.models import factor_of, scaler
 from support.rollouts import factors, failing, figures_at, leftovers, loaded_models, quick, run_to_its_end, staged
-from support.stores import traffic, unused_name
+from support.stores import Disk, traffic, unused_name
 
 from mlflow_triton.errors import InvalidState, LoadFailed
 
@@ -152,8 +152,8 @@ def test_a_candidate_that_does_not_load_leaves_no_trace(site, tmp_path, kind):
 
 
 @slow
-def test_a_rollback_aborts_the_rollout_and_does_no_more(site, tmp_path):
-    client, name = site.client(), unused_name()
+def test_a_rollback_aborts_the_rollout_and_does_no_more(triton, tmp_path):
+    client, name = triton.client(), unused_name()
     client.create_deployment(name, quick(tmp_path, 5))
     live = client.update_deployment(name, quick(tmp_path, 1))["release"]
     client.update_deployment(name, quick(tmp_path, 2), config=staged("100"))
@@ -163,18 +163,18 @@ def test_a_rollback_aborts_the_rollout_and_does_no_more(site, tmp_path):
 
 
 @slow
-def test_another_model_replaces_the_candidate_and_keeps_its_stages(site, tmp_path):
-    name = started(site, tmp_path, "100")
-    with traffic(site.client(), name):
-        result = site.client().update_deployment(name, quick(tmp_path, 3))
+def test_another_model_replaces_the_candidate_and_keeps_its_stages(triton, tmp_path):
+    name = started(triton, tmp_path, "100")
+    with traffic(triton.client(), name):
+        result = triton.client().update_deployment(name, quick(tmp_path, 3))
     assert result["rollout"]["stage"] == 100
-    assert set(factors(site.client(), name, 10)) == {3}
-    assert "has replaced it" in site.client().deployment_history(name)[0]["failed_attempts"][0]["error"]
+    assert set(factors(triton.client(), name, 10)) == {3}
+    assert "has replaced it" in triton.client().deployment_history(name)[0]["failed_attempts"][0]["error"]
 
 
 @slow
-def test_new_gates_apply_to_the_evidence_so_far(site, tmp_path):
-    client, name = site.client(), started(site, tmp_path, "shadow,10", min_requests=1000)
+def test_new_gates_apply_to_the_evidence_so_far(triton, tmp_path):
+    client, name = triton.client(), started(triton, tmp_path, "shadow,10", min_requests=1000)
     factors(client, name, 10)
     figures_at(client, name, 10)
     assert client.advance_rollout(name)["reason"] == "The candidate has seen 10 of 1,000 requests."
@@ -194,22 +194,22 @@ def test_a_delete_removes_the_rollout_too(site, tmp_path):
 
 
 @slow
-def test_a_candidate_that_does_not_load_a_second_time_is_aborted(site, tmp_path):
-    client, name = site.client(), unused_name()
+def test_a_candidate_that_does_not_load_a_second_time_is_aborted(triton, tmp_path):
+    client, name = triton.client(), unused_name()
     client.create_deployment(name, quick(tmp_path, 1, version=2))
     client.update_deployment(name, quick(tmp_path, 2, spoilt_by=tmp_path / "spent"), config=staged("shadow"))
     (tmp_path / "spent").touch()
-    with traffic(site.client(), name) as answers:
+    with traffic(triton.client(), name) as answers:
         end = run_to_its_end(client, name)
     assert end["state"] == "aborted"
     assert "did not load again" in end["reason"]
     assert answers == {1}
-    assert site.ready()
+    assert triton.ready()
 
 
 @slow
-def test_the_live_release_answers_even_if_it_does_not_load_again_after_an_abort(site, tmp_path):
-    client, name = site.client(), unused_name()
+def test_the_live_release_answers_even_if_it_does_not_load_again_after_an_abort(triton, tmp_path):
+    client, name = triton.client(), unused_name()
     client.create_deployment(name, quick(tmp_path, 1, spoilt_by=tmp_path / "spent"))
     client.update_deployment(name, quick(tmp_path, 2), config=staged("100"))
     (tmp_path / "spent").touch()
@@ -217,29 +217,29 @@ def test_the_live_release_answers_even_if_it_does_not_load_again_after_an_abort(
     assert set(factors(client, name, 10)) == {1}
     client.update_deployment(name, quick(tmp_path, 3))
     assert factor_of(client, name) == 3
-    assert leftovers(site.store.traces(name)) == []
+    assert leftovers(Disk(triton.repository).traces(name)) == []
 
 
 @slow
-def test_the_commands_show_and_end_a_rollout(site, tmp_path):
-    name = started(site, tmp_path, "shadow,10", max_disagreement=0.5)
-    factors(site.client(), name, 2)
-    figures_at(site.client(), name, 2)
-    shown = cli("mlflow-triton", "rollout", "status", name, env=site.env).stdout
+def test_the_commands_show_and_end_a_rollout(triton, tmp_path):
+    name = started(triton, tmp_path, "shadow,10", max_disagreement=0.5)
+    factors(triton.client(), name, 2)
+    figures_at(triton.client(), name, 2)
+    shown = cli("mlflow-triton", "rollout", "status", name, env=triton.env).stdout
     assert f"{name}: running   [shadow] > 10%" in shown
     assert "2 of 2 (100%)" in shown
-    assert "at the stage shadow" in cli("mlflow-triton", "status", name, env=site.env).stdout
-    waited = cli("mlflow-triton", "rollout", "watch", name, "--timeout", "0", "--json", env=site.env, check=False)
+    assert "at the stage shadow" in cli("mlflow-triton", "status", name, env=triton.env).stdout
+    waited = cli("mlflow-triton", "rollout", "watch", name, "--timeout", "0", "--json", env=triton.env, check=False)
     assert waited.returncode == 1
     assert json.loads(waited.stdout)["state"] == "running"
-    assert f"{name}: aborted" in cli("mlflow-triton", "rollout", "abort", name, env=site.env).stdout
-    assert "no running rollout" in cli("mlflow-triton", "rollout", "promote", name, env=site.env, check=False).stderr
+    assert f"{name}: aborted" in cli("mlflow-triton", "rollout", "abort", name, env=triton.env).stdout
+    assert "no running rollout" in cli("mlflow-triton", "rollout", "promote", name, env=triton.env, check=False).stderr
 
 
 @slow
-def test_watch_drives_a_rollout_to_its_end(site, tmp_path):
-    name = started(site, tmp_path, "shadow,50")
-    with traffic(site.client(), name):
-        shown = cli("mlflow-triton", "rollout", "watch", name, "--interval", "0.2", env=site.env).stdout
+def test_watch_drives_a_rollout_to_its_end(triton, tmp_path):
+    name = started(triton, tmp_path, "shadow,50")
+    with traffic(triton.client(), name):
+        shown = cli("mlflow-triton", "rollout", "watch", name, "--interval", "0.2", env=triton.env).stdout
     assert f"{name}: running   shadow > [50%]" in shown
     assert f"{name}: promoted" in shown

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import logging
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
@@ -15,6 +16,8 @@ from .engines import load_engine
 from .options import TransformOptions
 from .results import Summary
 from .run import TransformRun
+
+log = logging.getLogger(__name__)
 
 
 @translated
@@ -95,6 +98,10 @@ def transform(
         try:
             with run.output.lock():
                 results = score_files(run, files)
+                if run.replicas.has_seen_rollout and len({each for file in results for each in file.releases}) > 1:
+                    log.info("A rollout has promoted a release meanwhile, so the rows before that are scored again.")
+                    again = {file.path: file for file in score_files(run, files) if not file.skipped}
+                    results = [again.get(file.path, file) for file in results]
         except Busy as error:
             raise InvalidState(
                 f"Another transform is writing to {run.output.address()}. Wait for it, or choose another output."

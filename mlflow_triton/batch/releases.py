@@ -39,13 +39,19 @@ class Replicas:
     def __init__(self, session: Session, name: str) -> None:
         self._session = session
         self._name = name
+        self.has_seen_rollout = False
         server = session.server()
         replicas = server.replicas if server.has_replicas else []
         self._by_address = {each.address: Predictor(server.only(each), name, avoids_canaries=True) for each in replicas}
 
     def describe(self) -> ModelSpec:
         self._session.server()  # follows the embedded server to its new port after a restart
-        return self._session.predictor(self._name).describe(refresh=True)
+        return self._describe(self._session.predictor(self._name))
+
+    def _describe(self, predictor: Predictor) -> ModelSpec:
+        model = predictor.describe(refresh=True)
+        self.has_seen_rollout |= model.rollout is not None
+        return model
 
     def live_release(self) -> str:
         _, load = self._next()
@@ -83,7 +89,7 @@ class Replicas:
         return server.call(lambda replica: ask(self._by_address[replica.address]))
 
     def _load(self, predictor: Predictor) -> Load:
-        model = predictor.describe(refresh=True)
+        model = self._describe(predictor)
         if model.release:
             return Load(model.release, model_config.parameter(model.config, model_config.LOAD))
         with contextlib.suppress(MlflowException):  # a user's own config loses its mark at a restart

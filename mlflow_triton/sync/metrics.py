@@ -23,7 +23,8 @@ class Metrics:
     def record(self, results: list[Result]) -> None:
         self.in_step.clear()
         for result in results:
-            self.in_step.labels(result.name).set(result.in_step)
+            # A rollout can take hours, and must not set off an alert.
+            self.in_step.labels(result.name).set(result.in_step or result.action == "rollout")
             if result.changed:
                 self.changes.labels(result.action).inc()
         self.passes.labels("done").inc()

@@ -16,7 +16,7 @@ from support.servers import Triton
 from support.stores import Bucket
 
 from mlflow_triton.errors import InvalidInput, NotFound
-from mlflow_triton.record import JOURNAL, RECORD
+from mlflow_triton.record import CANDIDATE, JOURNAL, RECORD, side_name
 from mlflow_triton.repositories import open_repository, prepare
 from mlflow_triton.repositories.protocol import Busy
 from mlflow_triton.repositories.schemes import SCHEMES
@@ -283,3 +283,15 @@ class TestLock:
         with ThreadPoolExecutor(3) as pool:
             list(pool.map(increment, range(3)))
         assert repository.read("m", "count") == b"3"
+
+
+def test_a_side_is_a_model_folder_until_it_is_removed(repository):
+    side = side_name("m", CANDIDATE)
+    repository.put("m", {RECORD: b"{}"})
+    repository.add_side(side, {"1/model.py": b"code", "config.pbtxt": b"config"})
+    repository.put(side, FILES)
+    assert repository.names() == [side, "m"]
+    assert repository.read(side, "1/model.py") == b"code"
+    repository.remove_side(side, {"1/model.py": b"code"})
+    assert repository.names() == ["m"]
+    assert repository.files("m") == {}

@@ -99,9 +99,9 @@ def _watch_server(steps, name):
         def intercept_unary_unary(self, send, details, request):
             reply = send(details, request)
             action = _SERVER_CHANGES.get(details.method.rpartition("/")[2])
-            if action and request.model_name == name:  # another name is a probe of the server's mode
+            if action and name in request.model_name:  # another name is a probe of the server's mode
                 reply.exception()  # waits for the end of the call
-                steps.take(action, name)
+                steps.take(action, request.model_name)
             return reply
 
     open_channel = grpc.insecure_channel

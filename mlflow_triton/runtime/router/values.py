@@ -9,7 +9,13 @@ import numpy as np
 
 from ..codec import arrays, limits, messages
 
-_IN_ARRAY = ("series", "index", "item", "thin", "torch")
+_CONTENT = {
+    **dict.fromkeys(("series", "index", "item", "thin", "torch"), "array"),
+    "zoned": "utc",
+    "period": "ordinals",
+    "enum": "value",
+}
+"""The key that holds the values of each of these tags."""
 _IN_VALUES = ("tuple", "set", "frozenset", "strings")
 
 
@@ -34,8 +40,8 @@ class _Reader(messages.Decoder):
         if tag == "range":
             self.budget.spend(limits.POINTER_BYTES * len(range(*node["range"])), "a range")
             return np.arange(*node["range"])
-        if tag == "multi":
-            return [list(labels) for labels in zip(*self(node["levels"]))]
+        if tag in ("multi", "interval"):
+            return [list(row) for row in zip(*self(node["levels" if tag == "multi" else "sides"]))]
         if tag == "category":
             return np.array([*self(node["categories"]), None], object)[self(node["codes"])]
         if tag == "masked":
@@ -53,15 +59,13 @@ class _Reader(messages.Decoder):
 
     def _content(self, tag: str, node: dict[str, Any]) -> Any:
         """The name of a class is no part of an answer: each release may have its class in a module of its own."""
-        if tag in _IN_ARRAY:
-            return self(node["array"])
+        if tag in _CONTENT:
+            return self(node[_CONTENT[tag]])
         if tag in _IN_VALUES:
             values = self(node["values"])
             return sorted(values, key=repr) if tag.endswith("set") else values
         if tag in ("pydantic", "dataclass"):
             return self(node.get("dump", node["fields"]))
-        if tag == "enum":
-            return self(node["value"])
         if tag == "decimal":
             return float(node["value"])
         return {key: self(item) for key, item in node.items()}
