@@ -258,7 +258,10 @@ def parse(given: Mapping[str, Any] | None, inherited: Mapping[str, Any] | None =
     try:
         return Options(**merged)
     except ValidationError as error:
-        problems = (f"{each['loc'][0]}={each['input']!r}: {each['msg']}" for each in error.errors())
+        problems = (
+            f"{each['loc'][0]}={each['input']!r}: {each['msg']}".replace(": Value error, ", ": ")
+            for each in error.errors()
+        )
         raise InvalidInput(f"Bad option {'; '.join(problems)}.") from error
 
 

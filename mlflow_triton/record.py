@@ -111,6 +111,7 @@ class Router(BaseModel):
     """The live release's own."""
     version: int
     max_waiting: int
+    max_rows: int
     ports: dict[str, list[dict[str, Any]]] | None
 
 

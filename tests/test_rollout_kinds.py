@@ -38,6 +38,8 @@ if model_input["a"][0] == -1:
     raise KeyError("no such customer")
 if model_input["a"][0] == -2 and {factor} == 2:
     os._exit(3)
+if model_input["a"][0] == -3 * {factor} or model_input["a"][0] == -3:
+    return pd.DataFrame({{"renamed": model_input["a"]}})
 return pd.DataFrame({{"price": model_input["a"] * params["rate"], "band": ["low", "band {factor}"]}})
 """
 
@@ -93,6 +95,15 @@ class TestPyfunc:
         with pytest.raises(ModelFailed, match="^The model raised KeyError"):
             client.predict(pyfunc.name, -ROWS)
 
+    def test_a_result_that_breaks_the_output_signature_is_a_failure(self, triton, client, pyfunc):
+        assert client.predict(pyfunc.name, ROWS - 7).release == pyfunc.live
+        assert plain_client(triton, "http")(pyfunc.name, {"mlflow_rows": (ROWS - 7).to_numpy()}).as_numpy("price").size
+        assert client.rollout_status(pyfunc.name)["figures"]["errors"] == 2
+
+    def test_it_is_none_if_the_live_release_breaks_it_too(self, client, pyfunc):
+        assert [client.predict(pyfunc.name, ROWS - 4).release for _ in range(2)] == [pyfunc.live, pyfunc.candidate]
+        assert client.rollout_status(pyfunc.name)["figures"]["errors"] == 2
+
     def test_asking_for_the_status_is_no_request(self, client, pyfunc):
         before = client.rollout_status(pyfunc.name)
         assert client.get_deployment(pyfunc.name)["state"] == "READY"
@@ -105,6 +116,7 @@ class TestPyfunc:
 
     def test_the_live_release_answers_when_the_candidates_worker_crashes(self, client, pyfunc):
         assert client.predict(pyfunc.name, ROWS - 3).release == pyfunc.live
+        assert "died" in client.rollout_status(pyfunc.name)["figures"]["last_error"]
 
     def test_an_abort_leaves_only_the_live_releases_metrics(self, triton, client, pyfunc):
         client.rollback_deployment(pyfunc.name)
@@ -187,9 +199,9 @@ def test_what_cannot_be_split_is_refused_before_anything_is_written(triton, clie
     assert Disk(triton.repository).snapshot(plain) == before
 
 
-def test_a_dry_run_names_the_stages(client, plain, tmp_path):
+def test_a_dry_run_names_the_stages_and_the_gates(client, plain, tmp_path):
     plan = client.update_deployment(plain, quick(tmp_path, 2), config=staged("shadow,10", dry_run=True))["plan"]
-    assert "It would go live through the stages shadow,10." in plan["notes"]
+    assert plan["notes"][-1].startswith("Goes live only through its stages: rollout=shadow,10, min_requests=10,")
     assert client.rollout_status(plain)["state"] == "none"
 
 
@@ -207,9 +219,19 @@ def test_columns_in_another_order_are_refused(client, name, tmp_path):
 
 
 @slow
-def test_a_deployment_that_is_not_serving_is_updated_at_once(client, name, tmp_path, caplog):
-    client.create_deployment(name, quick(tmp_path, 1), config=staged("shadow"))
+def test_a_deployment_that_cannot_serve_is_updated_at_once(client, name, tmp_path, caplog):
+    client.create_deployment(name, quick(tmp_path, 1, spoilt_by=tmp_path / "spent"), config=staged("shadow"))
+    (tmp_path / "spent").touch()
     client.server().replicas[0].unload(name, 60)
     eventually(lambda: client.get_deployment(name)["state"] == "UNAVAILABLE")
     assert client.update_deployment(name, quick(tmp_path, 2))["changed"]
     assert "skips its rollout" in caplog.text
+
+
+@slow
+def test_one_that_was_only_unloaded_gets_its_rollout_and_calls_are_split_for_both(client, name, tmp_path):
+    client.create_deployment(name, quick(tmp_path, 1), config=staged("100"))
+    client.server().replicas[0].unload(name, 60)
+    eventually(lambda: client.get_deployment(name)["state"] == "UNAVAILABLE")
+    assert client.update_deployment(name, quick(tmp_path, 2), config={"max_batch_size": 2})["rollout"]
+    assert client.predict(name, {"INPUT0": X.repeat(8, axis=0)})["outputs"]["OUTPUT0"][:, 0].tolist() == [2] * 8

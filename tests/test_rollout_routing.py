@@ -154,14 +154,14 @@ def test_callers_do_not_wait_for_a_shadow_that_hangs_and_it_is_aborted(client, n
 
 
 @slow
-def test_copies_are_dropped_when_the_shadow_cannot_keep_up(client, name, tmp_path):
+def test_copies_with_large_answers_are_dropped_when_the_shadow_cannot_keep_up(client, name, tmp_path):
     wide = scale_config(backend="python", dims="[-1]")
-    for factor, pause in ((1, 0), (2, 0.5)):
-        code = python_backend(f"time.sleep({pause})\noutputs = {{'OUTPUT0': inputs['INPUT0'][:, :1]}}")
+    for pause in (0, 0.5):
+        code = python_backend(f"time.sleep({pause})\noutputs = {{'OUTPUT0': np.zeros((1, 2 << 20), 'f')}}")
         model = save_bundle(tmp_path, {"config.pbtxt": wide, "1/model.py": code})
         client.deploy(model, name, config=staged("shadow"))
     for _ in range(20):
-        client.predict(name, {"INPUT0": np.full((1, 2 << 20), factor, np.float32)})
+        client.predict(name, {"INPUT0": X})
     figures = client.rollout_status(name)["figures"]
     assert figures["live_requests"] == 20
     assert figures["dropped"] > 0

@@ -1,14 +1,11 @@
 """Rollouts on replicas, through restarts, and on servers in other modes."""
 
-import contextlib
-
 import pytest
+from support.killing import run
 from support.models import THIS_PYTHON, factor_of, scaler
 from support.rollouts import factors, figures_at, leftovers, loaded_models, quick, run_to_its_end, staged
 from support.servers import Triton, environment, eventually
 from support.stores import DISK_AND_S3, Disk, open_site, traffic
-
-from mlflow_triton.errors import Unavailable
 
 pytestmark = [pytest.mark.extended, pytest.mark.starts_early]
 
@@ -43,11 +40,11 @@ def test_a_replica_that_restarts_is_at_the_same_stage_and_its_evidence_stays(fle
     eventually(lambda: ways(second) == ways(first))
 
 
-def test_an_abort_reaches_the_replicas_that_are_up_and_a_later_command_the_others(fleet):
+def test_an_abort_reaches_the_replicas_that_are_up_even_after_an_unfinished_step(fleet):
     client, first, second = fleet
+    assert run(first, "update_deployment", "churn", kill_after=1).steps == ["write NAME/mlflow-pending.json"]
     second.stop()
-    with contextlib.suppress(Unavailable):
-        client.rollback_deployment("churn")
+    client.rollback_deployment("churn")
     assert set(ways(first)) == {1}
     second.start()
     assert set(ways(second)) == {1}

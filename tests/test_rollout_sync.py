@@ -49,14 +49,14 @@ def team(client, registry, tmp_path_factory):
 
 def test_moving_the_alias_starts_a_rollout(team):
     result = team.once(2)
-    assert str(result) == f"{team.name}: rolling out models:/{team.name}/2, at the stage shadow"
+    assert str(result) == f"{team.name}: rolling out models:/{team.name}/2, at the shadow stage"
     assert not result.in_step
 
 
 def test_a_bad_version_is_aborted_and_tagged(client, team):
     assert "no such customer" in team.until_it_ends().error
     assert factor_of(client, team.name) == 1
-    assert "its rollout was aborted at the stage shadow. The candidate failed on" in team.tag(2)
+    assert "its rollout was aborted at the shadow stage. The candidate failed on" in team.tag(2)
     assert team.tag(1).startswith("live as")
 
 
@@ -115,6 +115,15 @@ def test_a_verdict_that_the_registry_has_missed_is_reported_by_the_next_command(
         client.deploy(quick(tmp_path, factor), name, config=staged("shadow"))
     down = {"MLFLOW_TRACKING_URI": f"http://127.0.0.1:{free_port()}", "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0"}
     done = cli("mlflow-triton", "rollout", "abort", name, env={**triton.env, **down})
-    assert "could not write the rollout's verdict" in done.stderr
+    assert "could not write all of the rollout's report" in done.stderr
     assert client.rollout_status(name)["run_id"] is None
     assert client.advance_rollout(name)["run_id"]
+
+
+def test_an_artifact_store_that_refuses_costs_only_a_warning(triton, client, registry, name, tmp_path, s3_endpoint):
+    for factor in (1, 2):
+        client.deploy(quick(tmp_path, factor), name, config=staged("shadow"))
+    registry.create_experiment(name, "s3://no-such-bucket/runs")
+    variables = {**triton.env, "MLFLOW_TRITON_EXPERIMENT": name, "MLFLOW_S3_ENDPOINT_URL": s3_endpoint}
+    assert "could not write all" in cli("mlflow-triton", "rollback", name, env=variables).stderr
+    assert registry.get_run(client.rollout_status(name)["run_id"]).data.tags["verdict"] == "aborted"

@@ -6,7 +6,17 @@ from types import SimpleNamespace
 import pytest
 from support.forks import cli
 from support.models import factor_of, scaler
-from support.rollouts import factors, failing, figures_at, leftovers, loaded_models, quick, run_to_its_end, staged
+from support.rollouts import (
+    factors,
+    failing,
+    figures_at,
+    leftovers,
+    loaded_models,
+    quick,
+    run_to_its_end,
+    staged,
+    waiting_for,
+)
 from support.stores import Disk, traffic, unused_name
 
 from mlflow_triton.errors import InvalidState, LoadFailed
@@ -185,9 +195,13 @@ def test_new_gates_apply_to_the_evidence_so_far(triton, tmp_path):
 
 
 @slow
-def test_a_delete_removes_the_rollout_too(site, tmp_path):
-    name = started(site, tmp_path, "50")
-    site.client().delete_deployment(name)
+def test_a_delete_removes_the_rollout_too_even_if_its_candidate_hangs(site, tmp_path):
+    name = started(site, tmp_path, "100", waiting_for(tmp_path / "gate"))
+    try:
+        assert factor_of(site.client(), name) == 1
+        site.client().delete_deployment(name)
+    finally:
+        (tmp_path / "gate").touch()
     assert site.store.traces(name) == {}
     assert loaded_models(site, name) == []
     assert site.ready()
@@ -228,7 +242,7 @@ def test_the_commands_show_and_end_a_rollout(triton, tmp_path):
     shown = cli("mlflow-triton", "rollout", "status", name, env=triton.env).stdout
     assert f"{name}: running   [shadow] > 10%" in shown
     assert "2 of 2 (100%)" in shown
-    assert "at the stage shadow" in cli("mlflow-triton", "status", name, env=triton.env).stdout
+    assert "at the shadow stage" in cli("mlflow-triton", "status", name, env=triton.env).stdout
     waited = cli("mlflow-triton", "rollout", "watch", name, "--timeout", "0", "--json", env=triton.env, check=False)
     assert waited.returncode == 1
     assert json.loads(waited.stdout)["state"] == "running"

@@ -43,7 +43,8 @@ def status(name: str, target: str, as_json: bool) -> None:
     """Show the two releases side by side. This takes no step."""
     with _client(target) as client:
         found = client.rollout_status(name)
-    print_result(as_json, found, _text(found))
+    hint = f"\nIt takes its next step by sync, or by `mlflow-triton rollout watch {name}`."
+    print_result(as_json, found, _text(found) + (printable(hint) if found["state"] == "running" else ""))
 
 
 @rollout.command(cls=Command)
@@ -51,7 +52,7 @@ def status(name: str, target: str, as_json: bool) -> None:
 @target_option
 @json_option
 def promote(name: str, target: str, as_json: bool) -> None:
-    """Make the candidate live now, and skip the remaining stages."""
+    """Make the candidate live now, and skip the remaining stages. It does so even if the candidate has failed."""
     with _client(target) as client:
         found = client.promote_deployment(name)
     print_result(as_json, found, _text(found))
@@ -75,7 +76,9 @@ def abort(name: str, target: str, as_json: bool) -> None:
 
 @rollout.command(cls=Command)
 @click.argument("name")
-@click.option("--interval", type=click.FloatRange(0.1, 3600), default=1.0, show_default=True, help="Seconds a look.")
+@click.option(
+    "--interval", type=click.FloatRange(0.1, 3600), default=1.0, show_default=True, help="Seconds between steps."
+)
 @click.option("--timeout", type=click.FloatRange(0), help="Stop watching after this many seconds. Default: never.")
 @target_option
 @json_option
@@ -91,12 +94,16 @@ def watch(name: str, interval: float, timeout: float | None, target: str, as_jso
         found = client.rollout_status(name)
         if found["state"] == "none":
             raise click.ClickException(_text(found))
+        if found["state"] != "running":
+            click.echo(printable(f"No rollout of {name} is running. The last ended at {found['ended_at']}."), err=True)
         while (found := _advance(client, found, screen))["state"] == "running" and time.monotonic() < deadline:
             if not as_json:
                 screen.show(found)
             time.sleep(interval)
     screen.clear()
     print_result(as_json, found, _text(found))
+    if found["state"] == "running":
+        click.echo(f"The rollout is still running after --timeout {timeout:g}.", err=True)
     sys.exit(0 if found["state"] == "promoted" else 1)
 
 
@@ -152,9 +159,9 @@ def _text(found: RolloutStatus) -> str:
         return printable(f"{name} has had no rollout. An update with -C rollout=shadow,10,50 starts one.")
     stages = " > ".join(_stage(each, found) for each in found["stages"])
     slowdown = "" if figures["slowdown"] is None else f" ({figures['slowdown']:,.1f}x)"
-    disagreement = "none" if gates["max_disagreement"] is None else f"at most {_percent(gates['max_disagreement'])}"
+    disagreement = "no limit" if gates["max_disagreement"] is None else f"at most {_percent(gates['max_disagreement'])}"
     rows: list[list[str | None]] = [
-        ["", "LIVE", "CANDIDATE", "GATE"],
+        ["", "WAS LIVE" if state == "promoted" else "LIVE", "CANDIDATE", "GATE"],
         ["release", found["baseline"], found["candidate"], ""],
         ["model", found["baseline_uri"], found["candidate_uri"], ""],
         [
@@ -200,7 +207,7 @@ def _notes(found: RolloutStatus) -> list[str]:
     figures = found["figures"]
     left_out = {
         "refused by both releases": figures["refused_by_both"],
-        "copies dropped": figures["dropped"],
+        "dropped": figures["dropped"],
         "that the candidate has no tensors for": figures["untranslatable"],
     }
     counts = ", ".join(f"{count:,} {what}" for what, count in left_out.items() if count)

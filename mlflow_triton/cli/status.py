@@ -10,6 +10,7 @@ from typing import Any
 import click
 
 from ..runtime.redaction import printable, without_middle
+from ..runtime.routing import describe
 from .base import Command
 from .common import cell_text, duration, json_option, print_result, rounded, table, target_option
 
@@ -126,9 +127,7 @@ def _note(deployment: Json, replica: Json) -> str:
         notes.append(f"The request log fails: {_sentence(usage['log_problem'])}")
     rollout = deployment.get("rollout")
     if rollout:
-        notes.append(
-            f"Rolling out {rollout['resolved_uri']} as {rollout['candidate']}, at the stage {rollout['stage']}."
-        )
+        notes.append(f"Rolling out {rollout['resolved_uri']}, at {describe(rollout['stage'])}: see `rollout status`.")
     if deployment["moved_to"] and not (rollout and rollout["resolved_uri"] == deployment["moved_to"]):
         notes.append(f"{deployment['mlflow_model_uri']} has moved on to {deployment['moved_to']}.")
     if deployment["rolled_back_from"]:

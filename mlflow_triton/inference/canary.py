@@ -26,13 +26,12 @@ def by_live_release(model: ModelSpec, call: Call, send: Send[T]) -> T:
 
 def by_either_release(model: ModelSpec, data: Any, call: Call, send: Send[T]) -> T:
     plan = model.rollout
-    if plan is None or plan["stage"] == routing.SHADOW:
-        return send(model, call)
-    names_release = model.model_kind is ModelKind.PYFUNC
+    assert plan
+    knows_release = model.model_kind is ModelKind.PYFUNC or plan["stage"] == routing.SHADOW
     may_be_split = model.max_batch_size and (rows.count(data) or 0) > 1
-    if not call.request_id and (may_be_split or not names_release):  # the id decides which way each chunk goes
+    if not call.request_id and (may_be_split or not knows_release):  # the id decides which way each chunk goes
         call = dataclasses.replace(call, request_id=uuid.uuid4().hex)
-    if names_release or not routing.goes_to_candidate(plan, str(call.request_id).encode(errors="replace")):
+    if knows_release or not routing.goes_to_candidate(plan, str(call.request_id).encode(errors="replace")):
         return send(model, call)
     try:
         candidate = dataclasses.replace(model, release=plan["candidate"])

@@ -127,6 +127,9 @@ def from_arrays(name: str, data: Any) -> ModelSpec:
 def from_config(config: Json) -> ModelSpec:
     max_batch_size = int(config.get("max_batch_size", 0))
     kind = model_config.parameter(config, model_config.KIND)
+    plan = model_config.plan_of(config)
+    if plan and plan["max_rows"]:
+        max_batch_size = min(max_batch_size, plan["max_rows"])
 
     def tensor(entry: Json) -> TensorSpec:
         batch = (-1,) if max_batch_size and not entry.get("is_shape_tensor") else ()
@@ -151,5 +154,5 @@ def from_config(config: Json) -> ModelSpec:
         signature=json.loads(model_config.parameter(config, model_config.SIGNATURE) or "{}"),
         recipe=json.loads(model_config.parameter(config, model_config.RECIPE) or "null"),
         config=config,
-        rollout=model_config.plan_of(config),
+        rollout=plan,
     )

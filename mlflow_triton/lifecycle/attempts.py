@@ -11,6 +11,7 @@ from ..inference import spec
 from ..layouts import model_config
 from ..layouts.base import Layout, LayoutRequest
 from ..record import CONFIG, Record, content
+from ..runtime import routing
 from . import candidates, checks, interfaces, onnx_batching, plans, stages
 from .commit import Outcome, go_live, without_response_cache
 from .releases import Proposal
@@ -63,10 +64,12 @@ def _try(target: Target, record: Record, proposal: Proposal, layout: Layout) -> 
     layout.files = without_response_cache(record.name, layout.files)
     release = proposal.release(layout, target.settings.user)
     rolls_out = bool(proposal.options.rollout) and proposal.action == "update"
-    rolls_out = rolls_out and candidates.can_start(target, record, layout)
+    rolls_out = rolls_out and candidates.can_start(target, record, layout, proposal.options.dry_run)
+    if rolls_out:
+        gates = {**proposal.options.of_rollout(), "tolerance": proposal.options.tolerance}
+        listed = ", ".join(f"{key}={value}" for key, value in gates.items() if value is not None)
+        layout.notes.append(f"Goes live only through its stages: {listed}.")
     if proposal.options.dry_run:
-        if rolls_out:
-            layout.notes.append(f"It would go live through the stages {proposal.options.rollout}.")
         if record.running_rollout:
             layout.notes.append(f"The rollout of release {record.running_rollout.candidate.id} would be aborted.")
         planned = record.model_copy(update={"releases": [release, *record.releases]})
@@ -82,7 +85,7 @@ def _try(target: Target, record: Record, proposal: Proposal, layout: Layout) -> 
     record = candidates.start(target, record, release, layout)
     log.info(
         "The rollout of release %s as %r is at %s. Sync drives it, or `mlflow-triton rollout watch %s`.",
-        *(release.id, record.name, stages.describe(proposal.options.stages[0]), record.name),
+        *(release.id, record.name, routing.describe(proposal.options.stages[0]), record.name),
     )
     return Outcome(record, changed=False)
 

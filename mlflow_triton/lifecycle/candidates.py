@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import logging
 
-from ..errors import InvalidState, LoadFailed
+from ..errors import InvalidState, LoadFailed, NotFound
 from ..inference import spec
 from ..inference.spec import ModelSpec
 from ..layouts import model_config, ports, rollout
@@ -40,13 +41,14 @@ _LIVE = "the live release"
 _CANDIDATE = "the candidate"
 
 
-def can_start(target: Target, record: Record, layout: Layout) -> bool:
-    """False if nothing serves, so that there are no callers to protect. Raises if the requests cannot be split."""
+def can_start(target: Target, record: Record, layout: Layout, is_dry_run: bool) -> bool:
+    """False if the live release does not load, so that it has no callers. Raises if the requests cannot be split."""
     name = record.name
-    live = interfaces.served(target.server, name)
+    live = interfaces.served(target.server, name) if is_dry_run else _live_release(target, name)
+    if live is None and is_dry_run:
+        log.warning("%r is not serving, so it is not known whether its requests can be split.", name)
     if live is None:
-        log.warning("%r is not serving, so there is nothing to compare with. The update skips its rollout.", name)
-        return False
+        return is_dry_run
     splitting.check_alone(name, live, _LIVE)
     splitting.check_versions(name, target.server.call(lambda replica: replica.metadata(name))["versions"], _LIVE)
     config = model_config.parse(content(layout.files, CONFIG) or b"", CONFIG)
@@ -57,6 +59,18 @@ def can_start(target: Target, record: Record, layout: Layout) -> bool:
         del config.output[:]
         splitting.check_alone(name, spec.from_stored_config(name, config), _CANDIDATE)
     return True
+
+
+def _live_release(target: Target, name: str) -> ModelSpec | None:
+    """A server that does not answer is no reason to skip a rollout, so that raises."""
+    with contextlib.suppress(NotFound):
+        return checks.described(target.server, name)
+    try:
+        reloads.where_needed(target, target.existing(name))
+    except (LoadFailed, InvalidState) as error:
+        log.warning("The update skips its rollout, since the live release does not load. %s", error.message)
+        return None
+    return checks.described(target.server, name)
 
 
 def _check_candidate(target: Target, live: ModelSpec, candidate: ModelSpec, layout: Layout) -> None:
@@ -140,5 +154,6 @@ def _router(target: Target, record: Record, live: ModelSpec, candidate: ModelSpe
         replaced_config=own_config,
         version=version,
         max_waiting=Options(**record.live.options).max_queue_size or policy.get("max_queue_size", 0),
+        max_rows=candidate.max_batch_size,
         ports=by_side if needs_ports else None,
     )

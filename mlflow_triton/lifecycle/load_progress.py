@@ -7,7 +7,7 @@ from pathlib import Path
 
 from .. import progress
 from ..layouts import model_config
-from ..runtime import phases
+from ..runtime import phases, routing
 from ..schema import ModelKind
 
 FIRST_LOAD = "a first load builds the environment, which can take minutes"
@@ -17,6 +17,8 @@ def reporting(what: str, log_file: Path | None, config: model_config.ModelConfig
     """Report the load of a config while it runs. `log_file` is the server's log, if we can read it."""
     marks = {key: parameter.string_value for key, parameter in config.parameters.items()}
     if marks.get(model_config.KIND) != ModelKind.PYFUNC.value:  # no other kind has an environment, or writes phases
+        return progress.step(what)
+    if routing.PLAN in marks:  # a router only shows clients the kind of its live release
         return progress.step(what)
     if log_file is None:
         return progress.step(what, lambda: FIRST_LOAD)

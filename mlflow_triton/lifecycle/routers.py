@@ -33,6 +33,7 @@ def plan(name: str, running: Rollout, stage: routing.Stage | None = None) -> rou
         tolerance=gates.tolerance,
         compares_canary=gates.max_disagreement is not None or is_most,
         max_waiting=running.router.max_waiting,
+        max_rows=running.router.max_rows,
         ports=running.router.ports,
     )
 

@@ -10,13 +10,13 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable
 
-from ..errors import InvalidInput, ModelFailed, NoModelControl, Unavailable
+from ..errors import InvalidInput, ModelFailed, NoBackend, NoModelControl, TimedOut, Unavailable
 from ..layouts import model_config, rollout
-from ..record import CANDIDATE, CONFIG, LIVE, Files, Release, content, shown_name, side_name
+from ..record import CANDIDATE, CONFIG, LIVE, Files, Release, content, deployment_of, shown_name, side_name
 from ..repositories.protocol import LockLost
 from ..transports.protocol import CONTROL_TIMEOUT_S, ControlTransport
 from ..transports.replicas import once_more_if_lost
-from . import control, unloading
+from . import control, splitting, unloading
 from .target import Target
 
 _STAND_IN = "stand-in"
@@ -36,7 +36,10 @@ def add(
     repository.add_side(side, stand_in)
     for replica in target.replicas:
         config = control.marked(side, _STAND_IN, content(stand_in, CONFIG))
-        control.load(target, replica, config, timeout_s, f"Making a place for {shown_name(side)}")
+        try:
+            control.load(target, replica, config, timeout_s, f"Making a place for {shown_name(side)}")
+        except NoBackend:
+            splitting.refuse(deployment_of(side), f"Triton at {replica.address} has no Python backend for the router")
     repository.put(side, {path: source for path, source in files.items() if path != CONFIG})
     config = control.marked(side, release.id, content(files, CONFIG))
     for replica in target.replicas:
@@ -60,18 +63,18 @@ def remove(target: Target, side: str, timeout_s: float, is_final: bool = False) 
     """With `is_final`, the files go even if a replica cannot be reached."""
     for replica in target.replicas:
         try:
-            _unload(target, replica, side, max(timeout_s, CONTROL_TIMEOUT_S))
+            unload_at_once(target, replica, side, max(timeout_s, CONTROL_TIMEOUT_S))
         except NoModelControl:
             continue  # it polls, and sees the files go
-        except Unavailable as error:
+        except (Unavailable, TimedOut) as error:
             if isinstance(error, LockLost) or not is_final:
                 raise
     target.repository.remove_side(side, {"1/model.py": rollout.STAND_IN})
 
 
-def _unload(target: Target, replica: ControlTransport, side: str, timeout_s: float) -> None:
-    """A release with a hung call would be UNLOADING until that ends. One that is replaced ends in the background."""
-    if control.serves(replica, side) is not None and control.takes_loads(replica):
+def unload_at_once(target: Target, replica: ControlTransport, model: str, timeout_s: float) -> None:
+    """A model with a hung call would be UNLOADING until that ends. One that is replaced ends in the background."""
+    if control.serves(replica, model) is not None and control.takes_loads(replica):
         with contextlib.suppress(InvalidInput, ModelFailed):
-            unloading.replace_by_stand_in(target, replica, side, served_versions(replica, side), timeout_s)
-    unloading.unload(target, replica, side, timeout_s)
+            unloading.replace_by_stand_in(target, replica, model, served_versions(replica, model), timeout_s)
+    unloading.unload(target, replica, model, timeout_s)

@@ -20,10 +20,6 @@ from .target import Target
 log = logging.getLogger(__name__)
 
 
-def describe(stage: routing.Stage) -> str:
-    return "the shadow stage" if stage == routing.SHADOW else f"the {stage}% stage"
-
-
 def by_hand(target: Target) -> str:
     """The reason for an abort that a user has asked for."""
     return f"{target.settings.user} has aborted it."
@@ -33,7 +29,7 @@ def enter(target: Target, record: Record, stage: routing.Stage) -> Record:
     assert record.rollout
     runs = [*record.rollout.runs, StageRun(stage=stage, started_at=now())]
     record = _change(target, record, record.rollout.model_copy(update={"runs": runs}))
-    log.info("The rollout of %r is at %s.", record.name, describe(stage))
+    log.info("The rollout of %r is at %s.", record.name, routing.describe(stage))
     return record
 
 
@@ -90,8 +86,8 @@ def abort(target: Target, record: Record, reason: str, is_held: bool = True) -> 
             with contextlib.suppress(MlflowException):
                 routers.load(target, replica, name, running, stage=0)
         uri = running.candidate.uri
-        failures.note(target, record, "rollout", uri, f"Aborted at {describe(running.stage)}. {reason}")
-        log.warning("The rollout of %s as %r is aborted at %s. %s", uri, name, describe(running.stage), reason)
+        failures.note(target, record, "rollout", uri, f"Aborted at {routing.describe(running.stage)}. {reason}")
+        log.warning("The rollout of %s as %r is aborted at %s. %s", uri, name, routing.describe(running.stage), reason)
     return record
 
 

@@ -32,6 +32,19 @@ def exclusive(target: Target, name: str, wait_s: float) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def exclusive_for_abort(target: Target, name: str, wait_s: float) -> Iterator[None]:
+    """A replica that went down during a rollout's last step must not keep the others from an abort."""
+    with locked(target, name, wait_s):
+        try:
+            repair(target, name, wait_s)
+        except (Unavailable, TimedOut) as error:
+            journal = Journal.loads(target.repository.read(name, JOURNAL) or b"{}", JOURNAL)
+            if isinstance(error, LockLost) or not journal.is_of_rollout:
+                raise
+        yield
+
+
 def repair(target: Target, name: str, wait_s: float) -> None:
     data = target.repository.read(name, JOURNAL)
     if data is None:
@@ -183,18 +196,20 @@ def _remove(
 ) -> None:
     repository, polling = target.repository, []
     is_interrupted = False
+    side_models = sides.present(target, name)
     try:
         for replica in replicas:
             try:
-                unloading.unload(target, replica, name, max(timeout_s, CONTROL_TIMEOUT_S), may_be_reloading)
+                if side_models:  # the router may be waiting for a candidate that hangs
+                    sides.unload_at_once(target, replica, name, max(timeout_s, CONTROL_TIMEOUT_S))
+                else:
+                    unloading.unload(target, replica, name, max(timeout_s, CONTROL_TIMEOUT_S), may_be_reloading)
             except NoModelControl:
                 polling.append(replica)
             except LockLost:
                 raise
             except Unavailable:
                 continue  # the files go all the same: half a model would stop it from starting
-        for side in sides.present(target, name):
-            sides.remove(target, side, timeout_s, is_final=True)
     except KeyboardInterrupt:
         is_interrupted = True
         log.warning("Until the next command on %r, the server may serve it or report not ready.", name)
@@ -204,6 +219,8 @@ def _remove(
         if is_interrupted:  # the journal stays for that command. A model whose load hangs must not stay for a restart
             repository.remove(name, repository.files(name))
         else:
+            for side in side_models:
+                sides.remove(target, side, timeout_s, is_final=True)
             repository.destroy(name)
     if not control.wait_for(lambda: all(control.serves(each, name) is None for each in polling), CONTROL_TIMEOUT_S):
         log.warning("The files of %r are gone, but the server has not unloaded it yet.", name)

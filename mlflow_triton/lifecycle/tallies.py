@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import logging
+import time
 
 import numpy as np
 from pydantic import ValidationError
@@ -42,9 +44,14 @@ def collected(target: Target, record: Record) -> Record:
                     reply["last_error"] = " ".join(printable(without_traceback(redact(reply["last_error"]))).split())
                     by_process[reply["process"]] = Tally(**reply)
         except (TritonError, ValidationError) as error:
-            log.warning("The rollout's figures lack what %s has seen lately. %s", replica.address, error)
+            _warn_once_a_minute(str(replica.address), str(error), int(time.monotonic() / 60))
     runs = [*running.runs[:-1], running.runs[-1].model_copy(update={"tallies": by_process})]
     return record.model_copy(update={"rollout": running.model_copy(update={"runs": runs})})
+
+
+@functools.lru_cache(maxsize=64)
+def _warn_once_a_minute(address: str, error: str, minute: int) -> None:
+    log.warning("The rollout's figures lack what %s has seen lately. %s", address, error)
 
 
 def _replies(replica: ControlTransport, name: str) -> list[Json]:

@@ -18,7 +18,7 @@ from ..record import JOURNAL, RECORD, Record, Release, check_name
 from ..runtime.redaction import HIDDEN
 from ..sources import Pinned, Source
 from ..transports.protocol import ControlTransport
-from . import attempts, control, failures, plans, releases, reloads, stages, switch, takeover
+from . import attempts, control, failures, plans, releases, reloads, stages, switch, takeover, tallies
 from .commit import Outcome, is_intact, restore
 from .releases import Proposal
 from .results import Plan
@@ -157,12 +157,16 @@ def _stored_uri(name: str, live: Release) -> str:
 
 
 def rollback(target: Target, name: str, to: str | int | None = None) -> Outcome:
-    with exclusive(target, name, Options().timeout):
+    with switch.exclusive_for_abort(target, name, Options().timeout):
         record = target.existing(name)
-        release = record.live if record.running_rollout and to is None else releases.find(record, to)
+        if record.running_rollout and to is None:
+            aborted = stages.abort(target, tallies.collected(target, record), stages.by_hand(target))
+            return Outcome(aborted, changed=False)
+        repair(target, name, Options().timeout)
+        release = releases.find(record, to)
         record = stages.make_way(target, record, stages.by_hand(target), is_held=True)
         if release is record.live:
-            for twin in record.releases[1:] if to is not None else ():
+            for twin in record.releases[1:]:
                 if twin.model_version and twin.resolved_uri == release.resolved_uri:
                     log.info("Release %s has the same model. To return to it, name it by that id.", twin.id)
             return Outcome(record, changed=False)

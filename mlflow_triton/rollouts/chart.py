@@ -4,25 +4,28 @@ from __future__ import annotations
 
 import collections
 import itertools
+import textwrap
 from collections.abc import Mapping
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from ..runtime import latencies
-from ..runtime.routing import LARGEST_DECADE, LEAST_DECADE, Stage
+from ..runtime.routing import LARGEST_DECADE, LEAST_DECADE, Stage, describe
 from .evidence import Evidence
 from .results import RolloutStatus
 
+REASON_WIDTH = 160
 _AGREE = "#2a78b5"
 _DIFFER = "#d9622b"
 _NEUTRAL = "#666666"
 
 
 def draw(status: RolloutStatus, by_stage: list[tuple[Stage, Evidence]]) -> Figure:
-    figure = Figure(figsize=(12, 4.5), layout="constrained")
+    figure = Figure(figsize=(12, 5), layout="constrained")
     title = f"{status['name']}: {status['candidate']} beside {status['baseline']}, {status['state']}"
     figure.suptitle(title, parse_math=False)
+    figure.supxlabel(textwrap.fill(status["reason"], REASON_WIDTH), fontsize=9, parse_math=False)
     answers, times = figure.subplots(1, 2, width_ratios=[3, 2])
     gaps: collections.Counter[str] = sum((evidence.gaps for _, evidence in by_stage), collections.Counter())
     _draw_gaps(answers, gaps, status["gates"]["tolerance"] or 0)
@@ -38,7 +41,7 @@ def _draw_gaps(axes: Axes, gaps: Mapping[str, int], tolerance: float) -> None:
         return
     decades = range(LEAST_DECADE, LARGEST_DECADE + 1)
     counts = [gaps.get(key, 0) for key in ("equal", *map(str, decades), "other")]
-    labels = ["equal", *(f"$\\leq 10^{{{each}}}$" for each in decades[:-1]), "more", "another\nlabel"]
+    labels = ["equal", *(f"$\\leq 10^{{{each}}}$" for each in decades[:-1]), "$> 1$", "another\nlabel, shape\nor NaN"]
     colours = [_AGREE, *(_AGREE if 10.0**each <= tolerance else _DIFFER for each in decades), _DIFFER]
     bars = axes.bar(labels, [100 * count / rows for count in counts], color=colours)
     axes.bar_label(bars, [f"{count:,}" if count else "" for count in counts], fontsize=8)
@@ -48,7 +51,7 @@ def _draw_gaps(axes: Axes, gaps: Mapping[str, int], tolerance: float) -> None:
 
 
 def _draw_times(axes: Axes, stage: Stage, evidence: Evidence) -> None:
-    axes.set_title(f"The time of an answer, at the stage {stage}")
+    axes.set_title(f"The time of an answer, at {describe(stage)}")
     if not evidence.live_steps and not evidence.candidate_steps:
         _say(axes, "No request was answered.")
         return

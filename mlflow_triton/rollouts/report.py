@@ -8,14 +8,14 @@ import time
 
 import mlflow
 from mlflow.entities import Metric, Param
-from mlflow.exceptions import MlflowException
 
 from ..errors import Unavailable
-from ..lifecycle.switch import exclusive
+from ..lifecycle.switch import locked
 from ..lifecycle.target import Target
 from ..options import Options
 from ..record import RECORD, Record, Rollout
 from ..runtime.redaction import redact
+from ..runtime.routing import Stage
 from ..sources.failures import class_of
 from ..sources.registry import Registry, is_configured
 from ..sources.tags import Tagger
@@ -28,6 +28,7 @@ EXPERIMENT = "mlflow-triton rollouts"
 CHART = "differences.png"
 _KEY_TAG = "mlflow_triton.rollout"
 MAX_TAG_CHARS = 1000
+TIMEOUT_S = 30.0
 
 
 def report(target: Target, name: str, registry: Registry | None = None) -> str | None:
@@ -38,7 +39,7 @@ def report(target: Target, name: str, registry: Registry | None = None) -> str |
     rollout = target.existing(name).rollout
     if rollout is None or not _is_due(rollout):
         return rollout.run_id if rollout else None
-    with exclusive(target, name, Options().timeout):
+    with locked(target, name, Options().timeout):
         record = target.existing(name)
         if record.rollout and _is_due(record.rollout):
             _report(target, record, record.rollout, registry or Registry(threading.Event()))
@@ -50,22 +51,27 @@ def _is_due(rollout: Rollout) -> bool:
 
 
 def _report(target: Target, record: Record, rollout: Rollout, registry: Registry) -> None:
-    if rollout.state == "promoted" or rollout.candidate.uri != record.live.uri:  # else only new options have failed
-        Tagger(target.label, registry).verdict(record.name, rollout)
+    stores = Registry(threading.Event(), TIMEOUT_S)  # an artifact store that hangs is no outage of the registry
     try:
-        rollout.run_id = registry.ask(lambda: _log_run(target, record, rollout))
-    except (MlflowException, OSError) as error:
+        if rollout.state == "promoted" or rollout.candidate.uri != record.live.uri:  # else only options have failed
+            Tagger(target.label, registry).verdict(record.name, rollout)
+        stores.outage = registry.outage
+        rollout.run_id = stores.ask(lambda: _log_run(target, record, rollout))
+        stores.ask(lambda: _log_artifacts(record, rollout))
+    except Exception as error:  # each kind of store has classes of its own, and none may undo or block a change
         reason = redact(str(error).partition("\n")[0])
-        log.warning("%s: could not write the rollout's verdict to an MLflow run: %s", record.name, reason)
+        log.warning("%s: could not write all of the rollout's report to MLflow: %s", record.name, reason)
         if isinstance(error, Unavailable) or class_of(error, None) is Unavailable:
             return
     rollout.is_reported = True
     target.repository.put(record.name, {RECORD: record.dumps()})
 
 
-def _log_run(target: Target, record: Record, rollout: Rollout) -> str:
-    from . import chart  # Matplotlib is slow to import
+def _by_stage(rollout: Rollout) -> list[tuple[Stage, Evidence]]:
+    return [(run.stage, Evidence(run.tallies.values())) for run in rollout.runs]
 
+
+def _log_run(target: Target, record: Record, rollout: Rollout) -> str:
     client = mlflow.MlflowClient()
     status = status_of(record)
     run_id = _run(client, _experiment(client, target.settings.experiment), record.name, rollout)
@@ -76,22 +82,27 @@ def _log_run(target: Target, record: Record, rollout: Rollout) -> str:
         **{key: value for key, value in status.items() if key.startswith(("candidate", "baseline"))},
         **status["gates"],
     }
-    by_stage = [(run.stage, Evidence(run.tallies.values())) for run in rollout.runs]
     now_ms = int(time.time() * 1e3)
     metrics = [
         Metric(key, value, now_ms, step)
-        for step, (_, evidence) in enumerate(by_stage)
+        for step, (_, evidence) in enumerate(_by_stage(rollout))
         for key, value in evidence.figures().items()
         if isinstance(value, (int, float))
     ]
     client.log_batch(run_id, metrics, [Param(key, str(value)) for key, value in params.items()])
     for key, value in {"verdict": rollout.state, "stage": rollout.stage, "mlflow.note.content": rollout.reason}.items():
         client.set_tag(run_id, key, str(value)[:MAX_TAG_CHARS])
-    stages = [{"stage": stage, **evidence.figures()} for stage, evidence in by_stage]
-    client.log_dict(run_id, {**status, "run_id": run_id, "by_stage": stages}, "rollout.json")
-    client.log_figure(run_id, chart.draw(status, by_stage), CHART)
     client.set_terminated(run_id)
     return run_id
+
+
+def _log_artifacts(record: Record, rollout: Rollout) -> None:
+    from . import chart  # Matplotlib is slow to import
+
+    client, status, by_stage = mlflow.MlflowClient(), status_of(record), _by_stage(rollout)
+    stages = [{"stage": stage, **evidence.figures()} for stage, evidence in by_stage]
+    client.log_dict(rollout.run_id, {**status, "by_stage": stages}, "rollout.json")
+    client.log_figure(rollout.run_id, chart.draw(status, by_stage), CHART)
 
 
 def _run(client: mlflow.MlflowClient, experiment: str, name: str, rollout: Rollout) -> str:

@@ -12,7 +12,7 @@ class Figures(TypedDict):
         requests: The requests on which the candidate is judged. Those that both releases refused are left out.
         errors: Those of them that failed or hung on the candidate, and not on the live release.
         error_rate: Their share.
-        last_error: What the latest of them failed with, or an empty string.
+        last_error: The latest error among them, or else the latest hang, or an empty string.
         median_seconds: The time that the candidate took for an answer.
         p95_seconds: Its 95th percentile.
         live_requests: The requests that the live release has run.
@@ -63,6 +63,7 @@ class RolloutStatus(TypedDict):
         reason: What the stage waits for or has shown, or why the rollout has ended.
         figures: The evidence of that stage.
         gates: The limits that apply, by the names of their options.
+        ended_at: When it was promoted or aborted, in ISO 8601.
         run_id: The MLflow run that holds the verdict, once there is one.
     """
 
@@ -78,4 +79,5 @@ class RolloutStatus(TypedDict):
     reason: str
     figures: Figures
     gates: dict[str, float | None]
+    ended_at: str | None
     run_id: str | None

@@ -45,7 +45,10 @@ def judge(evidence: Evidence, gates: Options) -> Verdict:
         return Verdict(Outcome.WAIT, f"The candidate has seen {requests:,} of {gates.min_requests:,} requests.")
     if objections:
         return objections[0]
-    return Verdict(Outcome.PASS, f"The candidate is within its gates on {requests:,} requests.")
+    reason = f"The candidate is within its gates on {requests:,} requests."
+    if differing := evidence.counts["rows_differing"]:
+        reason += f" Its answers differ in {differing:,} of {evidence.counts['rows_compared']:,} rows."
+    return Verdict(Outcome.PASS, reason)
 
 
 def _is_clear(bad: float, total: int, allowed_share: float, least: int = LEAST_FAILURES) -> bool:

@@ -49,8 +49,14 @@ class Plan(TypedDict):
     """Whether the live release scores a copy of what the candidate has answered."""
     max_waiting: int
     """The live release's limit on its queue, or 0."""
+    max_rows: int
+    """The candidate's max_batch_size. Our client splits its calls for that, as it will after a promotion."""
     ports: dict[str, list[dict[str, Any]]] | None
     """The live release's "inputs" and "outputs", if it takes the encoding and the candidate does not."""
+
+
+def describe(stage: Stage) -> str:
+    return "the shadow stage" if stage == SHADOW else f"the {stage}% stage"
 
 
 def goes_to_candidate(plan: Plan, request_id: bytes) -> bool:

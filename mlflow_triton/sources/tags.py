@@ -9,6 +9,7 @@ from mlflow.exceptions import MlflowException
 
 from ..record import Record, Rollout
 from ..runtime.redaction import redact
+from ..runtime.routing import describe
 from .registry import Registry
 from .uris import registry_of
 
@@ -48,7 +49,7 @@ class Tagger:
         if rollout.state == "promoted":
             self._set(name, candidate.resolved_uri, f"promoted as {name} at {self._where}: {rollout.reason}")
         else:
-            self.failed(name, candidate.uri, f"its rollout was aborted at the stage {rollout.stage}. {rollout.reason}")
+            self.failed(name, candidate.uri, f"its rollout was aborted at {describe(rollout.stage)}. {rollout.reason}")
 
     def _set(self, name: str, uri: str | None, value: str | None) -> None:
         found = re.fullmatch(r"models:(?://[^/]*)?/([^/]+)/([0-9]+)", uri or "")

@@ -128,6 +128,7 @@ class Reconciler:
             raise
         if record.rollout and (result := self._follow_rollout(target, record, wanted, uri)):
             return result
+        record = target.existing(name) if record.running_rollout else record
         matches = _matches(record.live, wanted, uri)
         is_damaged = reload is not None and bool(reload.error) and not lifecycle.is_intact(target, record)
         is_held = record.rolled_back_from == uri
@@ -149,7 +150,9 @@ class Reconciler:
         is_wanted = _matches(rollout.candidate, wanted, uri) and gates == wanted.options.of_rollout()
         was_running = rollout.state == "running"
         if not self._dry_run:
-            if was_running:  # one that is about to be replaced is still judged, since its successor may fail to start
+            if was_running and rollout.candidate.resolved_uri != uri:
+                rollouts.withdraw(target, name, rollout.candidate.id, f"Sync now wants {uri}.")
+            elif was_running:  # with other options it is still judged, since the update to those may be refused
                 rollouts.advance(target, name, may_pass=is_wanted)
             rollouts.report(target, name, self._registry)
             record = lifecycle.lift_hold(target, name) if rollout.is_held and not is_wanted else target.existing(name)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
+from ..runtime.routing import SHADOW, Stage, describe
+
 
 @dataclass
 class Result:
@@ -26,7 +28,7 @@ class Result:
     in_step: bool
     model: str | None = None
     error: str | None = None
-    stage: str | int | None = None
+    stage: Stage | None = None
 
     @property
     def changed(self) -> bool:
@@ -43,7 +45,7 @@ class Result:
         if self.action == "hold":
             return f"{self.name}: rolled back by hand, and held there until its model is no longer {self.model}"
         if self.action == "rollout":
-            return f"{self.name}: rolling out {self.model}, at the stage {self.stage}"
+            return f"{self.name}: rolling out {self.model}, at {describe(self.stage or SHADOW)}"
         if self.action == "none":
             return f"{self.name}: in step at {self.model}"
         return f"{self.name}: {self.action} {self.model}"

@@ -15,6 +15,7 @@ pytestmark = pytest.mark.core
 METHODS = [each for name, each in vars(TritonPlugin).items() if callable(each) and not name.startswith("_")]
 PLUMBING = ("explain", "predict_async", "predictor")  # their docstrings point to that of predict
 DICTS = ["Change", "DeploymentResult", "DeploymentStatus", "FailedAttempt", "HistoryEntry", "Plan", "ReplicaStatus"]
+DICTS += ["Figures", "RolloutStatus", "RunningRollout"]
 
 
 def described(thing):

@@ -13,13 +13,13 @@ import triton_python_backend_utils as pb_utils
 
 from .. import LOAD_MARK, routing
 from ..constants import SIGNATURE
-from ..mlflow_types import COLUMN_DTYPES
 from . import calls
 from .calls import Request
 from .canary import Canary
 from .lanes import Lanes
 from .releases import Releases
 from .shadow import Shadow
+from .signature import OutputSignature
 
 TICK_S = 0.05
 CATCH_UP_S = 0.3
@@ -38,8 +38,8 @@ class TritonPythonModel:
         if self._plan["format"] > routing.FORMAT:
             raise pb_utils.TritonModelException("A newer mlflow-triton has planned this stage. Abort the rollout.")
         self._first_output = config["output"][0]["name"]
-        in_json = _outputs_in_json(json.loads(parameters.get(SIGNATURE, "{}")), config)
-        self._releases = Releases(args["model_name"], self._plan, in_json, LOAD_MARK not in parameters)
+        signature = OutputSignature(json.loads(parameters.get(SIGNATURE, "{}")).get("outputs", []), config)
+        self._releases = Releases(args["model_name"], self._plan, signature, LOAD_MARK not in parameters)
         self._shadow = Shadow(self._releases)
         self._canary = Canary(self._releases)
         self._questions = Lanes(1, self._releases.log)
@@ -110,9 +110,3 @@ class TritonPythonModel:
             self._releases.update_patience()
             self._shadow.check_hangs(time.monotonic())
             self._canary.check_hangs(time.monotonic())
-
-
-def _outputs_in_json(signature: dict[str, Any], config: dict[str, Any]) -> set[str]:
-    """A pyfunc model's config starts with one output for each of its signature's."""
-    pairs = zip(signature.get("outputs", ()), config["output"])
-    return {output["name"] for entry, output in pairs if entry["type"] not in ("tensor", *COLUMN_DTYPES)}

@@ -64,10 +64,6 @@ class Request:
     def _is_probe(self) -> bool:
         return bool(self.inputs) and self.inputs[0].name() == REQUEST and PROBE in self.inputs[0].as_numpy().flat
 
-    def size(self) -> int:
-        arrays = [tensor.as_numpy() for tensor in self.inputs]
-        return sum(sum(map(len, each.flat)) if each.dtype == object else each.nbytes for each in arrays)
-
     def is_cancelled(self) -> bool:
         return self._sender.is_cancelled()
 
@@ -144,6 +140,11 @@ def one_string(name: str, data: bytes) -> Any:
     cells = np.empty((1, 1), object)
     cells[0, 0] = data
     return pb_utils.Tensor(name, cells)
+
+
+def size_of(tensors: list[Any]) -> int:
+    arrays = [tensor.as_numpy() for tensor in tensors]
+    return sum(sum(map(len, each.flat)) if each.dtype == object else each.nbytes for each in arrays)
 
 
 def arrays_of(tensors: list[Any]) -> dict[str, np.ndarray]:

@@ -99,10 +99,9 @@ class Canary:
         if not trial.is_evidence:
             self._tally.count("untranslatable")
         elif trial.error is None:
-            self._releases.note_hang()
-            self._tally.candidate_failed(f"It did not answer in {time.monotonic() - request.arrived:.1f} s.", answer)
+            self._releases.count_hang(time.monotonic() - request.arrived, answer)
         else:
-            self._tally.candidate_failed(trial.error, answer)
+            self._releases.count_failure(request, trial.error, answer)
         if routing.CANDIDATE_ONLY in request.flags and answer.error is None:
             answer = calls.refusal(routing.NOT_BY_CANDIDATE, "INTERNAL")
         request.reply(answer)

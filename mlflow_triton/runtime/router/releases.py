@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import threading
 import time
-from collections.abc import Container
 
 import triton_python_backend_utils as pb_utils
 
@@ -14,6 +13,7 @@ from ..log_lines import ReleaseLog
 from . import calls, comparison
 from .calls import Answer, Request
 from .lanes import Lanes
+from .signature import DOES_NOT_FIT, OutputSignature
 from .tally import Tally
 from .translation import Translator
 
@@ -26,14 +26,16 @@ _QUEUED_FOR_PATIENCES = 10
 
 
 class Releases:
-    def __init__(self, name: str, plan: routing.Plan, in_json: Container[str], may_be_unloaded: bool) -> None:
+    def __init__(self, name: str, plan: routing.Plan, signature: OutputSignature, may_be_unloaded: bool) -> None:
         self.plan = plan
         self.tally = Tally(plan["tolerance"])
         self.log = ReleaseLog(name, "rollout")
         self.live_lanes = Lanes(routing.LIVE_LANES, self.log)
         self.candidate_lanes = Lanes(routing.CANDIDATE_LANES, self.log)
         self._name = name
-        self._in_json = in_json
+        self._signature = signature
+        self._live_fits = True
+        """A signature can be wrong for both releases."""
         self._translator = Translator(plan["ports"], plan["candidate"]) if plan["ports"] else None
         self._unchecked = {plan["live_model"], plan["candidate_model"]} if may_be_unloaded else set()
         self._loading = {model: threading.Lock() for model in self._unchecked}
@@ -57,9 +59,6 @@ class Releases:
         if not self.candidate_lanes.busy:
             self.candidate_lanes.submit(self._load_if_missing, model)
         return False
-
-    def note_hang(self) -> None:
-        self._hung_in_a_row += 1
 
     def update_patience(self) -> None:
         self._live_p95 = self.tally.live_p95()
@@ -85,13 +84,29 @@ class Releases:
         limit_s = math.inf if self._live_p95 is None else _QUEUED_FOR_PATIENCES * self.patience_s
         answer = call(self.plan["candidate_model"], request, time.monotonic() + limit_s)
         self._hung_in_a_row = 0
+        if answer.error is None and self._live_fits and not self._signature.fits(request, answer):
+            return calls.refusal(DOES_NOT_FIT, "INTERNAL")
         return answer
+
+    def count_failure(self, request: Request, error: str, live: Answer) -> None:
+        """Of the candidate, on a request to which the live release has given this answer."""
+        if error == DOES_NOT_FIT and live.error is None and not self._signature.fits(request, live):
+            self._live_fits = False
+            self.tally.count("requests")
+        else:
+            self.tally.candidate_failed(error, live, is_hang=error == IS_STUCK)
+
+    def count_hang(self, seconds: float, live: Answer) -> None:
+        self._hung_in_a_row += 1
+        self.tally.candidate_failed(f"It did not answer in {seconds:.1f} s.", live, is_hang=True)
 
     def compare(self, live: Answer, candidate: Answer) -> None:
         if live.error is not None:
             self.tally.count("failed_on_live_alone")
             return
-        gaps = comparison.of_replies(calls.arrays_of(live.tensors), calls.arrays_of(candidate.tensors), self._in_json)
+        gaps = comparison.of_replies(
+            calls.arrays_of(live.tensors), calls.arrays_of(candidate.tensors), self._signature.in_json
+        )
         self.tally.compared(gaps)
 
     def _load_if_missing(self, model: str) -> None:

@@ -8,13 +8,13 @@ import threading
 import time
 
 from .. import routing
-from .calls import Answer, Request
+from .calls import Answer, Request, size_of
 from .releases import IS_STUCK, Releases
 from .translation import Untranslatable
 
 MAX_WAITING = 1000
 MAX_WAITING_BYTES = 16 << 20
-"""They lie in /dev/shm, of which Docker gives 64 MB."""
+"""With their live answers. They lie in /dev/shm, of which Docker gives 64 MB."""
 HUNG_AFTER_PATIENCES = 3
 """Nobody waits for a copy, so it can be given more time than a canary's request."""
 
@@ -44,7 +44,7 @@ class Shadow:
         return not self._waiting and not self._running
 
     def add(self, request: Request, live: Answer, depth: int) -> None:
-        copy = _Copy(request, live, depth, request.size())
+        copy = _Copy(request, live, depth, size_of(request.inputs + live.tensors))
         with self._lock:
             is_full = len(self._waiting) >= MAX_WAITING or self._waiting_bytes + copy.size > MAX_WAITING_BYTES
             if (is_full and self._waiting) or not self._releases.is_candidate_loaded():
@@ -60,8 +60,7 @@ class Shadow:
             for copy in [each for each in self._running if now - each.sent > limit_s + each.live.seconds]:
                 self._running.remove(copy)
                 self._hung.add(copy)
-                self._releases.note_hang()
-                self._tally.candidate_failed(f"It did not answer in {now - copy.sent:.1f} s.", copy.live)
+                self._releases.count_hang(now - copy.sent, copy.live)
             self._send_waiting()
 
     def _send_waiting(self) -> None:
@@ -75,7 +74,7 @@ class Shadow:
             self._waiting.popleft()
             self._waiting_bytes -= copy.size
             if is_stuck:
-                self._tally.candidate_failed(IS_STUCK, copy.live)
+                self._releases.count_failure(copy.request, IS_STUCK, copy.live)
             else:
                 copy.sent = time.monotonic()
                 self._running.add(copy)
@@ -96,7 +95,7 @@ class Shadow:
 
     def _count(self, copy: _Copy, answer: Answer) -> None:
         if answer.error is not None:
-            self._tally.candidate_failed(answer.error, copy.live)
+            self._releases.count_failure(copy.request, answer.error, copy.live)
             return
         self._tally.candidate_answered(answer.seconds)
         self._releases.compare(copy.live, answer)

@@ -27,6 +27,7 @@ class Tally:
         self._candidate_steps: collections.Counter[int] = collections.Counter()
         self._gaps: collections.Counter[str] = collections.Counter()
         self._last_error = ""
+        self._last_hang = ""
 
     def count(self, *keys: str) -> None:
         with self._lock:
@@ -46,12 +47,15 @@ class Tally:
             self._counts["requests"] += 1
             self._candidate_steps[latencies.step_of(seconds)] += 1
 
-    def candidate_failed(self, error: str, live: Answer) -> None:
+    def candidate_failed(self, error: str, live: Answer, is_hang: bool) -> None:
         if live.error is not None:
             self.count("refused_by_both")
             return
         self.count("requests", "errors")
-        self._last_error = error[:MAX_ERROR_CHARS]
+        if is_hang:
+            self._last_hang = error
+        else:
+            self._last_error = error[:MAX_ERROR_CHARS]
 
     def compared(self, gaps: np.ndarray) -> None:
         """`gaps` has one for each row, as comparison.py gives them."""
@@ -76,7 +80,7 @@ class Tally:
                 "live_steps": dict(self._live_steps),
                 "candidate_steps": dict(self._candidate_steps),
                 "gaps": dict(self._gaps),
-                "last_error": self._last_error,
+                "last_error": self._last_error or self._last_hang,  # the requests behind a crash only hang
             }
 
 
