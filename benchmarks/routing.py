@@ -3,11 +3,15 @@
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+import pandas as pd
 from support.servers import Triton
+
+from mlflow_triton import TritonPlugin
 
 from . import data, load, timing, v2
 
-ROUNDS = 15
+ROUNDS = 30
 TITLES = {
     "plain": "no rollout",
     "promoted": "after a promotion",
@@ -34,12 +38,12 @@ def run(triton: Triton, folder: Path) -> None:
             "client.predict": {title: partial(_predict, client, name, row) for title, name in names.items()},
         }
         for caller, calls in callers.items():
-            first, *others = timing.latency(f"{kind}, 1 row, {caller}", calls, 0.4, ROUNDS).values()
+            first, *others = timing.latency(f"{kind}, 1 row, {caller}", calls, 0.2, ROUNDS).values()
             print(f"  added: {', '.join(f'{(each - first) * 1e3:.2f} ms' for each in others)}", flush=True)
         load.rates(f"{kind}, {load.CONNECTIONS} connections", endpoints, row)
         for name in names.values():
             client.delete_deployment(name)
 
 
-def _predict(client, name: str, row):
+def _predict(client: TritonPlugin, name: str, row: pd.DataFrame) -> np.ndarray:
     return client.predict(name, row)["predictions"]

@@ -125,7 +125,6 @@ class TestPyfunc:
 
 
 @slow
-@pytest.mark.core
 def test_from_onnx_to_pyfunc_and_back(triton, client, name, tmp_path):
     infer = plain_client(triton, "grpc")
     client.create_deployment(name, scaler(tmp_path, "onnx", 1)[0], config=staged("shadow,100", **THIS_PYTHON))

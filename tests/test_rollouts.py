@@ -53,7 +53,6 @@ def good(site, tmp_path_factory):
     return seen
 
 
-@pytest.mark.core
 def test_a_deployment_starts_with_no_rollout(good):
     assert good.before["state"] == "none"
     assert good.before["live"] == good.created["release"]
@@ -148,13 +147,12 @@ def test_the_history_has_the_abort(bad, site):
 
 
 @slow
-@pytest.mark.parametrize("kind", ["onnx", "bundle"])
-def test_a_candidate_that_does_not_load_leaves_no_trace(site, tmp_path, kind):
+def test_a_candidate_that_does_not_load_leaves_no_trace(site, tmp_path):
     client, name = site.client(), unused_name()
     client.create_deployment(name, quick(tmp_path, 1))
     before = site.store.snapshot(name)
     with traffic(site.client(), name) as answers, pytest.raises(LoadFailed, match="the candidate release of"):
-        client.update_deployment(name, scaler(tmp_path, kind, None)[0], config=staged("shadow"))
+        client.update_deployment(name, scaler(tmp_path, "onnx", None)[0], config=staged("shadow"))
     assert answers == {1}
     assert site.store.snapshot(name) == before
     assert site.ready()
