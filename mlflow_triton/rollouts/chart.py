@@ -9,6 +9,7 @@ from collections.abc import Mapping
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, NullFormatter
 
 from ..runtime import latencies
 from ..runtime.routing import LARGEST_DECADE, LEAST_DECADE, Stage, describe
@@ -63,6 +64,10 @@ def _draw_times(axes: Axes, stage: Stage, evidence: Evidence) -> None:
         times_ms = [1e3 * latencies.seconds_of(step) for step in steps]
         axes.step(times_ms[:1] + times_ms, [0, *shares], where="post", label=label, color=colour)
     axes.set_xscale("log")
+    low, high = axes.get_xlim()
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 300 * low else (1,)))
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.xaxis.set_minor_formatter(NullFormatter())
     axes.set_xlabel("ms")
     axes.set_ylabel("% of the answers that took at most this long")
     axes.legend(loc="lower right")
