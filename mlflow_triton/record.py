@@ -292,6 +292,15 @@ def content(files: Files, path: str) -> bytes | None:
     return source if source is None or isinstance(source, bytes) else source.read_bytes()
 
 
+def config_text(config: bytes | None) -> str | None:
+    """A config as a journal or a record holds it, whatever its encoding."""
+    return None if config is None else config.decode(errors="surrogateescape")
+
+
+def config_bytes(text: str | None) -> bytes | None:
+    return None if text is None else text.encode(errors="surrogateescape")
+
+
 def now() -> str:
     return dt.datetime.now(dt.timezone.utc).isoformat(timespec="seconds")
 

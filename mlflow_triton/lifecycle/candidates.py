@@ -25,6 +25,7 @@ from ..record import (
     Rollout,
     Router,
     StageRun,
+    config_text,
     content,
     now,
     side_name,
@@ -86,7 +87,7 @@ def start(target: Target, record: Record, candidate: Release, layout: Layout) ->
     record = commit.with_edits_kept(target, record)
     reloads.before_replacing(target, name)
     own_config = repository.read(name, CONFIG)
-    journal = Journal(is_of_rollout=True, old_config=switch.config_text(own_config))
+    journal = Journal(is_of_rollout=True, old_config=config_text(own_config))
     with switch.recovering(target, name, journal, target.replicas, options.timeout):
         repository.put(name, {JOURNAL: journal.dumps()})
         _clear_leftovers(target, record, options.timeout)

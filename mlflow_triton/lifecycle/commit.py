@@ -14,7 +14,7 @@ from ..inference.spec import ModelSpec
 from ..layouts import model_config
 from ..layouts.base import Layout
 from ..options import Options
-from ..record import CONFIG, KEPT_RELEASES, Files, Record, Release, content
+from ..record import CONFIG, KEPT_RELEASES, Files, Record, Release, config_bytes, content
 from ..transports.protocol import ControlTransport
 from . import checks, interfaces, releases, reloads, routers
 from .digests import files_digest, fingerprint, fingerprint_of
@@ -56,8 +56,7 @@ def is_intact(target: Target, record: Record) -> bool:
     repository, name = target.repository, record.name
     config = repository.read(name, CONFIG)
     if record.running_rollout and routers.is_router_config(config):
-        own = record.running_rollout.router.replaced_config
-        config = None if own is None else own.encode(errors="surrogateescape")
+        config = config_bytes(record.running_rollout.router.replaced_config)
     sizes = repository.files(name)
     if config is None:
         sizes.pop(CONFIG, None)

@@ -16,9 +16,9 @@ FIRST_LOAD = "a first load builds the environment, which can take minutes"
 def reporting(what: str, log_file: Path | None, config: model_config.ModelConfig) -> AbstractContextManager[None]:
     """Report the load of a config while it runs. `log_file` is the server's log, if we can read it."""
     marks = {key: parameter.string_value for key, parameter in config.parameters.items()}
-    if marks.get(model_config.KIND) != ModelKind.PYFUNC.value:  # no other kind has an environment, or writes phases
-        return progress.step(what)
-    if routing.PLAN in marks:  # a router only shows clients the kind of its live release
+    # A router bears the kind of its live release, but has no worker.
+    has_worker = marks.get(model_config.KIND) == ModelKind.PYFUNC.value and routing.PLAN not in marks
+    if not has_worker:  # nothing else has an environment, or writes phases
         return progress.step(what)
     if log_file is None:
         return progress.step(what, lambda: FIRST_LOAD)

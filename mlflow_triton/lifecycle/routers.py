@@ -8,7 +8,7 @@ import logging
 from ..errors import InvalidState, LoadFailed
 from ..layouts import model_config, rollout
 from ..options import Options
-from ..record import CANDIDATE, CONFIG, LIVE, Journal, Record, Rollout, is_router_file, side_name
+from ..record import CANDIDATE, CONFIG, LIVE, Journal, Record, Rollout, config_bytes, is_router_file, side_name
 from ..runtime import routing
 from ..transports.protocol import ControlTransport
 from . import control, health, sides
@@ -64,12 +64,15 @@ def restore_files(target: Target, record: Record, journal: Journal) -> None:
         files = rollout.router_files(running.router.version)
         if not files.keys() <= repository.files(name).keys():
             repository.put(name, files)
-        if present != config(name, running):
-            repository.put(name, {CONFIG: config(name, running)})
-    elif is_router_config(present) and journal.old_config is None:
+        wanted: bytes | None = config(name, running)
+    else:
+        wanted = config_bytes(journal.old_config) if is_router_config(present) else present
+    if wanted == present:
+        return
+    if wanted is None:
         repository.remove(name, [CONFIG])
-    elif is_router_config(present) and journal.old_config is not None:
-        repository.put(name, {CONFIG: journal.old_config.encode(errors="surrogateescape")})
+    else:
+        repository.put(name, {CONFIG: wanted})
 
 
 def load_missing(target: Target, name: str, running: Rollout) -> None:

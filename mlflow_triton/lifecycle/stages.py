@@ -57,14 +57,13 @@ def _commit(target: Target, record: Record, journal: Journal) -> None:
     target.repository.put(record.name, {RECORD: record.dumps()})
 
 
-def _ended(running: Rollout, state: Literal["promoted", "aborted"], reason: str) -> Rollout:
-    return running.model_copy(update={"state": state, "reason": reason, "ended_at": now()})
+def _ended(running: Rollout, state: Literal["promoted", "aborted"], reason: str, is_held: bool = False) -> Rollout:
+    return running.model_copy(update={"state": state, "reason": reason, "ended_at": now(), "is_held": is_held})
 
 
 def promote(target: Target, record: Record, reason: str) -> Record:
-    """If the candidate does not load under the deployment's name, this raises and the rollout goes on."""
+    """The caller has checked the replicas. If the candidate does not load, this raises and the rollout goes on."""
     assert record.rollout
-    control.check_control(target)
     candidate = record.rollout.candidate.model_copy(update={"deployed_at": now()})
     planned = record.model_copy(update={"rollout": _ended(record.rollout, "promoted", reason)})
     with commit.kept_files(target, record.name, candidate) as (candidate, layout):
@@ -75,9 +74,7 @@ def abort(target: Target, record: Record, reason: str, is_held: bool = True) -> 
     """It takes effect on the replicas that can be reached, and the next command sees to the others."""
     name, running = record.name, record.rollout
     assert running
-    record = record.model_copy(
-        update={"rollout": _ended(running, "aborted", reason).model_copy(update={"is_held": is_held})}
-    )
+    record = record.model_copy(update={"rollout": _ended(running, "aborted", reason, is_held)})
     journal = Journal(is_of_rollout=True, old_config=running.router.replaced_config)
     with switch.recovering(target, name, journal, target.replicas, Options(**record.live.options).timeout):
         _commit(target, record, journal)

@@ -14,7 +14,19 @@ from mlflow.exceptions import MlflowException
 
 from .. import layouts, progress
 from ..errors import NoModelControl, TimedOut, Unavailable
-from ..record import CONFIG, JOURNAL, RECORD, Files, Journal, Record, Release, content, release_of
+from ..record import (
+    CONFIG,
+    JOURNAL,
+    RECORD,
+    Files,
+    Journal,
+    Record,
+    Release,
+    config_bytes,
+    config_text,
+    content,
+    release_of,
+)
 from ..repositories.protocol import Busy, LockLost
 from ..transports.protocol import CONTROL_TIMEOUT_S, ControlTransport
 from . import control, failures, routers, sides, unloading
@@ -115,10 +127,6 @@ def switch(
         repository.check_lock(name)
         repository.put(name, {RECORD: after.dumps()})
     return after
-
-
-def config_text(config: bytes | None) -> str | None:
-    return None if config is None else config.decode(errors="surrogateescape")
 
 
 @contextlib.contextmanager
@@ -247,7 +255,7 @@ def _copy_for_nvidias_scripts(target: Target, record: Record) -> None:
 
 def _undo_files(target: Target, record: Record, journal: Journal) -> None:
     repository, name = target.repository, record.name
-    config = None if journal.old_config is None else journal.old_config.encode(errors="surrogateescape")
+    config = config_bytes(journal.old_config)
     if config is not None and repository.read(name, CONFIG) != config:
         repository.put(name, {CONFIG: config})
     kept = {path for path in journal.old_files if not (journal.overwrites and "__pycache__" in path)}

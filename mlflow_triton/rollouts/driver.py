@@ -77,6 +77,7 @@ def promote(target: Target, name: str) -> RolloutStatus:
                 "%r is promoted although it has failed its stage. A rollback undoes that. %s", name, found.reason
             )
             reason += f" It had failed its stage. {found.reason}"
+        control.check_control(target)
         return status_of(stages.promote(target, record, reason))
 
 

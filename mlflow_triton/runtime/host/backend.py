@@ -11,7 +11,6 @@ import traceback
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import triton_python_backend_utils as pb_utils
 
 from .. import LOAD_MARK, RELEASE, REQUEST, RESPONSE, environments, phases, wire
@@ -23,6 +22,7 @@ from .processes import Launcher, WorkerFailed, read_manifest
 from .request_log import RequestLog
 from .siblings import Siblings
 from .supervisor import Supervisor
+from .tensors import one_string
 
 _RELEASE = Path(__file__).parents[3]
 PATIENCE_S = 0.1
@@ -215,16 +215,10 @@ def _response(reply: Reply, with_release: bool) -> Any:
     if "tensors" in reply:
         tensors = [pb_utils.Tensor(name, wire.unpack_array(packed)) for name, packed in reply["tensors"].items()]
     else:
-        tensors = [_one_string(RESPONSE, bytes(reply["encoded"]))]
+        tensors = [one_string(RESPONSE, bytes(reply["encoded"]))]
     if with_release:
-        tensors.append(_one_string(RELEASE, _RELEASE.name.encode()))
+        tensors.append(one_string(RELEASE, _RELEASE.name.encode()))
     return pb_utils.InferenceResponse(tensors)
-
-
-def _one_string(name: str, data: bytes) -> Any:
-    cells = np.empty((1, 1), object)
-    cells[0, 0] = data
-    return pb_utils.Tensor(name, cells)
 
 
 def _for_triton(text: str) -> str:

@@ -13,6 +13,8 @@ import triton_python_backend_utils as pb_utils
 
 from .. import LOAD_MARK, routing
 from ..constants import SIGNATURE
+from ..host.jobs import EXPIRED, QUEUE_FULL
+from ..host.tensors import one_string
 from . import calls
 from .calls import Request
 from .canary import Canary
@@ -71,7 +73,7 @@ class TritonPythonModel:
         elif routing.CANDIDATE_ONLY in request.flags:
             request.reply(calls.refusal(routing.NOT_BY_CANDIDATE, "INTERNAL"))
         elif limit and lanes.waiting + lanes.busy > max(limit, routing.LIVE_LANES):
-            request.reply(calls.refusal("Exceeds maximum queue size", "UNAVAILABLE"))
+            request.reply(calls.refusal(QUEUE_FULL["error"], QUEUE_FULL["code"]))
         else:
             lanes.submit(self._answer_by_live, request)
 
@@ -86,7 +88,7 @@ class TritonPythonModel:
         releases = self._releases
         now = time.monotonic()
         if now - request.arrived > WAITED_S and (now >= request.expires or request.is_cancelled()):
-            request.reply(calls.refusal("Request timeout expired", "UNAVAILABLE"))
+            request.reply(calls.refusal(EXPIRED["error"], EXPIRED["code"]))
             return
         depth = releases.live_lanes.busy
         answer = releases.ask_live(request)
@@ -103,7 +105,7 @@ class TritonPythonModel:
                 break
             time.sleep(0.01)
         tally = {**self._releases.tally.as_json(), "candidate": self._plan["candidate"], "stage": self._plan["stage"]}
-        request.reply(calls.Answer([calls.one_string(self._first_output, json.dumps(tally).encode())]))
+        request.reply(calls.Answer([one_string(self._first_output, json.dumps(tally).encode())]))
 
     def _watch(self) -> None:
         while not self._is_closed.wait(TICK_S):

@@ -14,6 +14,7 @@ import triton_python_backend_utils as pb_utils
 
 from .. import REQUEST, routing
 from ..constants import PROBE
+from ..host.jobs import EXPIRED, QUEUE_FULL
 
 IS_RELAYED = "mlflow_relayed"
 """The parameter of a request that a replaced router has passed on to its successor."""
@@ -21,7 +22,7 @@ _PACKED = "mlflow_packed_parameters"
 _OUR_PARAMETERS = (routing.LIVE_ONLY, routing.CANDIDATE_ONLY, routing.ASKS_TALLY, IS_RELAYED)
 _CODE = re.compile(r"(.*) \[code ([A-Z_]+)\]", re.DOTALL)  # as side.py writes it
 _NOT_RUN = re.compile(r"Model \S+ - Error when running inference: (.*)", re.DOTALL)
-_BUSY = ("Exceeds maximum queue size", "Request timeout expired")
+_BUSY = (QUEUE_FULL["error"], EXPIRED["error"])
 _BAD_INPUT = re.compile(r"onnxruntime: (\[ONNXRuntimeError\] : 2 :|'utf-8' codec)")  # the embedded server's
 
 
@@ -134,12 +135,6 @@ def _failure(text: str, seconds: float) -> Answer:
     if not_run:  # the router's own config has passed the tensors, so the model is not loaded
         return Answer([], seconds, text, "UNAVAILABLE", was_run=False)
     return Answer([], seconds, text, "INVALID_ARG" if _BAD_INPUT.match(text) else "INTERNAL")
-
-
-def one_string(name: str, data: bytes) -> Any:
-    cells = np.empty((1, 1), object)
-    cells[0, 0] = data
-    return pb_utils.Tensor(name, cells)
 
 
 def size_of(tensors: list[Any]) -> int:

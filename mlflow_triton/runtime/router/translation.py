@@ -9,6 +9,7 @@ import triton_python_backend_utils as pb_utils
 
 from .. import RELEASE, REQUEST, RESPONSE, ROWS, DataError, casts
 from ..codec import replies
+from ..host.tensors import one_string
 from . import calls, values
 from .calls import Answer, Request
 
@@ -40,7 +41,7 @@ class Translator:
             return answer
         tensors = [self._encoded(answer, is_binary=b"\0" in message)] if is_encoded else answer.tensors
         if RELEASE in request.outputs and not request.outputs >= {RESPONSE, *self._typed}:  # as host/backend.py does
-            tensors.append(calls.one_string(RELEASE, self._release.encode()))
+            tensors.append(one_string(RELEASE, self._release.encode()))
         return answer._replace(tensors=tensors)
 
     def _tensors(self, message: bytes) -> list[Any]:
@@ -56,7 +57,7 @@ class Translator:
             port["name"]: given[port["tensor"]].reshape(-1) if len(port["shape"]) <= 1 else given[port["tensor"]]
             for port in self._outputs
         }
-        return calls.one_string(RESPONSE, replies.dumps(arrays.get(None, arrays), self._release, binary=is_binary))
+        return one_string(RESPONSE, replies.dumps(arrays.get(None, arrays), self._release, binary=is_binary))
 
 
 def _tensor(value: Any, port: dict[str, Any]) -> Any:
