@@ -131,7 +131,8 @@ def test_a_transform_that_a_promotion_overtakes_scores_all_rows_with_the_new_rel
     candidate = client.update_deployment(name, quick(tmp_path, 2), config=staged("50"))["rollout"]["candidate"]
     with ThreadPoolExecutor(1) as pool:
         try:
-            job = pool.submit(transform, name, rows, tmp_path / "out", settings=client.settings)
+            # One file at a time, or the second could hold the model before the first is scored.
+            job = pool.submit(transform, name, rows, tmp_path / "out", concurrency=1, settings=client.settings)
             eventually((tmp_path / "out/a.csv.out").exists)
             client.promote_deployment(name)
         finally:
