@@ -15,6 +15,7 @@ from . import model_config, pyfunc
 
 _CODE = Path(router.__file__).parent
 STAND_IN = _CODE / "stand_in.py"
+_STAND_IN_ENTRY = "mlflow_stand_in.py"
 MAX_ROUTER_INSTANCES = 16
 _ON_CPU = "KIND_CPU"
 _FOR_CLIENTS = (model_config.RELEASE, model_config.KIND, model_config.SIGNATURE, model_config.RECIPE)
@@ -70,9 +71,12 @@ def version_of(files: Files) -> int:
 
 
 def stand_in_files(version: int) -> Files:
-    """The first of them is a whole model by itself."""
-    config = model_config.new(backend="python", instance_group=[{"kind": _ON_CPU}])
-    return {f"{version}/model.py": STAND_IN, CONFIG: model_config.dumps(config)}
+    """The first of them is a whole model by itself. The config names a copy, since a release may replace model.py."""
+    config = model_config.new(
+        backend="python", default_model_filename=_STAND_IN_ENTRY, instance_group=[{"kind": _ON_CPU}]
+    )
+    code = {f"{version}/{entry}": STAND_IN for entry in ("model.py", _STAND_IN_ENTRY)}
+    return {**code, CONFIG: model_config.dumps(config)}
 
 
 def side_files(name: str, files: Files) -> Files:

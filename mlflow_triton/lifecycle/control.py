@@ -103,11 +103,16 @@ def _have_it_loaded(
         if load_errors.was_not_polled(error.message) and not versions(replica, name):
             raise load_errors.unseen(target, replica) from error
         raise load_errors.failure(target, replica, config, error.message, logged) from error
-    mark = config.parameters[model_config.LOAD].string_value
-    if model_config.parameter(live_config(replica, name), model_config.LOAD) != mark:
+    if not has_loaded(replica, config):
         raise LoadFailed(f"Triton at {replica.address} accepted the load of {name!r}, but does not serve it.")
     # The server reports not ready until a replaced version number has finished unloading.
     wait_for(lambda: has_no_version_in(replica, name, ("UNLOADING",)), CONTROL_TIMEOUT_S)
+
+
+def has_loaded(replica: ControlTransport, config: model_config.ModelConfig) -> bool:
+    """Whether it serves this very config. A server that polls is never given the mark that tells."""
+    mark = config.parameters[model_config.LOAD].string_value
+    return model_config.parameter(live_config(replica, config.name), model_config.LOAD) == mark
 
 
 def send_load(

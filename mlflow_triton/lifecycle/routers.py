@@ -76,10 +76,11 @@ def restore_files(target: Target, record: Record, journal: Journal) -> None:
 
 
 def load_missing(target: Target, name: str, running: Rollout) -> None:
-    """Have each replica serve the current stage."""
+    """Have each replica serve the current stage. One without the live side keeps what it has, which may answer."""
     for replica in target.replicas:
         _load_sides(target, replica, name, running)
-        if model_config.plan_of(control.live_config(replica, name)) != plan(name, running):
+        has_live_side = control.serves(replica, side_name(name, LIVE)) == running.live
+        if has_live_side and model_config.plan_of(control.live_config(replica, name)) != plan(name, running):
             load(target, replica, name, running)
 
 
@@ -88,7 +89,10 @@ def _load_sides(target: Target, replica: ControlTransport, name: str, running: R
     for role, release in ((LIVE, running.live), (CANDIDATE, running.candidate.id)):
         side = side_name(name, role)
         served = control.live_config(replica, side)
-        if served and (role == CANDIDATE or not health.check(replica, served, Stubs(replica.address)).needs_reload):
+        # A replica that restarted while the side was being added has loaded the stand-in.
+        if model_config.parameter(served, model_config.RELEASE) == release and (
+            role == CANDIDATE or not health.check(replica, served, Stubs(replica.address)).needs_reload
+        ):
             continue
         marked = control.marked(side, release, target.repository.read(side, CONFIG))
         try:

@@ -47,7 +47,8 @@ def add(
         check(replica)
     del config.parameters[model_config.LOAD]
     repository.put(side, {CONFIG: model_config.dumps(config)})
-    repository.remove(side, stand_in.keys() - files.keys() - {CONFIG})
+    # The stand-in's own entry stays, for a server that is starting and has read the config before.
+    repository.remove(side, [path for path in stand_in if path.endswith("/model.py") and path not in files])
 
 
 def served_versions(replica: ControlTransport, model: str) -> list[int]:

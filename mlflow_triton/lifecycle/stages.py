@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 from mlflow.exceptions import MlflowException
 
+from ..layouts import model_config
 from ..options import Options
 from ..record import JOURNAL, RECORD, Journal, Record, Rollout, StageRun, now
 from ..runtime import routing
@@ -81,7 +82,8 @@ def abort(target: Target, record: Record, reason: str, is_held: bool = True) -> 
         for replica in target.replicas if running.stage != routing.SHADOW else ():
             # This is quick, while the live release may take minutes to load under its own name.
             with contextlib.suppress(MlflowException):
-                routers.load(target, replica, name, running, stage=0)
+                if model_config.plan_of(control.live_config(replica, name)):
+                    routers.load(target, replica, name, running, stage=0)
         uri = running.candidate.uri
         failures.note(target, record, "rollout", uri, f"Aborted at {routing.describe(running.stage)}. {reason}")
         log.warning("The rollout of %s as %r is aborted at %s. %s", uri, name, routing.describe(running.stage), reason)

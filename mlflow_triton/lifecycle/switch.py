@@ -25,6 +25,7 @@ from ..record import (
     config_bytes,
     config_text,
     content,
+    is_router_file,
     release_of,
 )
 from ..repositories.protocol import Busy, LockLost
@@ -112,8 +113,7 @@ def switch(
         if not release.generated:
             journal.overwrites = True
             repository.put(name, {JOURNAL: journal.dumps()})
-            # An old version folder would go on answering, and old bytecode could hide new code.
-            repository.remove(name, [path for path in journal.old_files if path not in files and not release_of(path)])
+            repository.remove(name, _in_the_way(journal.old_files, files))
         repository.put(name, {path: source for path, source in files.items() if path != CONFIG})
         config = control.marked(name, release.id, new_config)
         for replica in target.replicas:
@@ -124,9 +124,21 @@ def switch(
             repository.remove(name, [CONFIG])  # a polling server was given one, for the mark
         elif repository.read(name, CONFIG) != new_config:
             repository.put(name, {CONFIG: new_config})
+        for replica in target.replicas:  # one that has restarted since its load has read the old config
+            if not control.has_loaded(replica, config) and control.takes_loads(replica):
+                control.load(target, replica, config, timeout_s)
         repository.check_lock(name)
         repository.put(name, {RECORD: after.dumps()})
     return after
+
+
+def _in_the_way(old_files: list[str], files: Files) -> list[str]:
+    """An old version folder would go on answering, and old bytecode could hide new code."""
+    staying = {*files, *filter(release_of, old_files)}
+    folders = {path.partition("/")[0] for path in staying}
+    # The stored config is still a router's during a promotion, and a server that missed its code would never start.
+    staying.update(path for path in old_files if is_router_file(path) and path.partition("/")[0] in folders)
+    return [path for path in old_files if path not in staying]
 
 
 @contextlib.contextmanager

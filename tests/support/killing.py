@@ -39,7 +39,7 @@ class Run:
 
 
 class _Steps:
-    """Reports each step to the parent, and kills this process after the last one that is allowed."""
+    """Reports each step to the parent and waits for its answer. Kills this process after the last that is allowed."""
 
     def __init__(self, allowed, parent):
         self._left = allowed
@@ -53,6 +53,7 @@ class _Steps:
                 return
             self._left -= 1
             self._parent.send(f"{action} {path}")
+            self._parent.recv()
             if not self._left:
                 if finish:
                     finish()
@@ -127,9 +128,12 @@ def _child(variables, verb, arguments, kill_after, max_file_bytes, parent):
         parent.send((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - peak_kb) * 1024)
 
 
-def run(triton, verb, name, *arguments, kill_after=0, max_file_bytes=0):
-    """Call a method of the client in a process of its own. With `kill_after=math.inf`, the steps are only listed."""
-    ours, theirs = multiprocessing.Pipe(duplex=False)
+def run(triton, verb, name, *arguments, kill_after=0, max_file_bytes=0, on_step=lambda step: None):
+    """Call a method of the client in a process of its own. With `kill_after=math.inf`, the steps are only listed.
+
+    The process waits while `on_step` runs, which on a disk is just before the step.
+    """
+    ours, theirs = multiprocessing.Pipe()
     variables = {**os.environ, **triton.env}
     process = Process(target=_child, args=(variables, verb, (name, *arguments), kill_after, max_file_bytes, theirs))
     process.start()
@@ -140,6 +144,8 @@ def run(triton, verb, name, *arguments, kill_after=0, max_file_bytes=0):
             message = ours.recv()
             if isinstance(message, str):
                 result.steps.append(message.replace(name, "NAME"))
+                on_step(result.steps[-1])
+                ours.send(None)
             elif isinstance(message, Exception):
                 result.error = message
             else:
