@@ -24,11 +24,12 @@ from support.models import (
     write_files,
 )
 from support.monitoring import metric, samples
+from support.proxy import proxy
 from support.rollouts import factors, figures_at, plain_client, quick, run_to_its_end, staged
 from support.servers import eventually
 from support.stores import Disk, traffic, unused_name
 
-from mlflow_triton.errors import InvalidInput, ModelFailed
+from mlflow_triton.errors import InvalidInput, ModelFailed, TimedOut
 
 pytestmark = pytest.mark.starts_early
 slow = pytest.mark.slow
@@ -225,6 +226,18 @@ def test_a_deployment_that_cannot_serve_is_updated_at_once(client, name, tmp_pat
     eventually(lambda: client.get_deployment(name)["state"] == "UNAVAILABLE")
     assert client.update_deployment(name, quick(tmp_path, 2))["changed"]
     assert "skips its rollout" in caplog.text
+
+
+def test_a_question_that_times_out_is_no_reason_to_skip_the_rollout(triton, client, name, tmp_path):
+    client.create_deployment(name, quick(tmp_path, 1), config=staged("shadow"))
+    timeouts = [(504, b"")]
+
+    def handle(request):
+        request.reply(*(timeouts.pop() if timeouts and request.path.endswith("/config") else request.forward()))
+
+    with proxy(triton.address, handle) as front, pytest.raises(TimedOut):
+        triton.client(front.address).update_deployment(name, quick(tmp_path, 2))
+    assert factor_of(client, name) == 1
 
 
 @slow

@@ -4,6 +4,7 @@ import sys
 import pytest
 from contract import TestEngine as TestEngine
 from pyspark.sql import SparkSession, functions
+from support.rollouts import quick, staged
 
 from mlflow_triton import Settings
 from mlflow_triton.batch.spark import predict_udf
@@ -79,3 +80,10 @@ def test_a_tensor_model_takes_a_list(replicas, numbers):
 def test_the_results_type_comes_from_the_config_unless_it_is_given(replicas, numbers, result_type, expected):
     echo = predict_udf(replicas.target, "rows", result_type=result_type)
     assert numbers.select(echo("a", "b", "c")).schema[0].dataType.simpleString() == expected
+
+
+def test_the_function_uses_only_the_live_release_of_a_rollout(zoo, replicas, numbers, tmp_path):
+    zoo.client().create_deployment("canary", quick(tmp_path, 1))
+    zoo.client().update_deployment("canary", quick(tmp_path, 2), config=staged("100"))
+    scale = predict_udf(replicas.target, "canary")
+    assert numbers.select(scale("a", "b", "c", "a")).tail(1)[0][0] == [1, 2, 3, 1]
