@@ -104,7 +104,7 @@ def start(target: Target, record: Record, candidate: Release, layout: Layout) ->
             router=_router(target, record, live, loaded, journal.old_config),
         )
         repository.put(name, rollout.router_files(running.router.version))
-        routers.load_missing(target, name, running)
+        routers.load_missing(target, name, running, is_start=True)
         record = record.model_copy(update={"rollout": running})
         repository.check_lock(name)
         repository.put(name, {RECORD: record.dumps()})

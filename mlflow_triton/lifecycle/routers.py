@@ -75,16 +75,16 @@ def restore_files(target: Target, record: Record, journal: Journal) -> None:
         repository.put(name, {CONFIG: wanted})
 
 
-def load_missing(target: Target, name: str, running: Rollout) -> None:
+def load_missing(target: Target, name: str, running: Rollout, is_start: bool = False) -> None:
     """Have each replica serve the current stage. One without the live side keeps what it has, which may answer."""
     for replica in target.replicas:
-        _load_sides(target, replica, name, running)
+        _load_sides(target, replica, name, running, is_start)
         has_live_side = control.serves(replica, side_name(name, LIVE)) == running.live
         if has_live_side and model_config.plan_of(control.live_config(replica, name)) != plan(name, running):
             load(target, replica, name, running)
 
 
-def _load_sides(target: Target, replica: ControlTransport, name: str, running: Rollout) -> None:
+def _load_sides(target: Target, replica: ControlTransport, name: str, running: Rollout, is_start: bool) -> None:
     """A candidate that has died stays so, since its failures are evidence."""
     for role, release in ((LIVE, running.live), (CANDIDATE, running.candidate.id)):
         side = side_name(name, role)
@@ -97,8 +97,10 @@ def _load_sides(target: Target, replica: ControlTransport, name: str, running: R
         marked = control.marked(side, release, target.repository.read(side, CONFIG))
         try:
             control.load(target, replica, marked, Options(**running.candidate.options).timeout)
-        except (LoadFailed, InvalidState) as error:  # raising would stand in the way of an abort
-            log.warning("%s", error.message)
+        except (LoadFailed, InvalidState) as error:
+            if is_start:
+                raise
+            log.warning("%s", error.message)  # raising would stand in the way of an abort
 
 
 def take_down(target: Target, record: Record, timeout_s: float) -> None:

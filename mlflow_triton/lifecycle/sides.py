@@ -8,7 +8,7 @@ name before and after the release.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from ..errors import InvalidInput, ModelFailed, NoBackend, NoModelControl, TimedOut, Unavailable
 from ..layouts import model_config, rollout
@@ -63,14 +63,24 @@ def present(target: Target, name: str) -> list[str]:
 def remove(target: Target, side: str, timeout_s: float, is_final: bool = False) -> None:
     """With `is_final`, the files go even if a replica cannot be reached."""
     for replica in target.replicas:
-        try:
+        with _where_possible(may_be_down=is_final):
             unload_at_once(target, replica, side, max(timeout_s, CONTROL_TIMEOUT_S))
-        except NoModelControl:
-            continue  # it polls, and sees the files go
-        except (Unavailable, TimedOut) as error:
-            if isinstance(error, LockLost) or not is_final:
-                raise
     target.repository.remove_side(side, {"1/model.py": rollout.STAND_IN})
+    for replica in target.replicas:
+        with _where_possible(may_be_down=True):
+            if control.serves(replica, side) is not None:  # it has restarted since its unload
+                unload_at_once(target, replica, side, max(timeout_s, CONTROL_TIMEOUT_S))
+
+
+@contextlib.contextmanager
+def _where_possible(may_be_down: bool) -> Iterator[None]:
+    try:
+        yield
+    except NoModelControl:
+        pass  # it polls, and sees the files go
+    except (Unavailable, TimedOut) as error:
+        if isinstance(error, LockLost) or not may_be_down:
+            raise
 
 
 def unload_at_once(target: Target, replica: ControlTransport, model: str, timeout_s: float) -> None:

@@ -113,11 +113,13 @@ def switch(
         if not release.generated:
             journal.overwrites = True
             repository.put(name, {JOURNAL: journal.dumps()})
+            asked.extend(target.replicas)  # one that restarts from now on loads the new files unasked
             repository.remove(name, _in_the_way(journal.old_files, files))
         repository.put(name, {path: source for path, source in files.items() if path != CONFIG})
         config = control.marked(name, release.id, new_config)
         for replica in target.replicas:
-            asked.append(replica)
+            if replica not in asked:
+                asked.append(replica)
             control.load(target, replica, config, timeout_s)
             after = after.with_release(release.model_copy(update={"interface": check(replica)}))
         if new_config is None:
@@ -136,7 +138,7 @@ def _in_the_way(old_files: list[str], files: Files) -> list[str]:
     """An old version folder would go on answering, and old bytecode could hide new code."""
     staying = {*files, *filter(release_of, old_files)}
     folders = {path.partition("/")[0] for path in staying}
-    # The stored config is still a router's during a promotion, and a server that missed its code would never start.
+    # The stored config is still a router's during a promotion, and a server hangs at a version folder without its code.
     staying.update(path for path in old_files if is_router_file(path) and path.partition("/")[0] in folders)
     return [path for path in old_files if path not in staying]
 
