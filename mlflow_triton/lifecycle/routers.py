@@ -38,6 +38,11 @@ def plan(name: str, running: Rollout, stage: routing.Stage | None = None) -> rou
     )
 
 
+def served_plan(replica: ControlTransport, name: str) -> routing.Plan | None:
+    """None unless the replica serves a router under that name."""
+    return model_config.plan_of(control.live_config(replica, name))
+
+
 def config(name: str, running: Rollout, stage: routing.Stage | None = None) -> bytes:
     made = model_config.parse(running.router.config.encode(), CONFIG)
     made.name = name
@@ -80,7 +85,7 @@ def load_missing(target: Target, name: str, running: Rollout, is_start: bool = F
     for replica in target.replicas:
         _load_sides(target, replica, name, running, is_start)
         has_live_side = control.serves(replica, side_name(name, LIVE)) == running.live
-        if has_live_side and model_config.plan_of(control.live_config(replica, name)) != plan(name, running):
+        if has_live_side and served_plan(replica, name) != plan(name, running):
             load(target, replica, name, running)
 
 
@@ -112,7 +117,7 @@ def take_down(target: Target, record: Record, timeout_s: float) -> None:
     if any(map(is_router_file, repository.files(name))):  # then a replica may serve the router, or be loading it
         _load_live(target, record, timeout_s)
         repository.remove(name, list(filter(is_router_file, repository.files(name))))
-    is_needed = any(model_config.plan_of(control.live_config(replica, name)) for replica in target.replicas)
+    is_needed = any(served_plan(replica, name) for replica in target.replicas)
     if side_name(name, LIVE) in present and not is_needed:
         sides.remove(target, side_name(name, LIVE), timeout_s)
 

@@ -11,7 +11,6 @@ from typing import Any, Literal
 
 from mlflow.exceptions import MlflowException
 
-from ..layouts import model_config
 from ..options import Options
 from ..record import JOURNAL, RECORD, Journal, Record, Rollout, StageRun, now
 from ..runtime import routing
@@ -82,7 +81,7 @@ def abort(target: Target, record: Record, reason: str, is_held: bool = True) -> 
         for replica in target.replicas if running.stage != routing.SHADOW else ():
             # This is quick, while the live release may take minutes to load under its own name.
             with contextlib.suppress(MlflowException):
-                if model_config.plan_of(control.live_config(replica, name)):
+                if routers.served_plan(replica, name):
                     routers.load(target, replica, name, running, stage=0)
         uri = running.candidate.uri
         failures.note(target, record, "rollout", uri, f"Aborted at {routing.describe(running.stage)}. {reason}")

@@ -131,7 +131,7 @@ def _child(variables, verb, arguments, kill_after, max_file_bytes, parent):
 def run(triton, verb, name, *arguments, kill_after=0, max_file_bytes=0, on_step=lambda step: None):
     """Call a method of the client in a process of its own. With `kill_after=math.inf`, the steps are only listed.
 
-    The process waits while `on_step` runs, which on a disk is just before the step.
+    The process waits while `on_step` runs: just before a change on a disk, and just after a call to S3 or Triton.
     """
     ours, theirs = multiprocessing.Pipe()
     variables = {**os.environ, **triton.env}
