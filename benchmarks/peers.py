@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -10,7 +9,7 @@ import grpc
 import numpy as np
 import orjson
 import pandas as pd
-import psutil
+from support import gateways
 from support.models import write_files
 from support.servers import BIN, Service, eventually, free_port, status_of
 
@@ -37,30 +36,20 @@ _MLSERVER_SETTINGS = {
 _BATCHING = {"max_batch_size": 32, "max_batch_time": 0.002}
 
 
-@contextlib.contextmanager
-def _with_children(service: Service) -> Iterator[None]:
-    with service:
-        children = psutil.Process(service.process.pid).children(recursive=True)
-        try:
-            yield
-        finally:
-            for child in children:
-                with contextlib.suppress(psutil.Error):
-                    child.kill()
-
-
-@contextlib.contextmanager
-def scoring_server(model: str) -> Iterator[rest.Endpoint]:
-    """`mlflow models serve`"""
+def invocations(port: int) -> rest.Endpoint:
+    """A caller of `mlflow models serve`, or of the gateway."""
 
     def encode(frame: pd.DataFrame) -> bytes:
         split = {"columns": list(frame), "data": frame.to_numpy().tolist()}
         return rest.post("/invocations", orjson.dumps({"dataframe_split": split}), "application/json")
 
-    port = free_port()
-    words = [BIN / "mlflow", "models", "serve", "-m", model, "--env-manager", "local", "-p", port, "-w", 1]
-    with _with_children(Service(words, f"http://127.0.0.1:{port}/ping", {"PATH": f"{BIN}:{os.environ['PATH']}"})):
-        yield rest.Endpoint(port, encode, lambda body, _: np.array(orjson.loads(body)["predictions"]))
+    return rest.Endpoint(port, encode, lambda body, _: np.array(orjson.loads(body)["predictions"]))
+
+
+@contextlib.contextmanager
+def scoring_server(model: str) -> Iterator[rest.Endpoint]:
+    with gateways.scoring_server(model) as port:
+        yield invocations(port)
 
 
 @contextlib.contextmanager
@@ -114,7 +103,7 @@ def _mlserver(
     url = f"http://127.0.0.1:{port}/v2"
     words = ["env", "-C", write_files(root, files), _PEERS_BIN / "mlserver", "start", "."]
     service = Service(words, f"{url}/health/live", {**_NO_WARNINGS, **variables})
-    with _with_children(service), channel:
+    with gateways.with_children(service), channel:
         eventually(
             lambda: not service.alive() or all(status_of(f"{url}/models/{name}/ready") == 200 for name in models)
         )

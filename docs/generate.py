@@ -10,7 +10,7 @@ import click
 import mlflow_triton
 from mlflow_triton import cli, errors, flavor, sync
 from mlflow_triton.batch import FileResult
-from mlflow_triton.options import MODEL_MAY_SET, Options
+from mlflow_triton.options import FIELDS, MODEL_MAY_SET
 from mlflow_triton.settings import Settings
 
 DOCS = Path(__file__).parent
@@ -33,7 +33,7 @@ def default_of(field):
 def options():
     rows = [
         [f"`{name}`", default_of(field), field.description, "yes" if name in MODEL_MAY_SET else "no"]
-        for name, field in Options.model_fields.items()
+        for name, field in FIELDS.items()
     ]
     return table(["Option", "Default", "Meaning", "A model can set it"], rows)
 

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from .inference.results import Predictions as Predictions
     from .inference.sequences import Sequence as Sequence
     from .inference.spec import ModelSpec as ModelSpec
+    from .inference.streams import Stream as Stream
     from .lifecycle.results import Change as Change
     from .lifecycle.results import DeploymentResult as DeploymentResult
     from .lifecycle.results import DeploymentStatus as DeploymentStatus
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from .lifecycle.results import Plan as Plan
     from .lifecycle.results import ReplicaStatus as ReplicaStatus
     from .lifecycle.results import RunningRollout as RunningRollout
+    from .llm.endpoints import Endpoint as Endpoint
     from .rollouts import Figures as Figures
     from .rollouts import RolloutStatus as RolloutStatus
     from .schema import ModelKind as ModelKind
@@ -42,6 +44,8 @@ _MODULES = {
     "Outputs": "inference.results",
     "Predictions": "inference.results",
     "Sequence": "inference.sequences",
+    "Stream": "inference.streams",
+    "Endpoint": "llm.endpoints",
     "ModelSpec": "inference.spec",
     "ModelKind": "schema",
     "TensorSpec": "schema",

@@ -5,23 +5,26 @@ from __future__ import annotations
 import logging
 import os
 from collections import abc
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Literal, NoReturn, TypeVar
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, NoReturn
 
 from mlflow.deployments import BaseDeploymentClient
 from typing_extensions import Self, Unpack
 
 from . import lifecycle, options, rollouts
-from .errors import InvalidInput, Unavailable, translated
-from .inference import futures, images, json_requests
+from .errors import InvalidInput, translated
+from .inference import catalog, futures, images, json_requests
 from .inference.call import Call, PredictOptions
 from .inference.predictor import Predictor
 from .inference.results import Outputs, Predictions
 from .inference.sequences import Sequence
 from .inference.spec import ModelSpec
+from .inference.streams import Stream
 from .lifecycle import plans, status
 from .lifecycle.results import DeploymentResult, DeploymentStatus, HistoryEntry, Plan
 from .lifecycle.target import Target
+from .llm import endpoints
+from .llm.endpoints import Endpoint
 from .record import check_name
 from .rollouts import RolloutStatus
 from .session import Session, from_first_version
@@ -31,7 +34,7 @@ from .transports import Server
 from .transports.addresses import LOCAL_TARGET
 
 log = logging.getLogger(__name__)
-T = TypeVar("T")  # no aliases such as dict[str, Any] here: on Python 3.10, MLflow trips over them
+# No aliases such as dict[str, Any] here: on Python 3.10, MLflow trips over them.
 
 
 class TritonPlugin(BaseDeploymentClient):
@@ -114,7 +117,7 @@ class TritonPlugin(BaseDeploymentClient):
             model_uri: The model, such as `models:/NAME@ALIAS`, `runs:/ID/model` or a folder.
             flavor: `onnx`, `triton` or one of the model's other flavors. It is detected by default.
             config: The deployment options. With `dry_run`, the plan is printed and returned.
-            endpoint: It must be None, since Triton has no endpoints.
+            endpoint: It must be None, since each deployment is an endpoint of its own name.
 
         Returns:
             The live release.
@@ -327,7 +330,8 @@ class TritonPlugin(BaseDeploymentClient):
             deployment_name: The model.
             inputs: For a pyfunc model, whatever its own `predict` takes. For any other, a DataFrame, an array or a
                 dict of arrays.
-            endpoint: It must be None. A dict in this position is taken as `params`, as in pyfunc's `predict`.
+            endpoint: The model, in place of `deployment_name`. A language model then takes and gives OpenAI's forms.
+                A dict in this position is taken as `params`, as in pyfunc's `predict`.
             df: The name of `inputs` in NVIDIA's plugin.
             params: A pyfunc model's params, or another model's request parameters.
             model_version: Triton's version number. The default is the latest.
@@ -343,7 +347,8 @@ class TritonPlugin(BaseDeploymentClient):
             model_uri: For SageMaker, which has no metadata, the MLflow model that gives the types.
 
         Returns:
-            `Predictions` from a pyfunc model, and `Outputs` from any other.
+            `Predictions` from a pyfunc model, and `Outputs` from any other. By `endpoint`, a language model's reply
+            is not under the key `predictions`.
 
         Raises:
             InvalidInput: The data or an argument does not fit the model.
@@ -353,18 +358,77 @@ class TritonPlugin(BaseDeploymentClient):
         """
         if isinstance(endpoint, dict) and params is None:
             endpoint, params = None, endpoint
-        _refuse_endpoint(endpoint)
+        name = _one_name(deployment_name, endpoint)
         if (inputs is None) == (df is None):
             raise InvalidInput("Pass the data once, as inputs= or as df=.")
         call = Call(params, outputs, top_k, request_id, timeout, priority, headers, query_params, compression, binary)
         file = json_requests.file_behind_mlflow_command(inputs)
 
         def run(predictor: Predictor) -> Predictions | Outputs:
-            if file is None:
-                return predictor.run(df if inputs is None else inputs, call)
-            return predictor.predict(*json_requests.read(file, predictor.describe()))
+            if file is not None:
+                return predictor.predict(*json_requests.read(file, predictor.describe()))
+            data = df if inputs is None else inputs
+            return predictor.run(data, call) if endpoint is None else endpoints.predict(predictor, data, call)
 
-        return self._with_predictor(deployment_name or "", model_version, model_uri, run)
+        return self._session.with_predictor(name, run, model_version, model_uri)
+
+    @translated
+    def predict_stream(
+        self,
+        deployment_name: str | None = None,
+        inputs: Any = None,
+        endpoint: str | None = None,
+        *,
+        params: Mapping[str, Any] | None = None,
+        request_id: str | None = None,
+        timeout: float | None = None,
+        headers: Mapping[str, str] | None = None,
+        query_params: Mapping[str, Any] | None = None,
+    ) -> Stream:
+        """Yield what a pyfunc model's own `predict_stream` yields, each chunk as it is made.
+
+        Args:
+            deployment_name: The model.
+            inputs: Whatever its own `predict_stream` takes.
+            endpoint: The model, in place of `deployment_name`. A dict in this position is taken as `params`.
+            params: The model's params.
+            request_id: The id that the request has in the server's logs and in its trace.
+            timeout: The seconds to wait for each chunk. The default is that of the settings.
+            headers: More headers for this call.
+            query_params: Query parameters for this call, over HTTP.
+
+        Returns:
+            An iterator. Closing it stops the model. Reading it raises what `predict` raises.
+
+        Raises:
+            CannotStream: The model has no `predict_stream`. For an agent, that shows only at the first chunk.
+            NotFound: The server does not serve the model.
+        """
+        if isinstance(endpoint, dict) and params is None:
+            endpoint, params = None, endpoint
+        if inputs is None:
+            raise InvalidInput("Pass the data as inputs=.")
+        call = Call(params, request_id=request_id, timeout=timeout, headers=headers, query_params=query_params)
+        return self._session.with_predictor(
+            _one_name(deployment_name, endpoint), lambda each: each.stream(inputs, call)
+        )
+
+    @translated
+    def get_endpoint(self, endpoint: str) -> Endpoint:
+        """Describe a deployment as the endpoint of its own name. No repository is needed.
+
+        Args:
+            endpoint: The deployment.
+
+        Raises:
+            NotFound: The server does not serve it.
+        """
+        return endpoints.endpoint_of(self.describe(endpoint))
+
+    @translated
+    def list_endpoints(self) -> list[Endpoint]:
+        """Describe every model that the server has loaded, as `get_endpoint` does."""
+        return [endpoints.endpoint_of(model) for model in catalog.served(self.server())]
 
     def predict_async(
         self,
@@ -412,7 +476,7 @@ class TritonPlugin(BaseDeploymentClient):
         def run(predictor: Predictor) -> dict[str, Any]:
             return {str(path): row for path, row in images.predict(predictor, paths, scaling, **options)}
 
-        return self._with_predictor(name, version, model_uri, run)
+        return self._session.with_predictor(name, run, version, model_uri)
 
     @translated
     def sequence(self, name: str, sequence_id: int | str | None = None, **options: Unpack[PredictOptions]) -> Sequence:
@@ -427,8 +491,11 @@ class TritonPlugin(BaseDeploymentClient):
             InvalidInput: The model takes no sequences, or the id is 0 or empty.
         """
         version, model_uri = options.pop("model_version", None), options.pop("model_uri", None)
-        return self._with_predictor(name, version, model_uri, lambda model: Sequence(model, sequence_id, **options))
+        return self._session.with_predictor(
+            name, lambda model: Sequence(model, sequence_id, **options), version, model_uri
+        )
 
+    @translated
     def describe(self, name: str) -> ModelSpec:
         """Ask the server what a model takes and gives.
 
@@ -438,7 +505,7 @@ class TritonPlugin(BaseDeploymentClient):
         Raises:
             NotFound: The server does not serve it.
         """
-        return self._with_predictor(name, None, None, lambda predictor: predictor.describe(refresh=True))
+        return self._session.with_predictor(name, lambda predictor: predictor.describe(refresh=True))
 
     def explain(self, deployment_name: str | None = None, df: Any = None, endpoint: str | None = None) -> NoReturn:
         """Raise `InvalidInput`, since Triton gives no explanations."""
@@ -461,17 +528,6 @@ class TritonPlugin(BaseDeploymentClient):
         """Return this target with its addresses spelt out, for processes that have another environment."""
         return self._session.portable_target()
 
-    def _with_predictor(
-        self, name: str, version: str | int | None, model_uri: str | None, action: Callable[[Predictor], T]
-    ) -> T:
-        predictor = self.predictor(name, version, model_uri)
-        try:
-            return action(predictor)
-        except Unavailable:
-            if not self._session.has_moved(predictor.server):
-                raise
-        return action(self.predictor(name, version, model_uri))
-
 
 def _print_plan(plan: Plan | None) -> None:
     if plan:  # `mlflow deployments` shows nothing of what we return but the name and the flavor
@@ -480,7 +536,13 @@ def _print_plan(plan: Plan | None) -> None:
 
 def _refuse_endpoint(endpoint: str | None) -> None:
     if endpoint is not None:
-        raise InvalidInput("Triton has no endpoints. Name the deployment, and choose the server with the target.")
+        raise InvalidInput("Each deployment is an endpoint of its own name. Choose the server with the target.")
+
+
+def _one_name(deployment: str | None, endpoint: str | None) -> str:
+    if deployment and endpoint is not None and deployment != endpoint:
+        _refuse_endpoint(endpoint)
+    return deployment or endpoint or ""
 
 
 def _checked(name: object, endpoint: str | None = None, new: bool = False) -> str:

@@ -2,7 +2,8 @@
 
 TritonError
 ├── InvalidInput
-│   └── TooLarge
+│   ├── TooLarge
+│   └── CannotStream
 ├── NotFound
 ├── AlreadyExists
 ├── InvalidState
@@ -62,6 +63,10 @@ class InvalidInput(TritonError):
 
 class TooLarge(InvalidInput):
     """The server or a proxy refused the size of a request."""
+
+
+class CannotStream(InvalidInput):
+    """The model, its release or the address gives only whole answers."""
 
 
 class NotFound(TritonError, ValueError):

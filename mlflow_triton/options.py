@@ -10,7 +10,9 @@ from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
+from pydantic_core import ErrorDetails
 
+from . import worker_options
 from .errors import InvalidInput, unknown_name
 from .runtime.addresses import S3_ADDRESS
 from .runtime.redaction import redact
@@ -29,6 +31,7 @@ MODEL_MAY_SET = (
 )
 """The options that tune how a model is served. None makes this machine read a file or run the model's code."""
 GATES = ("min_requests", "max_error_rate", "max_slowdown", "max_disagreement")
+_NEVER_QUOTED = ("env_vars", "secrets", "model_config")
 
 
 class Options(BaseModel):
@@ -117,6 +120,21 @@ class Options(BaseModel):
         description="How far the numbers of a compiled model, or of a rollout's candidate, may differ. For a number "
         "larger than 1, it is a share of that number.",
     )
+    env_vars: dict[str, str] | None = Field(
+        default=None,
+        description="Environment variables for this pyfunc model alone, as A=1,B=2 or a dict. They are stored in the "
+        "record.",
+    )
+    secrets: dict[str, str] | None = Field(
+        default=None,
+        description="Variables whose values the server reads, as NAME=file:/path or NAME=env:VARIABLE. Only those "
+        "references are stored.",
+    )
+    config_overrides: dict[str, Any] | None = Field(
+        default=None,
+        alias="model_config",  # pydantic keeps that name for itself
+        description="Values that replace those of the model_config which the model was logged with, as JSON or a dict.",
+    )
     rollout: str | None = Field(
         default=None,
         description="The stages that an update goes through, such as shadow,10,50. A number is the percentage of the "
@@ -166,6 +184,11 @@ class Options(BaseModel):
         description="The seconds after which a pyfunc model counts as hung, and is restarted.",
     )
     check_example: bool = Field(default=True, description="Refuse a model that fails on its own input example.")
+    show_example: bool = Field(
+        default=True,
+        description="Put the input example into the model's config, from which the gateway's /docs shows it. Every "
+        "caller can then read it.",
+    )
     overwrite: bool = Field(
         default=False,
         description="Let a create replace a model that was put into the repository by hand. The old model is kept for "
@@ -173,6 +196,24 @@ class Options(BaseModel):
     )
     dry_run: bool = Field(default=False, description="Print and return the plan, and change nothing.")
     version: Any = Field(default=None, description="It is ignored. Scripts for NVIDIA's plugin pass it.")
+
+    @field_validator("env_vars", mode="before")
+    @classmethod
+    def _read_variables(cls, given: Any) -> Any:
+        return given if given is None else worker_options.variables(given)
+
+    @field_validator("secrets", mode="before")
+    @classmethod
+    def _read_secrets(cls, given: Any, info: ValidationInfo) -> Any:
+        references = given if given is None else worker_options.secret_references(given)
+        if both := sorted((references or {}).keys() & (info.data.get("env_vars") or {}).keys()):
+            raise ValueError(f"env_vars sets {both[0]} too")
+        return references
+
+    @field_validator("config_overrides", mode="before")
+    @classmethod
+    def _read_overrides(cls, given: Any) -> Any:
+        return given if given is None else worker_options.config_overrides(given)
 
     @field_validator("gpus", mode="before")
     @classmethod
@@ -223,7 +264,7 @@ class Options(BaseModel):
 
     def stored(self) -> dict[str, Any]:
         """What a later update inherits."""
-        return self.model_dump(exclude_unset=True, exclude={"dry_run", "overwrite", "version"})
+        return self.model_dump(by_alias=True, exclude_unset=True, exclude={"dry_run", "overwrite", "version"})
 
     def effective(self) -> dict[str, Any]:
         """What shapes a release."""
@@ -232,6 +273,10 @@ class Options(BaseModel):
     def of_rollout(self) -> dict[str, Any]:
         """What shapes the way to a release."""
         return self.model_dump(include={"rollout", *GATES})
+
+
+FIELDS = {field.alias or name: field for name, field in Options.model_fields.items()}
+"""By the names that users give."""
 
 
 def is_path(key: str, value: object) -> bool:
@@ -245,9 +290,9 @@ def parse(given: Mapping[str, Any] | None, inherited: Mapping[str, Any] | None =
         raise InvalidInput(f"config must be a dict of options, not {type(given).__name__}.")
     given = {key: os.fspath(item) if isinstance(item, os.PathLike) else item for key, item in (given or {}).items()}
     for key in given:
-        if key not in Options.model_fields:
+        if key not in FIELDS:
             raise InvalidInput(
-                f"{unknown_name('option', key, list(Options.model_fields))} See `mlflow-triton deploy --list-options`."
+                f"{unknown_name('option', key, list(FIELDS))} See `mlflow-triton deploy --list-options`."
             )
     if "version" in given and inherited is None:
         log.warning("The option 'version' is ignored. Put the version in the model URI: models:/NAME/VERSION.")
@@ -258,11 +303,14 @@ def parse(given: Mapping[str, Any] | None, inherited: Mapping[str, Any] | None =
     try:
         return Options(**merged)
     except ValidationError as error:
-        problems = (
-            f"{each['loc'][0]}={each['input']!r}: {each['msg']}".replace(": Value error, ", ": ")
-            for each in error.errors()
-        )
-        raise InvalidInput(f"Bad option {'; '.join(problems)}.") from error
+        # The cause would quote every value.
+        raise InvalidInput(f"Bad option {'; '.join(map(_problem, error.errors()))}.") from None
+
+
+def _problem(error: ErrorDetails) -> str:
+    key = error["loc"][0]
+    given = key if key in _NEVER_QUOTED else f"{key}={error['input']!r}"
+    return f"{given}: {error['msg'].removeprefix('Value error, ')}"
 
 
 def over_model_defaults(chosen: Options, metadata: Mapping[str, Any]) -> Options:
@@ -271,7 +319,7 @@ def over_model_defaults(chosen: Options, metadata: Mapping[str, Any]) -> Options
     if not isinstance(given, Mapping):
         raise InvalidInput(f"The model's metadata must have a dict under {MODEL_DEFAULTS}. Log it again.")
     defaults = dict(given)
-    forbidden = sorted(defaults.keys() & Options.model_fields.keys() - set(MODEL_MAY_SET))
+    forbidden = sorted(defaults.keys() & FIELDS.keys() - set(MODEL_MAY_SET))
     if forbidden or (chosen.compile and "env" in defaults and "env" not in chosen.stored()):
         raise InvalidInput(f"The model's metadata sets {forbidden or ['env']}, which only you can. Log it without.")
     if chosen.max_batch_size == 0:
@@ -285,7 +333,7 @@ def over_model_defaults(chosen: Options, metadata: Mapping[str, Any]) -> Options
 
 def describe() -> str:
     paragraphs = []
-    for name, field in Options.model_fields.items():
+    for name, field in FIELDS.items():
         default = "" if field.default is None else f" Default: {str(field.default).lower()}."
         text = f"{field.description}{default}"
         paragraphs.append(textwrap.fill(text, 100, initial_indent=f"  {name:<20}", subsequent_indent=" " * 22))

@@ -30,13 +30,14 @@ ROUTER = "mlflow_rollout"
 """How the names of a router's files start, in a version folder."""
 LIVE = "live"
 CANDIDATE = "candidate"
+STREAMER = "streamer"
 
 Files = dict[str, Path | bytes]
 """A model folder: the source or the content of each path. A path that ends in "/" is an empty folder."""
 
 _RELEASE_PATH = re.compile(r"1/(r[0-9]+-[0-9a-f]{8})(/|\.py$)")
 _ROUTER_PATH = re.compile(rf"[0-9]+/(__pycache__/)?{ROUTER}\.[^/]+")
-_SIDE = re.compile(rf"{re.escape(OUR_FILES)}(.+)\.({LIVE}|{CANDIDATE})")
+_SIDE = re.compile(rf"{re.escape(OUR_FILES)}(.+)\.({LIVE}|{CANDIDATE}|{STREAMER})")
 M = TypeVar("M", bound=BaseModel)
 
 
@@ -271,7 +272,7 @@ def is_router_file(path: str) -> bool:
 
 
 def side_name(name: str, role: str) -> str:
-    """The model under whose name the LIVE or the CANDIDATE release of a deployment is loaded during a rollout."""
+    """The name of a model beside a deployment: its STREAMER, or its LIVE or CANDIDATE release during a rollout."""
     return f"{OUR_FILES}{name}.{role}"
 
 
@@ -284,7 +285,9 @@ def deployment_of(model: str) -> str:
 def shown_name(model: str) -> str:
     """For a message."""
     found = _SIDE.fullmatch(model)
-    return f"the {found[2]} release of {found[1]!r}" if found else repr(model)
+    if found is None:
+        return repr(model)
+    return f"the {found[2]}{'' if found[2] == STREAMER else ' release'} of {found[1]!r}"
 
 
 def content(files: Files, path: str) -> bytes | None:

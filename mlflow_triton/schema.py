@@ -4,13 +4,24 @@ from __future__ import annotations
 
 import enum
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypedDict
 
 import ml_dtypes
 import numpy as np
 
 Signature = dict[str, list[dict[str, Any]]]
 """An MLflow signature as MLmodel holds it, under the keys "inputs", "outputs" and "params"."""
+
+
+class Traits(TypedDict, total=False):
+    """What else MLmodel says about how a model is called. A generated config stores it as JSON."""
+
+    task: str
+    """As in its metadata, such as llm/v1/chat."""
+    streams: bool
+    takes_list: bool
+    """Whether its signature comes from type hints, so that it gets JSON's values as they are."""
+
 
 DTYPES: dict[str, np.dtype] = {
     "BOOL": np.dtype(bool),

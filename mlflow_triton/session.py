@@ -6,11 +6,12 @@ import functools
 import importlib.metadata
 import logging
 import os
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 from urllib.parse import quote
 
 from . import embedded, logs
-from .errors import InvalidInput, InvalidState
+from .errors import InvalidInput, InvalidState, Unavailable
 from .inference.predictor import Predictor
 from .lifecycle.target import Target
 from .record import check_name
@@ -21,6 +22,7 @@ from .transports.addresses import LOCAL_TARGET, Address, address_text, parse_tar
 
 log = logging.getLogger(__name__)
 logs.show_unless_configured()
+T = TypeVar("T")
 
 
 class Session:
@@ -54,7 +56,7 @@ class Session:
             self._server, self._predictors = server, {}
         return server
 
-    def has_moved(self, server: Server) -> bool:
+    def _has_moved(self, server: Server) -> bool:
         """Whether the embedded server has been started again since `server` was opened. It is started if need be."""
         return self._addresses is None and self.server() is not server
 
@@ -79,6 +81,26 @@ class Session:
             predictor = Predictor(self.server(), *key, avoids_canaries=self._avoids_canaries)
             self._predictors[key] = predictor
         return predictor
+
+    def with_predictor(
+        self,
+        name: str,
+        action: Callable[[Predictor], T],
+        version: str | int | None = None,
+        model_uri: str | None = None,
+    ) -> T:
+        """The action runs again if it has failed because the embedded server has moved."""
+        predictor = self.predictor(name, version, model_uri)
+        try:
+            return action(predictor)
+        except Unavailable:
+            if not self._has_moved(predictor.server):
+                raise
+        return action(self.predictor(name, version, model_uri))
+
+    def drop(self, name: str) -> None:
+        """For a name that the server lacks. A gateway's callers can make up any number of them."""
+        self._predictors.pop((name, "", None), None)
 
     def forget(self, name: str) -> None:
         """Drop what is cached about a model that has just been changed."""

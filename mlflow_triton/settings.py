@@ -16,7 +16,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationErr
 
 from .errors import InvalidInput, unknown_name
 
-_ABOUT_THIS_PACKAGE = ("home", "user", "experiment", "webhook_secret")
+_ABOUT_THIS_PACKAGE = ("home", "user", "experiment", "webhook_secret", "gateway_token")
 _LOGIN = {"token", "username", "password", "headers"}
 _CERTIFICATE = {"client_cert", "client_key"}
 _AWS_LOGIN = {"aws_profile", "aws_access_key_id", "aws_secret_access_key", "aws_session_token"}
@@ -131,6 +131,9 @@ class Settings(BaseModel):
     )
     webhook_secret: str | None = Field(
         default=None, repr=False, description="The secret with which MLflow signs its webhooks to sync."
+    )
+    gateway_token: str | None = Field(
+        default=None, repr=False, description="The bearer token that the gateway requires of its callers."
     )
 
     if not TYPE_CHECKING:  # type checkers keep the signature that pydantic derives from the fields

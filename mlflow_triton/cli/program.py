@@ -5,7 +5,7 @@ from __future__ import annotations
 import click
 
 from .. import __version__
-from . import deploy, logs, predict, publish, releases, rollout, server, status, sync, transform
+from . import deploy, gateway, logs, predict, publish, releases, rollout, server, status, sync, transform
 from .base import Group
 
 
@@ -20,6 +20,7 @@ from .base import Group
         releases.rollback,
         rollout.rollout,
         predict.predict,
+        gateway.gateway,
         transform.transform,
         publish.publish,
         sync.sync,

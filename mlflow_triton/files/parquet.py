@@ -55,6 +55,16 @@ def read_chunks(file: BinaryIO, options: ReadOptions) -> Iterator[Chunk]:
         raise DataError(f"It is not a readable Parquet file: {error}") from error
 
 
+def size_in_memory(file: BinaryIO) -> int:
+    """An upper bound for the whole file, from its metadata and its dictionaries."""
+    parquet = pyarrow.parquet.ParquetFile(file, **_STREAMING)
+    metadata, names = parquet.metadata, parquet.schema_arrow.names
+    return sum(
+        metadata.row_group(group).num_rows * _row_bytes(file, metadata, group, names, SMALL_ARRAY_BYTES)
+        for group in range(parquet.num_row_groups)
+    )
+
+
 def _small_batches(file: BinaryIO, parquet: Any, names: list[str], max_bytes: int) -> Iterator[tuple[Any, int]]:
     """Batches that fit a chunk whatever they hold, each with its size in memory."""
     for group in range(parquet.num_row_groups):

@@ -110,7 +110,7 @@ def _for_pyfunc(form: str, data: Any, spec: ModelSpec) -> Any:
             return {key: [row[key] for row in data] for key in data[0]}
         if form == "kserve" and "name" not in columns[0]:
             return next(iter(data.values()))
-        return _typed_frame(data, []) if isinstance(data, pd.DataFrame) else data
+        return typed_frame(data, []) if isinstance(data, pd.DataFrame) else data
     named = bool(columns) and "name" in columns[0]
     if form == "kserve":
         data = pd.DataFrame({name: pd.Series(list(array.reshape(-1))) for name, array in data.items()})
@@ -122,10 +122,10 @@ def _for_pyfunc(form: str, data: Any, spec: ModelSpec) -> Any:
     elif not columns and isinstance(data, list) and form != "dataframe_records":
         array = np.array(data, object)
         return np.array(data) if array.size and all(type(cell) in (int, float, bool) for cell in array.flat) else data
-    return _typed_frame(data, columns) if isinstance(data, pd.DataFrame) else data
+    return typed_frame(data, columns) if isinstance(data, pd.DataFrame) else data
 
 
-def _dates(column: pd.Series, label: Any) -> pd.Series:
+def dates(column: pd.Series, label: Any) -> pd.Series:
     try:
         return pd.to_datetime(column, format="ISO8601")
     except ValueError:  # a value is no such date, or the zones differ
@@ -135,7 +135,7 @@ def _dates(column: pd.Series, label: Any) -> pd.Series:
     return moments.dt.tz_localize(None)
 
 
-def _typed_frame(frame: pd.DataFrame, columns: list[dict[str, Any]]) -> pd.DataFrame:
+def typed_frame(frame: pd.DataFrame, columns: list[dict[str, Any]]) -> pd.DataFrame:
     """Give JSON's values the types that JSON lacks. The worker casts the numbers."""
     kinds = {str(column.get("name", position)): column["type"] for position, column in enumerate(columns)}
     if columns and isinstance(frame.columns, pd.RangeIndex) and frame.shape[1] == len(columns):
@@ -145,7 +145,7 @@ def _typed_frame(frame: pd.DataFrame, columns: list[dict[str, Any]]) -> pd.DataF
     for label, column in frame.items():
         kind = kinds.get(str(label))
         if kind == "datetime":
-            column = _dates(column, label)
+            column = dates(column, label)
         elif kind == "binary":
             column = column.map(lambda cell: base64.b64decode(cell) if isinstance(cell, str) else cell)
         elif kind in NUMBER_DTYPES:

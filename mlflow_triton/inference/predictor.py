@@ -15,6 +15,7 @@ from .call import Call
 from .remote import RemoteModel
 from .results import Outputs, Predictions
 from .spec import ModelSpec
+from .streams import Stream
 
 log = logging.getLogger(__name__)
 
@@ -39,13 +40,23 @@ class Predictor(RemoteModel):
                 raise
         return self._call(self.describe(call=call), data, call)
 
-    def _call(self, model: ModelSpec, data: Any, call: Call) -> Outputs | Predictions:
-        if (call.outputs or call.top_k) and model.model_kind.is_pyfunc:
-            raise InvalidInput("outputs and top_k are for models with tensor outputs, and this is a pyfunc model.")
+    def stream(self, data: Any, call: Call) -> Stream:
+        model = self.describe(call=call)
+        if not model.traits.get("streams"):
+            model = self.describe(refresh=True, call=call)
+        self._warn_of_ignored_params(model, call)
+        return Stream(self.server, model, inputs.normalise(data), call)
+
+    def _warn_of_ignored_params(self, model: ModelSpec, call: Call) -> None:
         if call.params and model.model_kind.is_pyfunc and model.signature:
             known = tuple(each["name"] for each in model.signature.get("params", ()))
             if ignored := tuple(key for key in map(str, call.params) if key not in known):
                 _warn_once_of_ignored(self.name, ignored, known)
+
+    def _call(self, model: ModelSpec, data: Any, call: Call) -> Outputs | Predictions:
+        if (call.outputs or call.top_k) and model.model_kind.is_pyfunc:
+            raise InvalidInput("outputs and top_k are for models with tensor outputs, and this is a pyfunc model.")
+        self._warn_of_ignored_params(model, call)
         adapter = adapters.ADAPTERS[model.model_kind]
         if model.rollout is None and not self.avoids_canaries:
             return adapter(self, model, data, call)

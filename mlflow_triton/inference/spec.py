@@ -18,7 +18,7 @@ from ..record import CONFIG, content
 from ..runtime import REQUEST, ROWS, DataError, routing
 from ..runtime.recipes import Recipe
 from ..runtime.worker.tensors import columns_key
-from ..schema import DTYPES, ModelKind, Signature, TensorSpec, datatype_of
+from ..schema import DTYPES, ModelKind, Signature, TensorSpec, Traits, datatype_of
 from ..transports.protocol import CallExtras, Json, Transport
 
 
@@ -47,6 +47,7 @@ class ModelSpec:
         recipe: For a pyfunc model on a native backend, what the client does around the model.
         config: Triton's whole config of the model, as JSON.
         rollout: During a rollout, the plan of the router that answers under the model's name.
+        traits: What else MLflow says of it: its `task`, whether it `streams`, and whether it `takes_list`.
     """
 
     name: str
@@ -60,6 +61,7 @@ class ModelSpec:
     recipe: Recipe | None = None
     config: Json = field(default_factory=dict, compare=False, repr=False)
     rollout: routing.Plan | None = field(default=None, compare=False, repr=False)
+    traits: Traits = field(default_factory=Traits)
 
     @property
     def kind(self) -> str | None:
@@ -155,4 +157,5 @@ def from_config(config: Json) -> ModelSpec:
         recipe=json.loads(model_config.parameter(config, model_config.RECIPE) or "null"),
         config=config,
         rollout=plan,
+        traits=json.loads(model_config.parameter(config, model_config.TRAITS) or "{}"),
     )

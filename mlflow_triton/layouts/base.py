@@ -18,7 +18,7 @@ from ..record import CONFIG, Files
 from ..schema import ModelKind, Signature
 from ..sources import Source
 from ..transports.protocol import ControlTransport
-from . import model_config
+from . import model_config, traits
 
 EMBEDDED = "mlflow-triton"
 """The name by which the embedded server calls itself."""
@@ -82,6 +82,8 @@ class Layout:
     """An ONNX file on which the client can try the example before the server loads it."""
     rows_checked: bool = False
     """Whether the client has shown that the rows are independent, so that the server need not."""
+    may_trace: bool = False
+    """Whether the user should be told where the model's traces go."""
 
 
 def signature(source: Source) -> Signature:
@@ -102,6 +104,10 @@ def generated_config(request: LayoutRequest, kind: ModelKind, backend: str, file
         model_config.KIND: str(kind.value),
         model_config.SIGNATURE: json.dumps(signature(request.source)),
     }
+    if found := traits.of(request.source):
+        parameters[model_config.TRAITS] = json.dumps(found)
+    if request.options.show_example and (example := traits.serving_example(request.source)):
+        parameters[model_config.EXAMPLE] = example
     model_config.set_parameters(config, parameters)
     return config
 

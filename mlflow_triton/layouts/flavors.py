@@ -126,7 +126,8 @@ def lay_out(request: LayoutRequest, flavor_name: str) -> Layout:
 
 
 def _warn_of_worker_options(options: Options) -> None:
-    chosen = {name: getattr(options, name) for name in ("concurrency", "idle_timeout", "log_requests")}
+    names = {"concurrency", "idle_timeout", "log_requests", "env_vars", "secrets", "config_overrides"}
+    chosen = options.model_dump(include=names, by_alias=True)
     for name, value in {**chosen, "compile=auto": options.compile == "auto"}.items():
         if value:
             log.warning("The option %s is ignored: this model runs on a backend of Triton's, with no worker.", name)

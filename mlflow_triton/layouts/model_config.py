@@ -25,6 +25,8 @@ LOAD = constants.LOAD_MARK
 KIND = "mlflow_triton_kind"
 SIGNATURE = constants.SIGNATURE
 RECIPE = "mlflow_triton_recipe"
+TRAITS = "mlflow_triton_traits"
+EXAMPLE = "mlflow_triton_example"
 
 MAX_CONFIG_BYTES = 16 << 20
 _NO_TIMEOUT_US = 2**31 * 10**6

@@ -11,8 +11,8 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
-from .. import runtime
-from ..errors import InvalidInput
+from .. import runtime, sources
+from ..errors import InvalidInput, unknown_name
 from ..options import Options
 from ..record import CONFIG, Files
 from ..runtime.environments import local_packages, needs
@@ -20,7 +20,7 @@ from ..runtime.mlflow_types import NUMBER_DTYPES
 from ..runtime.worker.tensors import Port, wire_shape
 from ..schema import ModelKind, TensorSpec
 from ..sources import Source
-from . import model_config, ports, wheels
+from . import model_config, ports, traits, wheels
 from .base import Layout, LayoutRequest, generated_config, own_config, release_folder, signature
 
 log = logging.getLogger(__name__)
@@ -28,9 +28,8 @@ log = logging.getLogger(__name__)
 _RUNTIME = Path(runtime.__file__).parent
 _ENTRY_FILE = _RUNTIME / "host/model.py"
 _ROW_WISE = [f"mlflow.{name}" for name in ("sklearn", "xgboost", "lightgbm", "catboost")]
-_ALSO_ON_CPU = [
-    f"mlflow.{name}" for name in ("statsmodels", "prophet", "pmdarima", "diviner", "h2o", "spark", "openai")
-]
+_STATISTICAL = [f"mlflow.{name}" for name in ("statsmodels", "prophet", "pmdarima", "diviner", "h2o", "spark")]
+_ALSO_ON_CPU = [*_STATISTICAL, "mlflow.openai"]
 DEFAULT_MAX_BATCH_SIZE = 1_000_000  # only a ceiling for one request: Triton never waits to fill a batch
 
 
@@ -53,6 +52,7 @@ def lay_out(request: LayoutRequest, engines: Engines | None = None) -> Layout:
     is_single = model_config.most_instances(config, options) == 1
     model_config.apply_options(config, options.model_copy(update={"max_queue_size": None}) if is_single else options)
     python = python_minor(source)
+    found = traits.of(source)
     manifest: dict[str, Any] = {
         "format": runtime.FORMAT,
         "python": python,
@@ -65,6 +65,11 @@ def lay_out(request: LayoutRequest, engines: Engines | None = None) -> Layout:
         "max_queue_size": options.max_queue_size if is_single else None,
         "takes_rows": _rows_tensor(inputs) is not None,
         "registry_version": source.pinned.version,
+        "streams": found.get("streams", False),
+        "env_vars": options.env_vars or {},
+        "secrets": options.secrets or {},
+        "model_config": _config_overrides(source, options),
+        "origin": sources.origin_of(source) if may_trace(source) else None,
         **options.model_dump(include={"log_requests", "log_sample", "metrics"}),
         **options.model_dump(include={"env", "device", "threads", "inter_op_threads", "check_example", "concurrency"}),
     }
@@ -94,7 +99,24 @@ def lay_out(request: LayoutRequest, engines: Engines | None = None) -> Layout:
         notes.append(f"The server writes {options.log_sample * 100:g}% of the requests to {options.log_requests}.")
     elif "log_sample" in options.model_fields_set:
         log.warning("The option log_sample has no effect without log_requests.")
-    return Layout(folder, generated=True, notes=notes, details={"python": python})
+    details = {"python": python, **({"traits": found} if found else {})}
+    return Layout(folder, generated=True, notes=notes, details=details, may_trace=may_trace(source))
+
+
+def may_trace(source: Source) -> bool:
+    return source.flavors["python_function"].get("loader_module") not in _ROW_WISE + _STATISTICAL
+
+
+def _config_overrides(source: Source, options: Options) -> dict[str, Any] | None:
+    """MLflow ignores a key that the model was not logged with, and says so only in the server's log."""
+    logged = source.flavors["python_function"].get("config")
+    known = [str(key) for key in logged] if isinstance(logged, dict) else []
+    for key in options.config_overrides or ():
+        if not known:
+            raise InvalidInput("The model was logged without a model_config, so there is nothing to override.")
+        if key not in known:
+            raise InvalidInput(f"{unknown_name('key of model_config', key, known)} An empty model_config= resets it.")
+    return options.config_overrides
 
 
 def runtime_files() -> Files:
@@ -169,7 +191,8 @@ def _config(request: LayoutRequest, inputs: list[Port], outputs: list[Port]) -> 
         own = model_config.parse(own_config(request, None) or b"", CONFIG)
         for ours in ("input", "output", "platform", "backend", "default_model_filename", "version_policy"):
             own.ClearField(ours)
-        own.parameters.pop(model_config.SIGNATURE, None)
+        for ours in (model_config.SIGNATURE, model_config.TRAITS, model_config.EXAMPLE):
+            own.parameters.pop(ours, None)
         config.MergeFrom(own)
     batched = config.max_batch_size > 0
     if batched:

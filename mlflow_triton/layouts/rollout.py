@@ -18,7 +18,10 @@ STAND_IN = _CODE / "stand_in.py"
 _STAND_IN_ENTRY = "mlflow_stand_in.py"
 MAX_ROUTER_INSTANCES = 16
 _ON_CPU = "KIND_CPU"
-_FOR_CLIENTS = (model_config.RELEASE, model_config.KIND, model_config.SIGNATURE, model_config.RECIPE)
+_FOR_CLIENTS = (
+    *(model_config.RELEASE, model_config.KIND, model_config.SIGNATURE),
+    *(model_config.RECIPE, model_config.TRAITS, model_config.EXAMPLE),
+)
 _OF_A_TENSOR = {"name", "data_type", "dims", "format", "optional", "label_filename"}
 _LANES_FOR_AN_INSTANCE = 2
 """Of a model with no worker: one call runs while the next waits."""

@@ -90,7 +90,22 @@ def loaded_release(server: Server, name: str, release: Release, layout: Layout) 
                 replica.address,
                 redact(problem),
             )
+    if layout.may_trace:
+        _report_tracing(model, is_agent=bool(spec.traits.get("task")))
     return spec
+
+
+def _report_tracing(model: Predictor, is_agent: bool) -> None:
+    """Most other models make no traces, so for them it is no warning."""
+    found = model.ask_worker({"tracing": True})["predictions"]
+    if found["to"]:
+        experiment = f"the experiment {found['experiment']}" if found["experiment"] else "the default experiment"
+        outcome = f"Any traces go to {found['to']}, into {experiment}."
+    else:
+        outcome = "Tracing is off. To turn it on, name a server with -C env_vars=MLFLOW_TRACKING_URI=http://HOST:PORT."
+    is_surprising = found["problem"] or (is_agent and not found["to"])
+    text = f"{found['problem'].rstrip('.')}. {outcome}" if found["problem"] else outcome
+    log.log(logging.WARNING if is_surprising else logging.INFO, "%s: %s", deployment_of(model.name), text)
 
 
 def _compare(model: Predictor, reference: agreement.Reference, max_rows: int) -> None:

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from .. import layouts, sources
 from ..errors import InvalidInput, NotFound
+from ..layouts import traits
 from ..layouts.base import Layout
 from ..options import Options
 from ..record import CONFIG, EarlierChange, Record, Release, Rollout, now
@@ -41,6 +42,8 @@ class Proposal:
             and release.flavor == self.flavor
             and release.resolved_uri == self.resolved_uri
             and Options(**release.options).effective() == self.options.effective()
+            # A worker of an earlier version cannot stream, and its config has no traits.
+            and ("python" not in release.details or release.details.get("traits", {}) == traits.of(self.source))
         )
 
     def continues(self, running: Rollout) -> bool:

@@ -12,7 +12,7 @@ from ..errors import InvalidState
 from ..layouts import model_config
 from ..record import CONFIG, Record
 from ..transports.protocol import ControlTransport, Json
-from . import control, health, routers
+from . import control, health, routers, streamers
 from .stubs import Stubs
 from .target import Target
 
@@ -41,6 +41,8 @@ def where_needed(target: Target, record: Record) -> None:
         elif not control.takes_loads(replica):
             raise InvalidState(f"Triton at {replica.address} polls, but has not loaded {name!r}. Its log says why.")
         _load(target, replica, record)
+    if streamers.can_stream(record.live):
+        streamers.ensure(target, name, options.parse(None, record.live.options).timeout)
 
 
 def before_replacing(target: Target, name: str) -> None:

@@ -30,7 +30,7 @@ from ..record import (
 )
 from ..repositories.protocol import Busy, LockLost
 from ..transports.protocol import CONTROL_TIMEOUT_S, ControlTransport
-from . import control, failures, routers, sides, unloading
+from . import control, failures, routers, sides, streamers, unloading
 from .digests import files_digest, fingerprint
 from .target import Target
 
@@ -116,6 +116,8 @@ def switch(
             asked.extend(target.replicas)  # one that restarts from now on loads the new files unasked
             repository.remove(name, _in_the_way(journal.old_files, files))
         repository.put(name, {path: source for path, source in files.items() if path != CONFIG})
+        if streamers.can_stream(release):
+            streamers.ensure(target, name, timeout_s)
         config = control.marked(name, release.id, new_config)
         for replica in target.replicas:
             if replica not in asked:
@@ -192,6 +194,8 @@ def recover(target: Target, name: str, journal: Journal, replicas: list[ControlT
         log.info("%r is still at release %s.", name, record.live.id)
     if journal.is_of_rollout or sides.present(target, name):
         _match_rollout(target, record, journal, timeout_s)
+    if not any(map(streamers.can_stream, record.releases)):
+        streamers.remove(target, name, timeout_s)
     # A release that was only found in place is archived again by the next change.
     repository.prune(name, set(record.kept_ids) - {each.id for each in record.releases if not each.fingerprint})
     repository.remove(name, [JOURNAL])
@@ -243,6 +247,7 @@ def _remove(
         else:
             for side in side_models:
                 sides.remove(target, side, timeout_s, is_final=True)
+            streamers.remove(target, name, timeout_s)
             repository.destroy(name)
     if not control.wait_for(lambda: all(control.serves(each, name) is None for each in polling), CONTROL_TIMEOUT_S):
         log.warning("The files of %r are gone, but the server has not unloaded it yet.", name)

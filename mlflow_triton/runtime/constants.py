@@ -20,6 +20,11 @@ UNAVAILABLE = "UNAVAILABLE"
 CANNOT_START = "The model's worker cannot start."
 """How the refusal of a request then starts."""
 
+REQUEST_ID = "mlflow_request_id"
+"""A streamer's second input."""
+MLFLOW_CODE = "MLflow's error code: "
+"""How the last line of an error starts, if the model has raised an MlflowException."""
+
 COLUMNS_KEY = "mlflow_columns"
 """The request parameter with which our client says which columns it has put into ROWS."""
 

@@ -2,6 +2,8 @@
 
 import traceback
 
+from . import secrets
+
 MAX_ERROR_CHARS = 8000
 
 
@@ -31,8 +33,13 @@ def why_not_loaded(error: BaseException) -> str:
     return with_traceback(error) + remedy_for(error)
 
 
+def text_of(error: BaseException) -> str:
+    """Secrets go first, since the cut could leave half of one."""
+    return secrets.hidden(str(error))[:MAX_ERROR_CHARS]
+
+
 def headline(error: BaseException) -> str:
-    return f"{type(error).__name__}: {str(error)[:MAX_ERROR_CHARS]}"
+    return f"{type(error).__name__}: {text_of(error)}"
 
 
 def with_traceback(error: BaseException) -> str:
@@ -44,6 +51,7 @@ def _frames(error: BaseException) -> str:
     """A client can tell them by their heading, so a cut keeps it."""
     trace = "".join(traceback.format_exception(type(error), error, error.__traceback__))
     trace = trace.removesuffix("".join(traceback.format_exception_only(type(error), error)))
+    trace = secrets.hidden(trace)
     if len(trace) > MAX_ERROR_CHARS:
         return f"Traceback (most recent call last):\n  ...{trace[-MAX_ERROR_CHARS:]}"
     return trace

@@ -8,6 +8,7 @@ import re
 import sys
 from typing import IO
 
+from . import secrets
 from .redaction import printable, redact
 
 MAX_LINE_CHARS = 1 << 20
@@ -31,7 +32,7 @@ class ReleaseLog:
 
     def write(self, text: str, start: str = "") -> None:
         now = datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="milliseconds").removesuffix("+00:00")
-        lines = filter(str.strip, printable(redact(text)).split("\n"))
+        lines = filter(str.strip, printable(redact(secrets.hidden(text))).split("\n"))
         # One write, since others share the log. A full disk must not fail a request.
         with contextlib.suppress(OSError):
             sys.stderr.buffer.write("".join(f"{now}Z {self._source} {start}{line}\n" for line in lines).encode())

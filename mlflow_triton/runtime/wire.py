@@ -24,7 +24,7 @@ PING = "ping"
 
 # From the worker.
 LOADED = "loaded"
-"""How many calls the worker runs at once, and what it has measured, which its successors are given."""
+"""How many calls the worker runs at once, what it has measured for its successors, and whether it sends traces."""
 NOT_LOADED = "not loaded"
 """The reason."""
 STARTED = "started"
@@ -48,7 +48,9 @@ ENTRIES = "entries"
 END = "end"
 """Nothing. The writer writes what it has, and exits."""
 FLUSH_S = 10
-"""The time that it gets for that."""
+"""The time that it gets for that, and a worker for its last traces."""
+EXIT_GRACE_S = 1
+"""The time for a model's exit handlers."""
 
 # From the writer.
 STORED = "stored"

@@ -3,6 +3,7 @@
 from .downloads import Source, fetch, logged_beside, scratch_folder, stored_locally
 from .failures import public
 from .folders import MAX_DEPTH, MAX_FILES, digest, walk
+from .origins import origin_of
 from .uris import Pinned, check_uri, look_up, own_name, pin, registry_of
 
 __all__ = [
@@ -15,6 +16,7 @@ __all__ = [
     "fetch",
     "logged_beside",
     "look_up",
+    "origin_of",
     "own_name",
     "pin",
     "public",

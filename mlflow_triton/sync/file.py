@@ -12,7 +12,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationInf
 from pydantic_core import ErrorDetails
 
 from ..errors import InvalidInput, translated
-from ..options import Options, is_path
+from ..options import FIELDS, Options, is_path
 from ..options import parse as parse_options
 from ..record import check_name
 from ..runtime import DataError
@@ -22,7 +22,7 @@ from .yaml_lines import BadLine, Section, line_of, load
 
 FORMAT_VERSION = 1
 MAX_BYTES = 1 << 20
-_OPTIONS = [name for name in Options.model_fields if name not in ("dry_run", "version")]
+_OPTIONS = [name for name in FIELDS if name not in ("dry_run", "version")]
 _NOT_A_SECTION = "Expected lines of 'key: value' here."
 _NOT_A_VALUE = "Expected a single value here."
 
@@ -74,7 +74,9 @@ class Wanted(BaseModel):
         for key, value in given.filled_in(_OPTIONS).items():
             if key in ("gpus", "rollout") and isinstance(value, list) and all(isinstance(each, str) for each in value):
                 value = ",".join(value)
-            if not isinstance(value, str):
+            if key == "model_config" and isinstance(value, Section):
+                value = value.typed()
+            elif not isinstance(value, str) and key not in ("env_vars", "secrets"):
                 raise BadLine(given.lines[key], _NOT_A_VALUE)
             config[key] = _beside_file(value, info) if is_path(key, value) else value
             try:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import socket
 import threading
 from collections.abc import Callable, Iterator
 
@@ -11,7 +10,7 @@ import prometheus_client
 import uvicorn
 from fastapi import FastAPI, Request, Response
 
-from ..errors import InvalidInput
+from .. import listening
 from .metrics import Metrics
 from .webhooks import is_authentic
 
@@ -19,7 +18,7 @@ MAX_BODY_BYTES = 1 << 20
 
 
 def _application(secret: str | None, wake: Callable[[], None], metrics: Metrics) -> FastAPI:
-    application = FastAPI(openapi_url=None)
+    application = listening.new_application()
 
     @application.get("/healthz")
     def health() -> Response:
@@ -50,12 +49,7 @@ def _application(secret: str | None, wake: Callable[[], None], metrics: Metrics)
 
 @contextlib.contextmanager
 def serving(address: str, secret: str | None, wake: Callable[[], None], metrics: Metrics) -> Iterator[None]:
-    host, _, port = address.rpartition(":")
-    try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        sock = socket.create_server((host.strip("[]") or "127.0.0.1", int(port)), family=family)
-    except (OSError, ValueError, OverflowError) as error:
-        raise InvalidInput(f"Cannot listen on {address!r}: {error}. Give a free HOST:PORT.") from error
+    sock = listening.open_socket(address)
     application = _application(secret, wake, metrics)
     server = uvicorn.Server(
         uvicorn.Config(

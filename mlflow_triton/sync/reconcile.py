@@ -15,7 +15,7 @@ from ..lifecycle import status
 from ..lifecycle.health import UNREACHABLE
 from ..lifecycle.results import DeploymentStatus, ReplicaStatus
 from ..lifecycle.target import Target
-from ..options import Options
+from ..options import FIELDS, Options
 from ..record import Record, Release
 from ..runtime.constants import READY, RESTARTING
 from ..session import Session
@@ -205,7 +205,7 @@ class Reconciler:
             # A fixed version was pinned without a call, and a download from a silent registry would hold the lock.
             self._registry.ask(lambda: sources.stored_locally(sources.pin(wanted.model)))
         # The file is the whole truth: an option that it does not name goes back to its default.
-        config = {**dict.fromkeys(Options.model_fields.keys() - {"version"}), **wanted.options.stored()}
+        config = {**dict.fromkeys(FIELDS.keys() - {"version"}), **wanted.options.stored()}
         if plan.action == "create":
             try:
                 config["overwrite"] = wanted.options.overwrite

@@ -11,6 +11,7 @@ from ..errors import unknown_name
 from ..runtime import DataError
 
 _NULLS = ("~", "null", "Null", "NULL")
+MAX_TYPED_VALUES = 10_000
 
 
 class BadLine(Exception):
@@ -22,8 +23,17 @@ class BadLine(Exception):
 class Section(dict[str, Any]):
     """A mapping, with the line of each key."""
 
-    def __init__(self) -> None:
+    def __init__(self, node: Any = None) -> None:
         self.lines: dict[str, int] = {}
+        self._node = node
+
+    def typed(self) -> Any:
+        """Its values as YAML reads them, with numbers and booleans."""
+        _check_expansion(self._node)
+        try:
+            return yaml.constructor.SafeConstructor().construct_document(self._node)
+        except yaml.YAMLError as error:
+            raise BadLine(self._node.start_mark.line + 1, f"This is not plain YAML: {error}") from None
 
     def filled_in(self, known: list[str]) -> dict[str, Any]:
         """The keys that have a value. An unknown key is refused, unless it starts with "x-" to hold an anchor."""
@@ -33,14 +43,28 @@ class Section(dict[str, Any]):
         return {key: value for key, value in self.items() if key in known and value != ""}
 
 
-class _Loader(yaml.BaseLoader):
+def _check_expansion(root: Any) -> None:
+    """Aliases of aliases make a few lines into billions of values."""
+    waiting = [root]
+    for _ in range(MAX_TYPED_VALUES):
+        if not waiting:
+            return
+        node = waiting.pop()
+        if isinstance(node, yaml.MappingNode):
+            waiting += [value for _, value in node.value]
+        elif isinstance(node, yaml.SequenceNode):
+            waiting += node.value
+    raise BadLine(root.start_mark.line + 1, f"This has more than {MAX_TYPED_VALUES:,} values.")
+
+
+class _Loader(yaml.BaseLoader, yaml.resolver.Resolver):
     """It keeps each value as text: YAML would read the name 007 as 7, and "no" as false."""
 
     def construct_scalar(self, node: Any) -> str:
         return "" if node.value in _NULLS and not node.style else node.value.strip()
 
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-        section = Section()
+        section = Section(node)
         for key_node, value_node in node.value:
             key = self.construct_object(key_node)
             line = key_node.start_mark.line + 1

@@ -13,7 +13,7 @@ import select
 import socket
 import ssl
 import time
-from collections.abc import Mapping
+from collections.abc import Generator, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -23,6 +23,7 @@ from ..errors import ConnectionLost, Denied, InvalidInput, TritonError
 from ..runtime import wire
 from .access import Access
 from .protocol import Address, timed_out, unreachable
+from .streams import OnOpen
 
 CONNECT_TIMEOUT_S = 5.0
 MAX_IDLE = 64
@@ -63,11 +64,7 @@ class Pool:
     def request(self, method: str, path: str, headers: Mapping[str, Any], body: list[Any], timeout_s: float) -> Reply:
         head = self._head(method, path, tuple(headers.items()), sum(map(len, body)))
         deadline = time.monotonic() + timeout_s
-        if self._pid != os.getpid():  # on connections shared with the parent, the replies would cross
-            self.close()
-            self._pid = os.getpid()
-        idle = self._idle
-        sock = _take_open(idle) or self._connect(min(timeout_s, CONNECT_TIMEOUT_S))
+        idle, sock = self._take(timeout_s)
         try:
             reply, reusable = _exchange(sock, [head, *body], deadline)
         except BaseException as error:
@@ -76,13 +73,47 @@ class Pool:
                 raise
             _close_all(idle)  # what ended this one has probably ended them too
             raise self._failure(error, timeout_s) from error
+        self._give_back(idle, sock, reusable)
+        return reply
+
+    def pieces(
+        self, path: str, headers: Mapping[str, Any], body: bytes, timeout_s: float, on_open: OnOpen
+    ) -> Generator[Reply, None, None]:
+        """POST, and yield each piece of a successful reply as it arrives. Any other reply comes whole."""
+        head = self._head("POST", path, tuple(headers.items()), len(body))
+        idle, sock = self._take(timeout_s)
+        reusable = False
+        try:
+            on_open(functools.partial(_shut_down, sock))
+            reader = _Reader(sock, time.monotonic() + timeout_s)
+            found, is_sent = _send(reader, sock, [head, body])
+            if found.status != 200 or not found.is_chunked:
+                yield Reply(found.status, found.headers, _body(reader, found))
+                return
+            for chunk in _each_chunk(reader):
+                yield Reply(found.status, found.headers, chunk)
+                reader.deadline = time.monotonic() + timeout_s
+            reusable = is_sent and found.keeps_open and not reader.held
+        except (_NoReply, OSError, EOFError, ValueError) as error:
+            raise self._failure(error, timeout_s) from error
+        finally:
+            on_open(None)
+            self._give_back(idle, sock, reusable)
+
+    def _take(self, timeout_s: float) -> tuple[list[socket.socket], socket.socket]:
+        if self._pid != os.getpid():  # on connections shared with the parent, the replies would cross
+            self.close()
+            self._pid = os.getpid()
+        idle = self._idle
+        return idle, _take_open(idle) or self._connect(min(timeout_s, CONNECT_TIMEOUT_S))
+
+    def _give_back(self, idle: list[socket.socket], sock: socket.socket, reusable: bool) -> None:
         if reusable and len(idle) < MAX_IDLE:
             idle.append(sock)
         else:
             sock.close()
         if idle is not self._idle:  # the pool was closed meanwhile
             _close_all(idle)
-        return reply
 
     def _failure(self, error: BaseException, timeout_s: float) -> TritonError:
         if isinstance(error, TimeoutError):
@@ -147,6 +178,12 @@ def _take_open(idle: list[socket.socket]) -> socket.socket | None:
         sock.close()
 
 
+def _shut_down(sock: socket.socket) -> None:
+    """Unlike a close, this wakes the thread that reads. TLS's own method would change what that thread is using."""
+    with contextlib.suppress(OSError):
+        socket.socket.shutdown(sock, socket.SHUT_RDWR)
+
+
 def _close_all(idle: list[socket.socket]) -> None:
     with contextlib.suppress(IndexError):
         while True:
@@ -174,11 +211,11 @@ def _tls_context(access: Access) -> ssl.SSLContext:
 class _Reader:
     def __init__(self, sock: socket.socket, deadline: float) -> None:
         self._sock = sock
-        self._deadline = deadline
+        self.deadline = deadline
         self.held = b""  # received, and not yet read
 
     def set_timeout(self) -> None:
-        remaining_s = self._deadline - time.monotonic()
+        remaining_s = self.deadline - time.monotonic()
         if remaining_s <= 0:
             raise TimeoutError
         self._sock.settimeout(remaining_s)
@@ -222,12 +259,20 @@ class _Reader:
 def _exchange(sock: socket.socket, parts: list[Any], deadline: float) -> tuple[Reply, bool]:
     """Send a request. Returns the reply, and whether the connection can be used again."""
     reader = _Reader(sock, deadline)
-    reusable = True
+    head, is_sent = _send(reader, sock, parts)
+    reply = Reply(head.status, head.headers, _body(reader, head))
+    has_end = head.size is not None or head.is_chunked
+    return reply, is_sent and has_end and head.keeps_open and not reader.held
+
+
+def _send(reader: _Reader, sock: socket.socket, parts: list[Any]) -> tuple[_ReplyHead, bool]:
+    """Returns the head of the reply, and whether all of the request was sent."""
+    is_sent = True
     reader.set_timeout()
     try:
         wire.send_buffers(sock, parts)
     except (ConnectionError, ssl.SSLEOFError):
-        reusable = False  # a server that refuses a large body answers, and closes, before reading it
+        is_sent = False  # a server that refuses a large body answers, and closes, before reading it
     try:
         if not reader.more():
             raise _NoReply
@@ -238,24 +283,28 @@ def _exchange(sock: socket.socket, parts: list[Any], deadline: float) -> tuple[R
     head = _reply_head(reader.until(b"\r\n\r\n"))
     while head.status < 200:
         head = _reply_head(reader.until(b"\r\n\r\n"))
+    return head, is_sent
+
+
+def _body(reader: _Reader, head: _ReplyHead) -> memoryview:
     if head.size is not None:
-        body = reader.exactly(head.size, head.json_size)
-    elif head.is_chunked:
-        body = _chunks(reader)
-    else:
-        body = _until_closed(reader)
-        reusable = False
-    return Reply(head.status, head.headers, body), reusable and head.keeps_open and not reader.held
+        return reader.exactly(head.size, head.json_size)
+    return _chunks(reader) if head.is_chunked else _until_closed(reader)
+
+
+def _each_chunk(reader: _Reader) -> Iterator[memoryview]:
+    while size := int(reader.until(b"\r\n").partition(b";")[0], 16):
+        yield reader.exactly(size + 2)[:-2]
+    while reader.until(b"\r\n"):
+        pass
 
 
 def _chunks(reader: _Reader) -> memoryview:
     body = bytearray()
-    while size := int(reader.until(b"\r\n").partition(b";")[0], 16):
-        body += reader.exactly(size + 2)[:-2]
+    for chunk in _each_chunk(reader):
+        body += chunk
         if len(body) > MAX_REPLY_BYTES:
             raise ValueError("its reply does not end")
-    while reader.until(b"\r\n"):
-        pass
     return memoryview(body)
 
 

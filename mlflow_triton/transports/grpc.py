@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import grpc
@@ -25,11 +26,14 @@ from .protocol import (
     CallExtras,
     Json,
     Output,
+    Replies,
     Request,
+    StreamRequest,
     refusal,
     timed_out,
     unreachable,
 )
+from .streams import Cancellable, OnOpen, Watchdog
 
 _OPTIONS = [
     ("grpc.max_send_message_length", 2**31 - 1),
@@ -111,13 +115,48 @@ class GrpcTransport:
     def _call(
         self, method: str, message: Any, timeout_s: float, headers: Mapping[str, str] | None, **options: Any
     ) -> Any:
-        fields = {name.lower(): value for name, value in (*self._access.headers.items(), *(headers or {}).items())}
         channel = self._acquire_channel()
         try:
-            return getattr(channel.stub, method)(message, timeout=timeout_s, metadata=[*fields.items()], **options)
+            return getattr(channel.stub, method)(
+                message, timeout=timeout_s, metadata=self._metadata(headers), **options
+            )
         except grpc.RpcError as error:
             raise self._failure(error.code().name, error.details() or "", timeout_s) from error
         finally:
+            channel.release()
+
+    def _metadata(self, headers: Mapping[str, str] | None) -> list[tuple[str, str]]:
+        fields = {name.lower(): value for name, value in (*self._access.headers.items(), *(headers or {}).items())}
+        return list(fields.items())
+
+    def stream(self, request: StreamRequest) -> Replies:
+        if request.extras.query:
+            raise InvalidInput("query_params exist only over HTTP.")
+        return Cancellable(functools.partial(self._replies, request))
+
+    def _replies(self, request: StreamRequest, on_open: OnOpen) -> Iterator[bytes]:
+        message = messages.ModelInferRequest(model_name=request.model)
+        for name, text in request.inputs.items():
+            message.inputs.add(name=name, datatype="BYTES", shape=[1])
+            message.raw_input_contents.append(b"".join(tensors.from_message(name, [text.encode()]).parts))
+        timeout_s = request.extras.timeout_s
+        channel = self._acquire_channel()
+        call = channel.stub.ModelStreamInfer(iter([message]), metadata=self._metadata(request.extras.headers))
+        watchdog = Watchdog(timeout_s, call.cancel)
+        try:
+            on_open(call.cancel)
+            for reply in call:
+                watchdog.pause()
+                if reply.error_message:  # a stream has no codes, and Triton itself refuses only with 400
+                    raise refusal(400, reply.error_message, self.address)
+                yield tensors.to_array("BYTES", [1], reply.infer_response.raw_output_contents[0]).item()
+                watchdog.restart()
+        except grpc.RpcError as error:
+            code = "DEADLINE_EXCEEDED" if watchdog.has_fired else error.code().name
+            raise self._failure(code, error.details() or "", timeout_s) from error
+        finally:
+            watchdog.stop()
+            call.cancel()
             channel.release()
 
     def _failure(self, code: str, text: str, timeout_s: float) -> TritonError:

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import base64
+import contextlib
+import functools
 import json
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ..settings import Settings
 from . import bodies, rest
 from .access import Access
 from .connections import Pool
-from .protocol import CONTROL_TIMEOUT_S, NO_EXTRAS, Address, CallExtras, Json, Output, Request
+from .protocol import CONTROL_TIMEOUT_S, NO_EXTRAS, Address, CallExtras, Json, Output, Replies, Request, StreamRequest
+from .streams import Cancellable, OnOpen
 
 
 class HttpTransport:
@@ -38,6 +41,26 @@ class HttpTransport:
             headers["Content-Encoding"] = headers["Accept-Encoding"] = request.compression
         path = rest.with_query(f"/v2{rest.model_path(request.model, request.version)}/infer", request.query)
         return rest.read_outputs(self._pool.request("POST", path, headers, body, request.timeout_s), self.address)
+
+    def stream(self, request: StreamRequest) -> Replies:
+        return Cancellable(functools.partial(self._events, request))
+
+    def _events(self, request: StreamRequest, on_open: OnOpen) -> Iterator[bytes]:
+        """Triton writes each server-sent event as one line. A proxy may cut the lines anywhere."""
+        extras = request.extras
+        path = rest.with_query(f"/v2{rest.model_path(request.model)}/generate_stream", extras.query)
+        headers = {"Content-Type": "application/json", **(extras.headers or {})}
+        pieces = self._pool.pieces(path, headers, json.dumps(request.inputs).encode(), extras.timeout_s, on_open)
+        unfinished = bytearray()
+        with contextlib.closing(pieces):
+            for piece in pieces:
+                *lines, start_of_next = bytes(rest.content_of(piece, self.address)).split(b"\n")
+                for line in lines:
+                    unfinished += line
+                    if unfinished.startswith(b"data:"):
+                        yield rest.read_event(unfinished[len(b"data:") :], piece, request.output, self.address)
+                    unfinished.clear()
+                unfinished += start_of_next
 
     def _get(self, path: str, key: str, extras: CallExtras = NO_EXTRAS) -> Json:
         """A JSON object, which is Triton's only if it has `key`."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, runtime_checkable
 
@@ -72,6 +72,14 @@ class Request:
     """The model's outputs, for a transport that has to name them."""
 
 
+@dataclass(frozen=True, slots=True)
+class StreamRequest:
+    model: str
+    inputs: Mapping[str, str]
+    output: str
+    extras: CallExtras
+
+
 @dataclass(slots=True)
 class Output:
     datatype: str
@@ -118,6 +126,22 @@ class SharedMemoryTransport(Transport, Protocol):
 
     def register_region(self, name: str, size: int, timeout_s: float) -> None: ...
     def unregister_region(self, name: str, timeout_s: float) -> None: ...
+
+
+class Replies(Protocol):
+    """The replies to one request, as they arrive. The request's timeout holds for each."""
+
+    def __iter__(self) -> Iterator[bytes]: ...
+
+    def cancel(self) -> None:
+        """End the request on the server. Any thread may call it, and one that is reading then gets an error."""
+
+
+@runtime_checkable
+class StreamTransport(Transport, Protocol):
+    """A transport that can also call a decoupled model whose inputs and output are single texts."""
+
+    def stream(self, request: StreamRequest) -> Replies: ...
 
 
 def probe_control(transport: ControlTransport, timeout_s: float) -> None:

@@ -32,7 +32,7 @@ def with_query(path: str, query: Mapping[str, Any] | None) -> str:
 
 
 def read_outputs(reply: Reply, address: Address) -> dict[str, Output]:
-    content = _content(reply, address)
+    content = content_of(reply, address)
     json_size = reply.headers.get(JSON_LENGTH)
     try:
         return bodies.read(content, int(json_size) if json_size else None)
@@ -41,7 +41,7 @@ def read_outputs(reply: Reply, address: Address) -> dict[str, Output]:
 
 
 def read_json(reply: Reply, address: Address, required_key: str = "") -> Any:
-    content = _content(reply, address)
+    content = content_of(reply, address)
     try:
         found = json.loads(bytes(content) or b"{}")
     except ValueError as error:
@@ -51,7 +51,17 @@ def read_json(reply: Reply, address: Address, required_key: str = "") -> Any:
     return found
 
 
-def _content(reply: Reply, address: Address) -> memoryview:
+def read_event(data: bytearray, reply: Reply, output: str, address: Address) -> bytes:
+    try:
+        event = json.loads(data)
+        if "error" not in event:
+            return event[output].encode()
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise _not_triton(reply, address) from error
+    raise refusal(500, str(event["error"]), address)
+
+
+def content_of(reply: Reply, address: Address) -> memoryview:
     """The uncompressed body of a success. Any other reply is raised as its error."""
     body = reply.body
     if reply.headers.get("content-encoding") in WINDOW_BITS:

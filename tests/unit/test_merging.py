@@ -1,5 +1,7 @@
 """Merging requests into one call of the model changes no answer."""
 
+import contextlib
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -14,6 +16,9 @@ DAYS = pd.date_range("2024-01-01", periods=2)
 class Unobserved:
     def starting(self, group):
         return group
+
+    def calling(self, group):
+        return contextlib.nullcontext()
 
     def finished(self, group):
         pass

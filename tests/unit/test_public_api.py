@@ -23,7 +23,8 @@ def described(thing):
 
 
 def test_the_exported_names():
-    others = ["ModelKind", "ModelSpec", "Outputs", "PredictOptions", "Predictions", "Sequence", "Settings", "Summary"]
+    others = ["Endpoint", "ModelKind", "ModelSpec", "Outputs", "PredictOptions", "Predictions", "Sequence"]
+    others += ["Settings", "Stream", "Summary"]
     others += ["TensorSpec", "TritonError", "TritonPlugin", "__version__", "transform"]
     assert sorted(mlflow_triton.__all__) == sorted(DICTS + others)
 

@@ -16,11 +16,13 @@ import triton_python_backend_utils as pb_utils
 from .. import LOAD_MARK, RELEASE, REQUEST, RESPONSE, environments, phases, wire
 from ..constants import PROBE, SIGNATURE
 from ..log_lines import ReleaseLog
-from .jobs import Finished, Job, Reply, outcome_of
+from ..streamer import SOCKET_KEY
+from .jobs import CANCELLED, Finished, Job, Reply, outcome_of
 from .monitor import Monitor
 from .processes import Launcher, WorkerFailed, read_manifest
 from .request_log import RequestLog
 from .siblings import Siblings
+from .streams import StreamSocket
 from .supervisor import Supervisor
 from .tensors import one_string
 
@@ -73,6 +75,7 @@ class TritonPythonModel:
         if rests:
             self._supervisor.rest()
         labels = {"deployment": name, "release": _RELEASE.name, "registry_version": manifest["registry_version"] or ""}
+        self.streams = manifest["streams"]
         self.log_share = manifest["log_sample"] if request_log else 0
         self.monitor = Monitor(
             self._supervisor,
@@ -86,13 +89,19 @@ class TritonPythonModel:
 
     def execute(self, requests: list[Any]) -> list[Any]:
         now = time.monotonic()
-        every = [_Request(request, now, self) for request in requests]
+        every = [self._job(request, now) for request in requests]
         jobs: list[Any] = [job for job in every if not job.is_over]
         if jobs:
             self._run(jobs, now)
             if answered := [job.is_answered for job in jobs].count(True):
                 self.monitor.count_answered(answered, self._returned - now)
         return [job.response for job in every]
+
+    def _job(self, request: Any, now: float) -> _Request:
+        may_stream = self.streams and pb_utils.get_input_tensor_by_name(request, REQUEST) is not None
+        if may_stream and (key := json.loads(request.parameters() or "{}").get(SOCKET_KEY)):
+            return _Stream(request, now, self, ascii(key).strip("'"))
+        return _Request(request, now, self)
 
     def _run(self, jobs: list[Any], now: float) -> None:
         is_backlog = now - self._returned < PAUSE_S
@@ -146,19 +155,21 @@ class _Request(Job):
         self._request = request
         self._arrived = now
         self._model = model
-        if message.get("encoded") == PROBE:
+        self._is_for_log = model.log_share > 0 and random.random() < model.log_share
+        message["id"] = self._id()
+        if message.get("encoded") == PROBE and self.response is None:
             answer = json.dumps({"predictions": model.monitor.probe(), "release": _RELEASE.name})
             self.finish({"encoded": answer.encode(), "is_question": True})
 
     def deliver(self, reply: Reply | None, is_last: bool) -> None:
-        assert reply is not None  # we ask for no stream
+        assert reply is not None  # only a stream ends without one
         try:
             response = _response(reply, self._wants_release)
         except (pb_utils.TritonModelException, MemoryError) as error:
             reply = {"error": f"The model's result cannot be returned: {error!r}"}
             response = _response(reply, False)
         if "is_question" not in reply:
-            self._record(reply)
+            self._record(reply, is_detached=self._sender is not None)
         if self._sender is None:
             self.response = response
             return
@@ -167,18 +178,17 @@ class _Request(Job):
         except pb_utils.TritonModelException:
             self._model.log.error(traceback.format_exc())
 
-    def _record(self, reply: Reply) -> None:
+    def _record(self, reply: Reply, is_detached: bool) -> None:
         model = self._model
         has_failed = "error" in reply
-        if self._sender is None:
+        if not is_detached:
             self.is_answered = not has_failed
         elif not has_failed:
             model.monitor.count_answered(1, time.monotonic() - self._arrived)
-        is_for_log = model.log_share > 0 and random.random() < model.log_share
-        if has_failed or is_for_log:
+        if has_failed or self._is_for_log:
             seconds = time.monotonic() - self._arrived
-            outcome = outcome_of(reply)
-            model.monitor.add(Finished(self._id(), time.time(), seconds, outcome, self.request, reply, is_for_log))
+            ending = (time.time(), seconds, outcome_of(reply))
+            model.monitor.add(Finished(self.request["id"], *ending, self.request, reply, self._is_for_log))
 
     def _id(self) -> str:
         try:
@@ -194,6 +204,30 @@ class _Request(Job):
             self._sender = self._request.get_response_sender()
         except pb_utils.TritonModelException:  # before NVIDIA's container 24.06
             return False
+        return True
+
+
+class _Stream(_Request):
+    """A request of the streamer's. Triton's response only confirms it, and the replies go by the socket."""
+
+    def __init__(self, request: Any, now: float, model: TritonPythonModel, key: str) -> None:
+        self.response = _response({"encoded": key.encode()}, False)
+        super().__init__(request, now, model)
+        self._socket = StreamSocket(key, keeps_chunks=self._is_for_log)
+        self.request["stream"] = True
+
+    def deliver(self, reply: Reply | None, is_last: bool) -> None:
+        if reply and not is_last:
+            self._socket.add(reply)
+            return
+        failure = None if reply == CANCELLED else reply  # to stop reading is an ordinary way to end a stream
+        self._socket.end(failure)
+        self._record(failure or self._socket.as_one_reply(), is_detached=True)
+
+    def is_cancelled(self) -> bool:
+        return self._socket.has_closed()
+
+    def detach(self) -> bool:
         return True
 
 

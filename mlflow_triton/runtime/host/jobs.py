@@ -6,6 +6,8 @@ import itertools
 import math
 from typing import Any, NamedTuple
 
+from .. import secrets
+
 Reply = dict[str, Any]
 """It has "tensors", "encoded" or "error". An error may have a "code", which is one of Triton's.
 
@@ -58,6 +60,10 @@ class Job:
         self.request = request
         self.expires = expires
 
+    @property
+    def is_stream(self) -> bool:
+        return "stream" in self.request
+
     def deliver(self, reply: Reply | None, is_last: bool) -> None:
         raise NotImplementedError
 
@@ -76,6 +82,8 @@ class Job:
     def finish(self, reply: Reply | None) -> None:
         if not self.is_over:
             self.is_over = True
+            if reply and "error" in reply:
+                reply = {**reply, "error": secrets.hidden(reply["error"])}
             self.deliver(reply, True)
 
     def drop_if_unwanted(self, now: float) -> bool:

@@ -15,7 +15,7 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any, Callable
 
-from .. import FORMAT, PACKAGE, wire
+from .. import FORMAT, PACKAGE, secrets, wire
 from ..environments.interpreters import child_environment
 from ..log_lines import ReleaseLog
 
@@ -27,6 +27,8 @@ _START = (
 )
 _DEFAULTS = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
+    # A worker that is killed loses the traces that it holds. MLflow would hold them for 5 s.
+    "MLFLOW_ASYNC_TRACE_LOGGING_MAX_INTERVAL_MILLIS": "500",
     # Its threads then spin for only 2**20 cycles after a call. Triton needs the cores too.
     "OPENBLAS_THREAD_TIMEOUT": "20",
     # glibc then keeps the memory of one large request for the next, instead of faulting each page in again.
@@ -77,7 +79,9 @@ class Launcher:
         self._environment = _environment(python, manifest, gpu)
 
     def start_worker(self, on_exit: Callable[[], None]) -> Process:
-        process = self._start("worker", on_exit, json.dumps(self.measured))
+        """Raises OSError. The secrets are read each time, since they may have been rotated."""
+        variables = {**self.manifest["env_vars"], **secrets.read(self.manifest["secrets"])}
+        process = self._start("worker", on_exit, variables, self._name, json.dumps(self.measured))
         # A worker that freezes in the middle of a message must not hold us up for ever.
         timeout = struct.pack("ll", int(self.manifest["predict_timeout_s"]) + 1, 0)
         process.channel.sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, timeout)
@@ -85,9 +89,9 @@ class Launcher:
         return process
 
     def start_writer(self) -> Process:
-        return self._start("request_log", lambda: None, self._name)
+        return self._start("request_log", lambda: None, {}, self._name)
 
-    def _start(self, part: str, on_exit: Callable[[], None], *more: str) -> Process:
+    def _start(self, part: str, on_exit: Callable[[], None], variables: dict[str, str], *more: str) -> Process:
         """It gets two descriptors: its channel, and a lifeline on which nothing is sent, and which closes as we die."""
         ours, theirs = socket.socketpair()
         lifeline, their_lifeline = socket.socketpair()
@@ -102,7 +106,7 @@ class Launcher:
                 stderr=subprocess.STDOUT,
                 encoding="utf-8",
                 errors="backslashreplace",
-                env=self._environment,
+                env={**self._environment, **variables},
             )
         return Process(popen, ours, lifeline, self.log, on_exit)
 

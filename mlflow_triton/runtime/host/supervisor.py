@@ -90,6 +90,9 @@ class Supervisor:
             self._stop_worker()
 
     def close(self) -> None:
+        """Triton waits for every request before it unloads a model, but it knows nothing of the streams."""
+        while self._has_streams():
+            time.sleep(TICK_S)
         with self._lock:
             self._is_closed = True
             self._stop_worker()
@@ -160,6 +163,12 @@ class Supervisor:
     def _workers(self) -> list[Worker]:
         worker = self._worker
         return [worker, *self._retired] if worker else list(self._retired)
+
+    def _has_streams(self) -> bool:
+        with self._lock:
+            running = [job for worker in self._workers() for call in worker.calls for job in call.jobs.values()]
+            queued = [job for worker in self._workers() for job in worker.queued.values()]
+            return any(job.is_stream and not job.is_over for job in [*self._waiting, *queued, *running])
 
     def _is_busy(self) -> bool:
         worker = self._worker
@@ -361,7 +370,7 @@ class Supervisor:
             self._worker = Worker(self._launcher, self._wake, self.batch_rows.append)
         except OSError as error:
             self._worker = None
-            self._note_load_error(f"The model's worker could not be started: {error}")
+            self._note_load_error(f"The model's worker could not be started. {error}")
         self._wake()
 
     def _stop_worker(self) -> None:

@@ -7,11 +7,9 @@ import math
 import time
 from typing import Any, Callable
 
-from .. import wire
+from .. import secrets, wire
 from .jobs import Job
 from .processes import Launcher, WorkerFailed
-
-EXIT_GRACE_S = 1
 
 
 class Call:
@@ -43,6 +41,7 @@ class Worker:
         self.longest_call_s = 0.0
         """Of those for which a second worker was started."""
         self.concurrency = 1
+        self._sends_traces = False
         self.is_stuck = False
         """Whether it is still in a call that we have given up on."""
         self.pinged = math.inf
@@ -87,9 +86,9 @@ class Worker:
         elif kind == wire.LOADED:
             self.is_loaded = True
             self.load_s = time.monotonic() - self.started
-            self.concurrency, self._launcher.measured = body
+            self.concurrency, self._launcher.measured, self._sends_traces = body
         else:
-            raise WorkerFailed(body)
+            raise WorkerFailed(secrets.hidden(body))
 
     def _take_call_of(self, job_id: int) -> None:
         """End the call that has this job. Its jobs count as queued again."""
@@ -119,7 +118,7 @@ class Worker:
 
     def drop_unwanted(self, now: float) -> None:
         """A call that has started cannot be stopped, unless it is a stream."""
-        streams = [job for call in self.calls for job in call.jobs.values() if job.has_parts]
+        streams = [job for call in self.calls for job in call.jobs.values() if job.is_stream]
         for job in [*self.queued.values(), *streams]:
             if job.drop_if_unwanted(now):
                 self._cancel(job)
@@ -146,4 +145,6 @@ class Worker:
 
     def stop(self, gently: bool = False) -> str:
         """Returns how its process ended. A gentle stop lets the model's exit handlers run."""
-        return self.process.stop(EXIT_GRACE_S if gently and not self.is_stuck else 0)
+        if not gently or self.is_stuck:
+            return self.process.stop()
+        return self.process.stop(wire.EXIT_GRACE_S + (wire.FLUSH_S if self._sends_traces and not self.calls else 0))

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import functools
 import json
+import traceback
 from collections.abc import Generator
 from typing import Any
 
+from mlflow.exceptions import MlflowException
+
 from .. import BY_COLUMNS, COLUMNS_KEY, RESPONSE, ROWS, DataError, codec, rows, wire
 from ..codec import replies
+from ..constants import MLFLOW_CODE
 from ..environments import needs
-from ..errors import MAX_ERROR_CHARS, with_traceback
+from ..errors import text_of, with_traceback
 from . import example, tensors
 from .loading import LoadedModel
 from .merging import ModelRequest
@@ -20,6 +24,8 @@ Reply = dict[str, Any]
 
 class Request(ModelRequest):
     id = 0
+    caller_id = ""
+    """The id by which the caller, the logs and the traces know it."""
     outputs: Any = None
     """The tensors that a plain client wants. Others get an encoded reply."""
     is_question = False
@@ -46,6 +52,7 @@ class Handler:
         """A request that cannot be read becomes a call that raises."""
         request = Request(self._score)
         request.id = job_id
+        request.caller_id = message.get("id", "")
         try:
             if "encoded" in message:
                 self._read_encoded(request, wire.unpack_bytes(message["encoded"]))
@@ -57,6 +64,9 @@ class Handler:
             request.error = DataError(f"The request cannot be read: {type(error).__name__}: {error}")
         if "stream" in message:
             request.is_stream = True
+            request.is_binary = False  # server-sent events hold only text
+            if request.is_question:
+                request.error = _not_a_request()
         request.can_merge = request.can_merge and not (request.is_stream or request.error)
         return request
 
@@ -104,6 +114,8 @@ class Handler:
     def _answer_question(self, body: dict[str, Any], params: Any) -> Any:
         if "example" in body:
             return {"answer": example.blank_answer(self._score, self._model_path, params)}
+        if "tracing" in body:
+            return self._model.tracing.report()
         if "engines" in body:
             return self._model.timings
         # Only the deployer of a release on a Python that we did not build has a reason to ask.
@@ -113,24 +125,29 @@ class Handler:
 
     def parts(self, request: Request) -> Generator[Reply, None, None]:
         """A reply for each chunk that the model yields. Closing this closes the model's stream."""
+        has_begun = False
         if request.error is None:
             chunks = self._score.stream(request.data, request.params)
             try:
                 for request.result in chunks:
+                    has_begun = True
                     yield self.reply(request)
                 return
             except Exception as error:
                 request.error = error
             finally:
-                chunks.close()
-        yield self.reply(request)
+                _close(chunks)
+        if isinstance(request.error, NotImplementedError) and not has_begun:  # MLflow marks every agent as streamable
+            yield {"error": "its model does not implement predict_stream", "code": "UNSUPPORTED"}
+        else:
+            yield self.reply(request)
 
     def reply(self, request: Request) -> Reply:
         """Each error starts with our words, since the client knows Triton's own refusals by how they start."""
         if isinstance(request.error, DataError):
-            return {"error": str(request.error)[:MAX_ERROR_CHARS], "code": "INVALID_ARG"}
+            return {"error": text_of(request.error), "code": "INVALID_ARG"}
         if request.error is not None:
-            return {"error": f"The model raised {with_traceback(request.error)}"}
+            return {"error": f"The model raised {with_traceback(request.error)}{_mlflow_code(request.error)}"}
         try:
             if request.is_question:
                 return {**self._encoded(request.result, binary=request.is_binary), "is_question": True}
@@ -138,7 +155,7 @@ class Handler:
                 return self._encoded(request.result, binary=request.is_binary)
             return self._reply_to_plain_client(request.result, request.outputs)
         except Exception as error:
-            return {"error": f"The model's result cannot be returned: {str(error)[:MAX_ERROR_CHARS]}"}
+            return {"error": f"The model's result cannot be returned: {text_of(error)}"}
 
     def _encoded(self, result: Any, **options: bool) -> Reply:
         return {"encoded": wire.pack_bytes(replies.dumps(result, self._release, **options))}
@@ -157,6 +174,18 @@ class Handler:
 def _parameters(text: str) -> dict[str, Any]:
     """Most requests have those of the one before."""
     return json.loads(text or "{}")
+
+
+def _close(chunks: Generator[Any, None, None]) -> None:
+    """The model's clean-up may raise, when no caller is left to tell."""
+    try:
+        chunks.close()
+    except Exception:
+        traceback.print_exc()
+
+
+def _mlflow_code(error: Exception) -> str:
+    return f"{MLFLOW_CODE}{error.error_code}" if isinstance(error, MlflowException) else ""
 
 
 def _not_a_request() -> DataError:

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import json
 import math
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .. import phases
+from .. import phases, secrets
 from . import engines, example, fast_paths
 from .scoring import Scorer
+from .tracing import Tracing
 
 # These wait for a remote service. Only the loaded model tells: MLmodel does not name the class of a model from code.
 _WAITING_WRAPPERS = (
@@ -27,6 +29,7 @@ class LoadedModel:
     release: Path
     manifest: dict[str, Any]
     score: Scorer
+    tracing: Tracing
     concurrency: int
     rows_independent: bool = False
     cannot_batch: str | None = None
@@ -34,17 +37,19 @@ class LoadedModel:
     timings: engines.Timings | None = None
 
 
-def load(release: Path, report: phases.Report, timings: engines.Timings | None) -> LoadedModel:
+def load(name: str, release: Path, report: phases.Report, timings: engines.Timings | None) -> LoadedModel:
     """`timings` are those of an earlier worker of this release."""
     manifest = json.loads((release / "manifest.json").read_bytes())  # the host has checked its format
     path = str(release / "model")
-    score = Scorer(path, manifest["inputs"])
+    secrets.remember(os.environ[variable] for variable in manifest["secrets"])
+    tracing = Tracing(manifest, name, release.name)
+    score = Scorer(path, manifest["inputs"], manifest["model_config"])
     findings = example.Findings()
     if manifest["check_example"] and score.model.metadata.saved_input_example_info:
         report("trying its input example")
         findings = example.check(score, path, batched=manifest["max_batch_size"] > 0)
     concurrency = manifest["concurrency"] or _default_concurrency(score)
-    loaded = LoadedModel(release, manifest, score, concurrency, **vars(findings))
+    loaded = LoadedModel(release, manifest, score, tracing, concurrency, **vars(findings))
     if findings.cannot_batch:
         return loaded
     score.shortcut = fast_paths.checked(score, path)

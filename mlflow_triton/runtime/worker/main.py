@@ -18,7 +18,7 @@ from .. import CANNOT_BATCH, ROWS_INTERACT, phases, wire
 from ..errors import why_not_loaded
 
 
-def run(release: str, descriptor: str, lifeline: str, measured: str) -> None:
+def run(release: str, descriptor: str, lifeline: str, name: str, measured: str) -> None:
     _die_with_the_host(int(lifeline))
     _show_logging()
     _write_no_bytecode_under(release)
@@ -31,7 +31,7 @@ def run(release: str, descriptor: str, lifeline: str, measured: str) -> None:
         # Imported here, so that the host is told of a broken environment.
         from . import loading, serving
 
-        model = loading.load(Path(release), report, json.loads(measured))
+        model = loading.load(name, Path(release), report, json.loads(measured))
     except BaseException as error:
         channel.send(wire.NOT_LOADED, f"The model did not load. {why_not_loaded(error)}")
         return
@@ -39,11 +39,14 @@ def run(release: str, descriptor: str, lifeline: str, measured: str) -> None:
         channel.send(wire.NOT_LOADED, f"{CANNOT_BATCH}: {ROWS_INTERACT}. {model.cannot_batch}")
         return
     _show_logging_under_null_handlers()
+    model.tracing.start()
     server = serving.Server(channel, model)
     gc.freeze()  # else each full collection walks every imported module, in the middle of a request
-    channel.send(wire.LOADED, (model.concurrency, model.timings))
+    channel.send(wire.LOADED, (model.concurrency, model.timings, model.tracing.is_on))
     with contextlib.suppress(EOFError, ConnectionError):
         server.serve()
+    model.tracing.flush()
+    signal.alarm(wire.EXIT_GRACE_S)  # the host's own limit allows for the flush
 
 
 def _die_with_the_host(lifeline: int) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import itertools
 import math
@@ -36,6 +37,9 @@ Group = list[ModelRequest]
 class Observer(Protocol):
     def starting(self, group: Group) -> Group:
         """A call is about to start. Returns the requests that are still wanted."""
+
+    def calling(self, group: Group) -> contextlib.AbstractContextManager[None]:
+        """It surrounds the call."""
 
     def finished(self, group: Group) -> None:
         """Each of these has its result or its error."""
@@ -113,10 +117,11 @@ class Merger:
             return None
         return key
 
-    def _score(self, request: ModelRequest, data: Any, params: Any) -> Any:
+    def _score(self, group: Group, data: Any, params: Any) -> Any:
         size = rows.count(data) if self._max_rows else None
         start = time.perf_counter()
-        result = request.score(data, params)
+        with self._observer.calling(group):
+            result = group[0].score(data, params)
         if size:
             pace = (time.perf_counter() - start) / size
             # One quick call must not erase what a slow one has shown.
@@ -126,7 +131,7 @@ class Merger:
     def _score_alone(self, request: ModelRequest) -> None:
         try:
             if request.error is None:
-                request.result = self._score(request, request.data, request.params)
+                request.result = self._score([request], request.data, request.params)
         except Exception as error:
             request.error = error
 
@@ -136,7 +141,7 @@ class Merger:
         edges = [0, *itertools.accumulate(rows.count(data) or 0 for data in inputs)]
         try:
             joined = rows.join(inputs, keep_index=rows.has_own_index(inputs[0]))
-            result = self._score(group[0], joined, copy.deepcopy(group[0].params))
+            result = self._score(group, joined, copy.deepcopy(group[0].params))
         except Exception:
             return None  # apart, only the request at fault fails
         if rows.count(result) and not rows.is_plain(result):

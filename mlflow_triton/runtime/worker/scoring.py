@@ -24,15 +24,16 @@ from .tensors import Port, label_of
 
 _NUMBERS = ("boolean", *NUMBER_DTYPES)
 _DOES_NOT_FIT = "The input does not fit the model's signature."
-_INPUT_CHECKS = ("_enforce_schema", "_enforce_params_schema")
+_INPUT_CHECKS = ("_enforce_schema", "_enforce_params_schema", "_convert_input")
 _OUR_FILES = (__file__, contextlib.__file__)  # these are on the stack before MLflow's own
 
 
 class Scorer:
     """Call it with data and params. It raises DataError if the input is at fault, and else what the model raised."""
 
-    def __init__(self, path: str, ports: list[Port]) -> None:
-        self.model = mlflow.pyfunc.load_model(path, suppress_warnings=True)
+    def __init__(self, path: str, ports: list[Port], model_config: dict[str, Any] | None = None) -> None:
+        overrides = {"model_config": model_config} if model_config else {}  # early versions of MLflow lack it
+        self.model = mlflow.pyfunc.load_model(path, suppress_warnings=True, **overrides)
         meta = self.model.metadata
         self.takes_list = hasattr(meta, "_is_signature_from_type_hint") and bool(meta._is_signature_from_type_hint())
         self.hinted = classes.in_hint(_input_hint(self.model))

@@ -10,12 +10,14 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from .. import wire
+from . import tracing
 from .handler import Handler, Request
 from .loading import LoadedModel
 from .merging import Merger
 
 MERGED_SHARE_OF_TIMEOUT = 0.125
 """A merged call should take half the time after which the host doubts it."""
+_UNTRACED = contextlib.nullcontext()
 
 
 class Server:
@@ -24,6 +26,7 @@ class Server:
     def __init__(self, channel: wire.Channel, model: LoadedModel) -> None:
         manifest = model.manifest
         self._channel = channel
+        self._is_traced = model.tracing.is_on
         self._handler = Handler(model)
         self._merger = Merger(manifest["max_batch_size"], model.rows_independent, self)
         self._merger.limit_time(manifest["predict_timeout_s"] * MERGED_SHARE_OF_TIMEOUT, model.seconds_a_row)
@@ -61,7 +64,7 @@ class Server:
             self._stream(group[0])
 
     def _stream(self, request: Request) -> None:
-        with contextlib.closing(self._handler.parts(request)) as parts:
+        with self.calling([request]), contextlib.closing(self._handler.parts(request)) as parts:
             for part in parts:
                 if "error" in part:
                     self._end([(request.id, part)])
@@ -87,6 +90,9 @@ class Server:
         if wanted:
             self._send(wire.STARTED, [request.id for request in wanted])
         return wanted
+
+    def calling(self, group: list[Any]) -> contextlib.AbstractContextManager[None]:
+        return tracing.of_requests([request.caller_id for request in group]) if self._is_traced else _UNTRACED
 
     def finished(self, group: list[Any]) -> None:
         replies = [(request.id, self._handler.reply(request)) for request in group]

@@ -1,0 +1,64 @@
+"""A model's stream as the chunks of a chat completion, or of a text completion."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from . import items, replies
+from .items import Json
+from .tasks import Task
+
+
+def own(chunks: Iterable[Any], task: Task) -> Iterator[Json]:
+    """The chunks in the form of the model's own task. A model may also yield bare text."""
+    has_text = False
+    for chunk in map(replies.unwrapped, chunks):
+        if isinstance(chunk, str):
+            has_text = True
+            chunk = _chunk({"role": "assistant", "content": chunk}) if task is Task.CHAT else _text_chunk(chunk)
+        yield chunk
+    if has_text:
+        yield _chunk({}, "stop") if task is Task.CHAT else _text_chunk("", "stop")
+
+
+def _chunk(delta: Json, finish_reason: str | None = None) -> Json:
+    return {"choices": [{"index": 0, "delta": delta, "finish_reason": finish_reason}]}
+
+
+def _text_chunk(text: str, finish_reason: str | None = None) -> Json:
+    return {"choices": [{"index": 0, "text": text, "finish_reason": finish_reason}]}
+
+
+def of_whole(answer: Json) -> Json:
+    """A whole chat completion as its only chunk."""
+    choices = [{**choice, "delta": choice["message"]} for choice in answer["choices"]]
+    return {**answer, "choices": [{key: each[key] for key in each if key != "message"} for each in choices]}
+
+
+def numbered(chunks: Iterable[Json]) -> Iterator[Json]:
+    """OpenAI's clients join the pieces of a tool call by its index, which MLflow's chunks lack."""
+    indexes: dict[str | None, int] = {}
+    latest = 0
+    for chunk in chunks:
+        for choice in chunk["choices"]:
+            for call in choice.get("delta", {}).get("tool_calls") or ():
+                latest = indexes.setdefault(call["id"], len(indexes)) if call.get("id") else latest
+                call.setdefault("index", latest)
+        yield chunk
+
+
+def from_events(events: Iterable[Json]) -> Iterator[Json]:
+    """`events` are complete, as `events.completed` gives them. Only their end tells which tool calls are open."""
+    speaking = None
+    for event in events:
+        if event["type"] == "response.output_text.delta" and event["delta"]:
+            gap = "" if speaking in (None, event["item_id"]) else items.PARAGRAPH
+            role = {"role": "assistant"} if speaking is None else {}
+            speaking = event["item_id"]
+            yield _chunk({**role, "content": gap + event["delta"]})
+        elif "response" in event and event["response"]["status"] != "in_progress":
+            response = event["response"]
+            calls = items.open_calls(response["output"])
+            delta = {**({"role": "assistant"} if speaking is None else {}), **({"tool_calls": calls} if calls else {})}
+            yield {**_chunk(delta, replies.finish_reason(response, calls)), **replies.chat_extras(response)}

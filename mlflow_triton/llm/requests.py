@@ -1,0 +1,111 @@
+"""A request in one of OpenAI's forms, as the input of a model whose task and signature may differ from that form."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..errors import InvalidInput
+from ..inference.spec import ModelSpec
+from . import items
+from .items import Json
+from .tasks import Task
+
+_FOR_US = ("model", "stream", "stream_options", "encoding_format")
+_NEEDS_STATE = ("previous_response_id", "conversation")
+
+
+def for_model(body: Json, form: Task, task: Task, model: ModelSpec, streams: bool) -> tuple[Json, Json | None]:
+    """The data and the params."""
+    request = {key: value for key, value in body.items() if value is not None and key not in _FOR_US}
+    if form.key not in request:
+        raise InvalidInput(f"The request lacks {form.key!r}.")
+    try:
+        if form is Task.RESPONSES:
+            request = _from_responses(request, task)
+        elif form.chats:
+            request = _from_chat(request, task)
+        if task in (Task.CHAT, Task.CHAT_AGENT):
+            request["messages"] = _fitted_messages(request["messages"], model)
+    except (LookupError, TypeError, AttributeError) as error:
+        problem = f"{type(error).__name__}: {error}"
+        raise InvalidInput(f"The request's {form.key!r} or 'tools' do not have OpenAI's form ({problem}).") from error
+    if isinstance(request.get("stop"), str):
+        request["stop"] = [request["stop"]]
+    if streams:
+        request["stream"] = True
+    return _by_signature(request, model)
+
+
+def _from_chat(request: Json, task: Task) -> Json:
+    _check_list(request, "messages")
+    limit = request.pop("max_completion_tokens", None) or request.pop("max_tokens", None)
+    if limit is not None:
+        request["max_output_tokens" if task is Task.RESPONSES else "max_tokens"] = limit
+    if task is Task.RESPONSES:
+        request["input"] = items.from_messages(request.pop("messages"))
+        if "tools" in request:
+            request["tools"] = [{"type": tool["type"], **tool.get("function", {})} for tool in request["tools"]]
+    return request
+
+
+def _from_responses(request: Json, task: Task) -> Json:
+    for key in _NEEDS_STATE:
+        if key in request:
+            raise InvalidInput(f"No responses are stored, so {key} cannot be used. Send the whole conversation.")
+    if isinstance(request["input"], str):
+        request["input"] = [{"role": "user", "content": request["input"]}]
+    _check_list(request, "input")
+    if "instructions" in request:
+        request["input"] = [{"role": "system", "content": request.pop("instructions")}, *request["input"]]
+    if task is Task.RESPONSES:
+        return request
+    request["messages"] = items.to_messages(request.pop("input"))
+    if "max_output_tokens" in request:
+        request["max_tokens"] = request.pop("max_output_tokens")
+    if "tools" in request:
+        request["tools"] = [{"type": tool["type"], "function": _without(tool, "type")} for tool in request["tools"]]
+    return request
+
+
+def _check_list(request: Json, key: str) -> None:
+    given = request[key]
+    if not isinstance(given, list) or not given or not all(isinstance(each, dict) for each in given):
+        raise InvalidInput(f"The request's {key!r} must be a list of objects, with at least one.")
+
+
+def _without(fields: Json, unwanted: str) -> Json:
+    return {key: value for key, value in fields.items() if key != unwanted and value is not None}
+
+
+def _fitted_messages(messages: list[Json], model: ModelSpec) -> list[Json]:
+    """Callers send a reply's message back with all its fields, and MLflow refuses one that the signature lacks."""
+    column: Json = next((each for each in model.signature.get("inputs", ()) if each.get("name") == "messages"), {})
+    known = column.get("items", {}).get("properties")
+    if not known:
+        return messages
+    tools = {call["id"]: call["function"]["name"] for each in messages for call in each.get("tool_calls") or ()}
+    fitted = []
+    for message in messages:
+        if message.get("tool_call_id") in tools:  # a ChatAgent insists on the tool's name
+            message = {"name": tools[message["tool_call_id"]], **message}
+        kept = {key: value for key, value in message.items() if key in known and value is not None}
+        if "content" in kept and known["content"]["type"] == "string":
+            kept["content"] = items.plain_text(kept["content"])
+        if "tool_calls" in kept:  # those from a stream have an index too
+            kept["tool_calls"] = [_without(call, "index") for call in kept["tool_calls"]]
+        fitted.append(kept)
+    return fitted
+
+
+def _by_signature(request: Json, model: ModelSpec) -> tuple[Json, Json | None]:
+    """As MLflow's own server does, this leaves out the fields that the model does not take."""
+    columns = {each["name"]: each["type"] for each in model.signature.get("inputs", ()) if "name" in each}
+    declared = {each["name"] for each in model.signature.get("params", ())}
+    params = {key: value for key, value in request.items() if key in declared}
+    data = {key: value for key, value in request.items() if key not in declared and (key in columns or not columns)}
+    return {key: _typed(value, columns.get(key)) for key, value in data.items()}, params or None
+
+
+def _typed(value: Any, kind: str | None) -> Any:
+    """JSON writes a temperature of 0.0 as 0, which MLflow would refuse."""
+    return float(value) if kind == "double" and type(value) is int and abs(value) < 2**53 else value

@@ -1,0 +1,122 @@
+"""Where a model's traces go. Left alone, MLflow writes them to a new database in the server's working folder."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import os
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import urlsplit
+
+import mlflow
+
+from ..errors import headline
+from ..redaction import redact
+
+URI = "MLFLOW_TRACKING_URI"
+EXPERIMENT_ID = "MLFLOW_EXPERIMENT_ID"
+EXPERIMENT_NAME = "MLFLOW_EXPERIMENT_NAME"
+_OTLP = ("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "OTEL_EXPORTER_OTLP_ENDPOINT")
+PROBE_TIMEOUT_S = 5
+
+
+class Tracing:
+    """Make it before the model loads, and start it after the checks, whose calls are no traffic."""
+
+    def __init__(self, manifest: dict[str, Any], deployment: str, release: str) -> None:
+        self.is_on = False
+        self._tags = {"mlflow_triton.deployment": deployment, "mlflow_triton.release": release}
+        self._problem = _choose_destination(manifest)
+        self._is_supported = hasattr(mlflow, "flush_trace_async_logging")  # MLflow 2.17
+        if self._is_supported:
+            mlflow.tracing.disable()
+
+    def start(self) -> None:
+        """The model's own code may have named a tracking server by now."""
+        has_destination = mlflow.is_tracking_uri_set() or any(map(os.environ.get, _OTLP))
+        self.is_on = self._is_supported and has_destination
+        if self.is_on:
+            self._tag_new_traces()
+            mlflow.tracing.enable()
+        elif self._is_supported:
+            mlflow.tracing.disable()
+
+    def report(self) -> dict[str, Any]:
+        uri = redact(mlflow.get_tracking_uri()) if mlflow.is_tracking_uri_set() else "the OTLP collector"
+        experiment = os.environ.get(EXPERIMENT_NAME) or os.environ.get(EXPERIMENT_ID)
+        return {"to": uri if self.is_on else None, "experiment": experiment, "problem": self._problem}
+
+    def flush(self) -> None:
+        if self.is_on:
+            mlflow.flush_trace_async_logging()
+
+    def _tag_new_traces(self) -> None:
+        """Only the latest versions of MLflow have a public way to tag a trace that the model starts."""
+        from mlflow.pyfunc.context import get_prediction_context
+        from mlflow.tracing.trace_manager import InMemoryTraceManager
+
+        manager = InMemoryTraceManager.get_instance()
+        register = manager.register_trace
+
+        def register_tagged(*arguments: Any, **named: Any) -> Any:
+            info = named["trace_info"] if "trace_info" in named else arguments[1]
+            info.tags.update(self._tags)
+            if request_id := getattr(get_prediction_context(), "request_id", None):
+                info.tags["mlflow_triton.request_id"] = request_id
+                info.client_request_id = getattr(info, "client_request_id", None) or request_id[:_MAX_CLIENT_ID_CHARS]
+            return register(*arguments, **named)
+
+        manager.register_trace = register_tagged
+
+
+_MAX_CLIENT_ID_CHARS = 50  # MLflow's column. A longer one would lose the trace
+_MAX_TAG_CHARS = 250
+
+
+@contextlib.contextmanager
+def of_requests(ids: list[str]) -> Iterator[None]:
+    """MLflow hands this context on to the threads that its own flavors start."""
+    from mlflow.pyfunc.context import Context, set_prediction_context
+
+    with set_prediction_context(Context(request_id=",".join(ids)[:_MAX_TAG_CHARS])):
+        yield
+
+
+def _choose_destination(manifest: dict[str, Any]) -> str:
+    """Set MLflow's variables, unless the deployment has. Returns why the model's own tracking server is not used."""
+    named = {*manifest["env_vars"], *manifest["secrets"]}
+    origin = manifest["origin"]
+    if named & {EXPERIMENT_ID, EXPERIMENT_NAME}:
+        for variable in {EXPERIMENT_ID, EXPERIMENT_NAME} - named:  # the server's own would contradict it
+            os.environ.pop(variable, None)
+    if origin is None or (URI in named and os.environ[URI] != origin["tracking_uri"]):
+        return ""
+    if problem := _why_unreachable(origin["tracking_uri"], origin["experiment_id"]):
+        return redact(f"The server cannot reach {origin['tracking_uri']}, where the model came from: {problem}")
+    os.environ[URI] = origin["tracking_uri"]
+    if not named & {EXPERIMENT_ID, EXPERIMENT_NAME}:
+        os.environ.pop(EXPERIMENT_NAME, None)
+        os.environ[EXPERIMENT_ID] = origin["experiment_id"]
+    return ""
+
+
+def _why_unreachable(uri: str, experiment_id: str) -> str:
+    scheme = urlsplit(uri).scheme
+    if scheme in ("", "file", "sqlite"):  # opening one that is missing would create it
+        path = uri.removeprefix("sqlite:///").partition("?")[0] if scheme == "sqlite" else urlsplit(uri).path
+        if scheme == "sqlite" and not importlib.util.find_spec("alembic"):
+            return "the model's environment has only mlflow-skinny, which opens no database"
+        return "" if os.access(path, os.W_OK) else "it has no such file that it may write"
+    patience = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": str(PROBE_TIMEOUT_S)}
+    before = {name: os.environ[name] for name in patience if name in os.environ}
+    os.environ.update(patience)
+    try:
+        mlflow.MlflowClient(uri).get_experiment(experiment_id)
+    except Exception as error:
+        return headline(error)[:300]
+    finally:
+        for name in patience:
+            del os.environ[name]
+        os.environ.update(before)
+    return ""
