@@ -80,21 +80,26 @@ def _without(fields: Json, unwanted: str) -> Json:
 def _fitted_messages(messages: list[Json], model: ModelSpec) -> list[Json]:
     """Callers send a reply's message back with all its fields, and MLflow refuses one that the signature lacks."""
     column: Json = next((each for each in model.signature.get("inputs", ()) if each.get("name") == "messages"), {})
-    known = column.get("items", {}).get("properties")
-    if not known:
+    if "items" not in column:
         return messages
     tools = {call["id"]: call["function"]["name"] for each in messages for call in each.get("tool_calls") or ()}
     fitted = []
     for message in messages:
         if message.get("tool_call_id") in tools:  # a ChatAgent insists on the tool's name
             message = {"name": tools[message["tool_call_id"]], **message}
-        kept = {key: value for key, value in message.items() if key in known and value is not None}
-        if "content" in kept and known["content"]["type"] == "string":
-            kept["content"] = items.plain_text(kept["content"])
-        if "tool_calls" in kept:  # those from a stream have an index too
-            kept["tool_calls"] = [_without(call, "index") for call in kept["tool_calls"]]
-        fitted.append(kept)
+        fitted.append(_declared_part(message, column["items"]))
     return fitted
+
+
+def _declared_part(value: Any, declared: Json) -> Any:
+    if declared["type"] == "object" and isinstance(value, dict):
+        known = declared["properties"]
+        return {
+            key: _declared_part(each, known[key]) for key, each in value.items() if key in known and each is not None
+        }
+    if declared["type"] == "array" and isinstance(value, list):
+        return [_declared_part(each, declared["items"]) for each in value]
+    return items.plain_text(value) if declared["type"] == "string" else value
 
 
 def _by_signature(request: Json, model: ModelSpec) -> tuple[Json, Json | None]:

@@ -126,7 +126,7 @@ def save_completer(parent):
 
 
 def save_embedder(parent):
-    body = "return {'data': [{'embedding': np.array([len(each), 0.5])} for each in model_input['input']]}"
+    body = "return {'data': [{'embedding': np.array([len(each), 0.5])} for each in np.ravel(model_input['input'][0])]}"
     signature = ModelSignature(llm.EMBEDDING_MODEL_INPUT_SCHEMA, llm.EMBEDDING_MODEL_OUTPUT_SCHEMA)
     return save_pyfunc(parent, body, signature=signature)
 

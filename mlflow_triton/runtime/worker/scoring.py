@@ -35,6 +35,7 @@ class Scorer:
         overrides = {"model_config": model_config} if model_config else {}  # early versions of MLflow lack it
         self.model = mlflow.pyfunc.load_model(path, suppress_warnings=True, **overrides)
         meta = self.model.metadata
+        _allow_function_tools(self.model)
         self.takes_list = hasattr(meta, "_is_signature_from_type_hint") and bool(meta._is_signature_from_type_hint())
         self.hinted = classes.in_hint(_input_hint(self.model))
         self.param_names = {spec.name for spec in meta.get_params_schema() or []}
@@ -182,6 +183,16 @@ class Scorer:
         if isinstance(frame.columns, pd.RangeIndex) and frame.shape[1] == len(self._number_types):
             frame.columns = list(self._number_types)
         return frame
+
+
+def _allow_function_tools(model: Any) -> None:
+    """A ResponsesAgent's signature lets a tool have only a type. Its request class, which checks too, knows better."""
+    if type(model._model_impl).__module__ == "mlflow.pyfunc.loaders.responses_agent":
+        from mlflow.types.schema import AnyType, Array, ColSpec, Schema
+
+        signature = model.metadata.signature
+        tools = ColSpec(Array(AnyType()), "tools", required=False)
+        signature.inputs = Schema([tools if each.name == "tools" else each for each in signature.inputs.inputs])
 
 
 def _input_hint(model: Any) -> Any:

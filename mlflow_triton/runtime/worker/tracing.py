@@ -27,7 +27,7 @@ class Tracing:
     def __init__(self, manifest: dict[str, Any], deployment: str, release: str) -> None:
         self.is_on = False
         self._tags = {"mlflow_triton.deployment": deployment, "mlflow_triton.release": release}
-        self._problem = _choose_destination(manifest)
+        self._problem = choose_destination(manifest)
         self._is_supported = hasattr(mlflow, "flush_trace_async_logging")  # MLflow 2.17
         if self._is_supported:
             mlflow.tracing.disable()
@@ -83,7 +83,7 @@ def of_requests(ids: list[str]) -> Iterator[None]:
         yield
 
 
-def _choose_destination(manifest: dict[str, Any]) -> str:
+def choose_destination(manifest: dict[str, Any]) -> str:
     """Set MLflow's variables, unless the deployment has. Returns why the model's own tracking server is not used."""
     named = {*manifest["env_vars"], *manifest["secrets"]}
     origin = manifest["origin"]
