@@ -19,6 +19,8 @@ MODELS = list(subjects.BUILDERS)
 OTHERS = [
     "pipeline",
     "scoring_server",
+    "gateway",
+    "streaming",
     "waiting",
     "monitoring",
     "routing",

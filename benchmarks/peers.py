@@ -47,8 +47,8 @@ def invocations(port: int) -> rest.Endpoint:
 
 
 @contextlib.contextmanager
-def scoring_server(model: str) -> Iterator[rest.Endpoint]:
-    with gateways.scoring_server(model) as port:
+def scoring_server(model: str, workers: int = 1) -> Iterator[rest.Endpoint]:
+    with gateways.scoring_server(model, workers) as port:
         yield invocations(port)
 
 

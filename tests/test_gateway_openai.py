@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 from mlflow.deployments import set_deployments_target
 from mlflow.metrics.genai import make_genai_metric_from_prompt
-from support.agents import save_agent, save_completer, save_embedder
+from support.agents import save_agent, save_completer, save_embedder, save_transformer
 from support.gateways import Gateway
 from support.models import THIS_PYTHON, X, save_onnx, scale_graph
 from support.servers import eventually
@@ -253,3 +253,19 @@ def test_any_other_model_is_an_endpoint_too(client, deploy):
         assert client.predict(endpoint=model, inputs=inputs)["outputs"]["OUTPUT0"].tolist() == (2 * X).tolist()
     with pytest.raises(NotFound):
         client.get_endpoint("no-such-model")
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("task", ["chat", "embeddings"])
+def test_the_transformers_flavors_own_tasks(api, client, name, tmp_path, task):
+    path = save_transformer(tmp_path, task)
+    client.create_deployment(name, path, config=THIS_PYTHON)
+    local = mlflow.pyfunc.load_model(path)
+    if task == "chat":
+        (answer,) = local.predict({"messages": said("a b"), "max_tokens": 3})
+        (chunk,) = api.chat.completions.create(model=name, messages=said("a b"), max_tokens=3, stream=True)
+        assert chunk.choices[0].delta.content == answer["choices"][0]["message"]["content"]
+    else:
+        expected = [each["embedding"] for each in local.predict({"input": ["a", "b a"]})["data"]]
+        served = [each.embedding for each in api.embeddings.create(model=name, input=["a", "b a"]).data]
+        np.testing.assert_allclose(served, expected, rtol=1e-5)

@@ -158,3 +158,23 @@ def chunks(self, context, model_input, params=None):
 def save_streaming(parent, label="one", **options):
     head = "predict_stream = chunks\n    def predict(self, context, model_input, params=None):"
     return save_pyfunc(parent, "return LABEL", head=head, preamble=f"LABEL = {label!r}\n{_STREAM}", **options)
+
+
+def save_transformer(parent, task):
+    """A tiny GPT-2 with random weights, for the task llm/v1/`task`."""
+    import tokenizers
+    import transformers
+
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0, "a": 1, "b": 2, "c": 3}, "?"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    template = "{% for each in messages %}{{ each.content }} {% endfor %}"
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="?", chat_template=template)
+    config = transformers.GPT2Config(vocab_size=4, n_embd=8, n_layer=1, n_head=1, bos_token_id=0, eos_token_id=None)
+    model = transformers.GPT2LMHeadModel(config) if task == "chat" else transformers.GPT2Model(config)
+    pipeline = transformers.pipeline(
+        "text-generation" if task == "chat" else "feature-extraction", model.eval(), tokenizer=tokenizer
+    )
+    path = str(new_path(parent))
+    greedy = {"do_sample": False} if task == "chat" else None
+    mlflow.transformers.save_model(pipeline, path, task=f"llm/v1/{task}", pip_requirements=[], model_config=greedy)
+    return path

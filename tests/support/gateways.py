@@ -36,9 +36,9 @@ def with_children(service):
 
 
 @contextlib.contextmanager
-def scoring_server(model):
+def scoring_server(model, workers=1):
     """Gives its port."""
     port = free_port()
-    words = [BIN / "mlflow", "models", "serve", "-m", model, "--env-manager", "local", "-p", port, "-w", 1]
+    words = [BIN / "mlflow", "models", "serve", "-m", model, "--env-manager", "local", "-p", port, "-w", workers]
     with with_children(Service(words, f"http://127.0.0.1:{port}/ping", {"PATH": f"{BIN}:{os.environ['PATH']}"})):
         yield port
