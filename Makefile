@@ -5,7 +5,7 @@ TESTS ?=
 # Parts of test-all to leave out, such as test-engines.
 SKIP ?=
 # More workers than cores pay off, since Triton pauses for a second in each load and unload.
-WORKERS ?= 3
+WORKERS ?= 4
 
 # uv does not read pip's settings, which is where a mirror or a wheel folder is usually named.
 ifdef PIP_INDEX_URL
@@ -82,14 +82,22 @@ define environment
 	touch $@
 endef
 
+# The tests start hundreds of processes that import MLflow, and collecting garbage is a seventh of each import.
+# Only pytest and its descendants have PYTEST_VERSION, so benchmarks and examples keep Python's default.
+FEWER_COLLECTIONS := import gc, os; "PYTEST_VERSION" in os.environ and gc.set_threshold(50_000)
+define test_environment
+	$(call environment,$(1))
+	cd $(@D)/lib/python*/site-packages && echo '$(FEWER_COLLECTIONS)' > fewer_collections.pth
+endef
+
 .venv/.ready: setup.py mlflow_triton/__init__.py | $(UV)
-	$(call environment,-e '.[test]')
+	$(call test_environment,-e '.[test]')
 
 .venv/.lint-ready: .venv/.ready
 	$(call environment,-e '.[lint]')
 
 .venv-all/.ready: setup.py | $(UV)
-	$(call environment,-e '.[test-all]')
+	$(call test_environment,-e '.[test-all]')
 
 .venv-demo/.ready: setup.py | $(UV)
 	$(call environment,-e .)
@@ -111,4 +119,4 @@ MODEL_LIBRARIES := cloudpickle|lightgbm|mlflow|numpy|onnxruntime|scikit-learn|to
 
 # pandas 2 cannot read the time zones of later versions of python-dateutil.
 .venv-mlflow2/.ready: setup.py | $(UV)
-	$(call environment,-e '.[test]' 'mlflow==2.22.*' 'sqlalchemy<2.1' 'pandas<3' 'python-dateutil<3')
+	$(call test_environment,-e '.[test]' 'mlflow==2.22.*' 'sqlalchemy<2.1' 'pandas<3' 'python-dateutil<3')
