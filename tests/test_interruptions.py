@@ -1,6 +1,9 @@
 """A real process is killed after each step of a change in turn.
 
 Each fixture makes the kills on a server of its own and notes what it then finds. The tests judge those notes.
+
+S3 gets the two changes whose repair is its own: an update that overwrites files, which come back from an archive,
+and a delete, which cannot rename the record. The repairs of the other changes are made of parts of these.
 """
 
 import dataclasses
@@ -115,10 +118,14 @@ def assert_killed_after(kills, landmarks, at_least):
 # Updates
 
 
-@pytest.fixture(scope="module", params=["onnx", "bundle"])
-def killed_updates(request, storage, tmp_path_factory):
+@pytest.fixture(
+    scope="module",
+    params=[("onnx", "disk"), ("bundle", "disk"), pytest.param(("bundle", "s3"), marks=pytest.mark.xdist_group("s3"))],
+    ids="-".join,
+)
+def killed_updates(request, tmp_path_factory):
     """From the factor 1 to the factor 2."""
-    kind = request.param
+    kind, storage = request.param
     old, _ = scaler(tmp_path_factory.mktemp("old"), kind, 1, version=2)
     new, _ = scaler(tmp_path_factory.mktemp("new"), kind, 2, version=1)
     with open_site(request, storage) as site:
@@ -184,9 +191,9 @@ def test_a_fresh_server_serves_a_whole_release_after_a_killed_update(killed_upda
 
 
 @pytest.fixture(scope="module")
-def killed_creates(request, storage, tmp_path_factory):
+def killed_creates(request, tmp_path_factory):
     model, _ = scaler(tmp_path_factory.mktemp("model"), "bundle", 3)
-    with open_site(request, storage) as site:
+    with open_site(request, "disk") as site:
         kills = kill_at_each_step(site, "create_deployment", model)
         look_after_repair(site, kills)
         look_after_restart(site, kills)
@@ -265,11 +272,11 @@ def test_a_restart_brings_nothing_back_after_a_killed_delete(killed_deletes):
 
 
 @pytest.fixture(scope="module")
-def killed_takeovers(request, storage, tmp_path_factory):
+def killed_takeovers(request, tmp_path_factory):
     """Over a model with the factor 7. Each was run again if it had not finished, and then rolled back."""
     model, _ = scaler(tmp_path_factory.mktemp("model"), "configured", 2)
     found = {"config.pbtxt": scale_config(), "1/model.onnx": scale_graph(7).SerializeToString()}
-    with open_site(request, storage) as site:
+    with open_site(request, "disk") as site:
         client = site.client()
 
         def place(name):
@@ -321,10 +328,7 @@ def kill_until_committed(site, verb, *arguments):
 
 @pytest.fixture(scope="module")
 def pyfunc_kills(request, tmp_path_factory):
-    """The kills of a create with the factor 1, and then those of an update to the factor 2.
-
-    On a disk only. A repository takes the same steps for them as for the ONNX models, which are killed on S3 too.
-    """
+    """The kills of a create with the factor 1, and then those of an update to the factor 2."""
     old, config = scaler(tmp_path_factory.mktemp("old"), "pyfunc", 1)
     new, _ = scaler(tmp_path_factory.mktemp("new"), "pyfunc", 2)
     with open_site(request, "disk") as site:

@@ -27,7 +27,7 @@ from support.models import (
     scale_graph,
     scaler,
 )
-from support.stores import Bucket, Disk, traffic, unused_name
+from support.stores import Bucket, Disk, disk_only, traffic, unused_name
 
 from mlflow_triton.errors import AlreadyExists, InvalidInput, LoadFailed, NotFound, TritonError
 
@@ -210,6 +210,7 @@ def failing_on_its_example(parent, kind):
     return save_onnx(parent, seven_rows, input_example=X, save_as_external_data=False), None
 
 
+@disk_only
 @pytest.mark.parametrize("kind", ["onnx", extended("pyfunc")])
 def test_a_model_that_fails_on_its_own_example_never_answers(site, name, deploy, tmp_path, kind):
     client = site.client()
@@ -238,6 +239,7 @@ class TestADryCreate:
         assert 'backend: "onnxruntime"' in capsys.readouterr().out
 
 
+@disk_only
 class TestUpdatesAndOptions:
     @pytest.fixture(scope="class")
     @classmethod
@@ -414,13 +416,15 @@ def as_nvidias_plugin_writes(name, flavor):
 
 @pytest.mark.slow
 class TestADeploymentOfNvidiasPlugin:
-    @pytest.fixture(scope="class", params=["onnx", extended("triton")])
+    FLAVOR = "onnx"
+
+    @pytest.fixture(scope="class")
     @classmethod
-    def seen(cls, request, site, deploy):
+    def seen(cls, site, deploy):
         client = site.client()
         name = unused_name()
         seen = SimpleNamespace()
-        site.store.write(as_nvidias_plugin_writes(name, request.param))
+        site.store.write(as_nvidias_plugin_writes(name, cls.FLAVOR))
         seen.unloaded = client.get_deployment(name)
         client.server().replicas[0].load(name, json.dumps({"backend": "onnxruntime"}), {}, 60)
         seen.loaded = client.get_deployment(name)
@@ -461,6 +465,12 @@ class TestADeploymentOfNvidiasPlugin:
 
     def test_a_delete_leaves_no_file(self, seen):
         assert seen.after_delete == {}
+
+
+@disk_only
+@pytest.mark.extended
+class TestAReadyMadeDeploymentOfNvidiasPlugin(TestADeploymentOfNvidiasPlugin):
+    FLAVOR = "triton"
 
 
 def test_nvidias_name_with_a_space_is_refused_where_the_load_would_hang(client, triton, name, deploy):

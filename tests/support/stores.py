@@ -14,6 +14,8 @@ from .servers import Triton, tree
 
 # The parameters of a fixture that runs on both. What has passed on a disk is repeated on S3 by `make test-all`.
 DISK_AND_S3 = ["disk", pytest.param("s3", marks=[pytest.mark.extended, pytest.mark.xdist_group("s3")])]
+# For a test of the fixture `site` that would use nothing of S3 that its neighbours do not.
+disk_only = pytest.mark.parametrize("site", ["disk"], indirect=True)
 
 
 def failures_file(name):
