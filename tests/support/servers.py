@@ -45,10 +45,11 @@ def status_of(url):
 
 def eventually(probe, seconds=60):
     """Call `probe` until its answer is true, and return that answer."""
-    deadline = time.monotonic() + seconds
+    start = time.monotonic()
     while not (answer := probe()):
-        assert time.monotonic() < deadline, "it did not happen in time"
-        time.sleep(0.05)
+        waited = time.monotonic() - start
+        assert waited < seconds, "it did not happen in time"
+        time.sleep(min(0.05 + waited / 20, 0.5))  # probes take the cores from what they are waiting for
     return answer
 
 
