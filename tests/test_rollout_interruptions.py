@@ -1,8 +1,6 @@
 """A real process is killed during each step of a rollout, and a server is then started on what it has left."""
 
 import dataclasses
-import math
-import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -54,16 +52,25 @@ class Kill:
 def kills(request, tmp_path_factory):
     """From the factor 1 to the factor 2."""
     old, new = (scaler(tmp_path_factory.mktemp("models"), "onnx", factor)[0] for factor in (1, 2))
-    landmarks = LANDMARKS[request.param]
+    plans = [
+        (f"{verb}-{number}", verb, pattern)
+        for verb, patterns in LANDMARKS[request.param].items()
+        for number, pattern in enumerate(patterns)
+    ]
 
-    def attempt(name, verb, kill_after):
+    def killed(name, verb, pattern, *arguments):
+        result = run(site, verb, name, *arguments, kill_after=pattern)
+        assert result.killed, result
+        return Kill(name, verb, result.steps)
+
+    def attempt(name, verb, pattern):
         client.create_deployment(name, old, config=staged("shadow,100", instances=1))
         if verb == "update_deployment":
-            return Kill(name, verb, run(site, verb, name, new, kill_after=kill_after).steps)
+            return killed(name, verb, pattern, new)
         client.update_deployment(name, new)
         factors(client, name, 10)
         figures_at(client, name, 10)
-        return Kill(name, verb, run(site, verb, name, kill_after=kill_after).steps)
+        return killed(name, verb, pattern)
 
     def look(kill):
         kill.status = client.rollout_status(kill.name)  # this repairs it
@@ -71,11 +78,6 @@ def kills(request, tmp_path_factory):
 
     with open_site(request, request.param) as site, ThreadPoolExecutor(4) as pool:
         client = site.client()
-        plans = []
-        for whole in pool.map(lambda verb: attempt(f"whole-{verb}", verb, math.inf), landmarks):
-            for pattern in landmarks[whole.verb]:
-                count = next(number for number, step in enumerate(whole.steps, 1) if re.match(pattern, step))
-                plans.append((f"{whole.verb}-{count:02}", whole.verb, count))
         kills = list(pool.map(lambda plan: attempt(*plan), plans))
         with Triton(site.repository) as fresh:
             for kill in kills:

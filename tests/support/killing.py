@@ -6,6 +6,7 @@ Python's audit events, in botocore's events and on gRPC's channels. So they do n
 
 import contextlib
 import dataclasses
+import math
 import multiprocessing
 import os
 import re
@@ -41,8 +42,9 @@ class Run:
 class _Steps:
     """Reports each step to the parent and waits for its answer. Kills this process after the last that is allowed."""
 
-    def __init__(self, allowed, parent):
-        self._left = allowed
+    def __init__(self, kill_after, parent):
+        self._last = kill_after if isinstance(kill_after, str) else None
+        self._left = math.inf if self._last else kill_after
         self._parent = parent
         self._lock = threading.RLock()  # uploads run in threads
 
@@ -51,8 +53,9 @@ class _Steps:
         with self._lock:
             if _NOT_A_STEP.search(path) or not self._left:
                 return
-            self._left -= 1
-            self._parent.send(f"{action} {path}")
+            step = f"{action} {path}"
+            self._left = 0 if self._last and re.match(self._last, step) else self._left - 1
+            self._parent.send(step)
             self._parent.recv()
             if not self._left:
                 if finish:
@@ -129,12 +132,15 @@ def _child(variables, verb, arguments, kill_after, max_file_bytes, parent):
 
 
 def run(triton, verb, name, *arguments, kill_after=0, max_file_bytes=0, on_step=lambda step: None):
-    """Call a method of the client in a process of its own. With `kill_after=math.inf`, the steps are only listed.
+    """Call a method of the client in a process of its own.
 
+    `kill_after` is a number of steps, or a pattern for the last step. With `math.inf`, the steps are only listed.
     The process waits while `on_step` runs: just before a change on a disk, and just after a call to S3 or Triton.
     """
     ours, theirs = multiprocessing.Pipe()
     variables = {**os.environ, **triton.env}
+    if isinstance(kill_after, str):
+        kill_after = kill_after.replace("NAME", re.escape(name))
     process = Process(target=_child, args=(variables, verb, (name, *arguments), kill_after, max_file_bytes, theirs))
     process.start()
     theirs.close()
