@@ -29,7 +29,7 @@ demo: .venv-demo/.ready
 test: .venv/.ready
 	.venv/bin/python $(PYTEST) -m 'not slow and not extended' $(TESTS)
 
-# Also needs Java 17, Prometheus, git, unshare, and Python 3.10 and 3.13 (which uv downloads if they are missing).
+# Also needs Java 17, Prometheus, Chromium, git, unshare, and Python 3.10 and 3.13 (which uv downloads if they are missing).
 test-all: $(filter-out $(SKIP),test test-long test-mlflow2 test-engines test-installs)
 
 test-long: .venv-all/.ready
