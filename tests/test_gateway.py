@@ -4,6 +4,7 @@ import datetime as dt
 import http.client
 import io
 import json
+import os
 import shutil
 import socket
 
@@ -19,6 +20,8 @@ from support.forks import cli
 from support.gateways import Gateway
 from support.models import THIS_PYTHON, X, save_onnx, save_pyfunc, scale_graph
 from support.servers import eventually, free_port
+
+from mlflow_triton import embedded
 
 pytestmark = pytest.mark.core
 
@@ -241,6 +244,18 @@ def test_with_triton_down_it_answers_503_and_names_no_address():
         assert "--model NAME" in gateway.post("/invocations", json={}).text
     assert [each.status_code for each in replies] == [503] * 3
     assert not any("127.0.0.1" in each.text for each in replies)
+
+
+@pytest.mark.slow
+def test_its_threads_share_a_core_and_the_embedded_server_that_it_starts_again_gets_them_all(tmp_path):
+    try:
+        with Gateway(None, env={"MLFLOW_TRITON_HOME": str(tmp_path)}) as gateway:
+            eventually(lambda: len(os.sched_getaffinity(gateway.process.pid)) == 1)
+            embedded.stop(tmp_path)
+            assert gateway.post("/v2/models/m/infer", json={}).status_code == 404
+            assert os.sched_getaffinity(embedded.running(tmp_path).pid) == os.sched_getaffinity(0)
+    finally:
+        embedded.stop(tmp_path)
 
 
 def test_a_port_that_is_taken_is_a_short_error():

@@ -15,6 +15,7 @@ from typing import Any
 
 import psutil
 
+from .. import cores
 from ..runtime import PACKAGE, wire
 from . import hidden_flags, install
 
@@ -57,8 +58,11 @@ def start(
     # Its own session marks every process that it starts, whichever of them die first.
     popen.update(env=installation.environment(), stdin=subprocess.DEVNULL, start_new_session=True)
     if secret_flags:
-        return hidden_flags.start([*command, *extra], secret_flags, **popen), regions
-    return subprocess.Popen([*command, *extra], **popen), regions
+        server = hidden_flags.start([*command, *extra], secret_flags, **popen)
+    else:
+        server = subprocess.Popen([*command, *extra], **popen)
+    cores.release(server.pid)
+    return server, regions
 
 
 def _session(leader: int, regions: str) -> list[psutil.Process]:

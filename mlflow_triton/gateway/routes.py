@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import functools
 import hmac
-import os
+import random
 import re
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -83,7 +83,9 @@ class Gateway:
 
     async def _answer(self, handler: Handler, form: ErrorForm, is_open: bool, request: Request) -> Response:
         given = request.headers.get(ID_HEADER, "")
-        request_id = given if _REQUEST_ID.fullmatch(given) else os.urandom(12).hex()
+        request_id = (
+            given if _REQUEST_ID.fullmatch(given) else random.randbytes(12).hex()
+        )  # os.urandom lets go of the GIL
         try:
             if self._token and not is_open:
                 self._check_token(request)

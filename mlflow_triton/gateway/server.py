@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import ipaddress
 import logging
 
 import uvicorn
 
-from .. import listening
+from .. import cores, listening
 from ..record import check_name
 from ..session import Session
 from .routes import MAX_REQUESTS, Gateway
@@ -46,4 +47,6 @@ def serve(target: str, address: str, model: str | None, max_body_bytes: int) -> 
             timeout_keep_alive=KEEP_ALIVE_S,
             timeout_graceful_shutdown=DRAIN_S,
         )
+        gc.freeze()  # else the collections that a large body causes walk every imported module
+        cores.share_one()
         uvicorn.Server(config).run([sock])

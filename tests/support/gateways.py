@@ -13,7 +13,8 @@ class Gateway(Service):
     def __init__(self, address, *flags, env=None):
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
-        words = ["mlflow-triton", "gateway", "-t", f"triton://{address}", "--listen", f":{self.port}", *flags]
+        target = f"triton://{address}" if address else "triton:/local"
+        words = ["mlflow-triton", "gateway", "-t", target, "--listen", f":{self.port}", *flags]
         super().__init__(words, f"{self.url}/version", env)
 
     def post(self, path, **options):
