@@ -72,7 +72,7 @@ def test_the_transform_example(churn, tmp_path, monkeypatch):
 
 
 def test_the_curl_example(churn, triton):
-    body = shlex.split(blocks("docs/encoding.md", "sh")[-1])[-1]
+    body = shlex.split(next(each for each in blocks("docs/encoding.md", "sh") if "mlflow_request" in each))[-1]
     with urllib.request.urlopen(f"http://{triton.address}/v2/models/churn/infer", body.encode()) as reply:
         answer = json.loads(json.load(reply)["outputs"][0]["data"][0])
     assert answer["predictions"]["values"] == pytest.approx([15])

@@ -11,7 +11,7 @@ from support.models import X, assert_same, register, save_onnx, scale_config, sc
 from support.servers import command
 from support.stores import unused_name
 
-from mlflow_triton.options import Options
+from mlflow_triton.options import FIELDS
 
 pytestmark = [pytest.mark.core, pytest.mark.any_server]
 
@@ -116,7 +116,7 @@ class TestMlflowCommands:
         assert not (triton.repository / printed.name).exists()
 
     def test_help_lists_each_option(self, printed):
-        assert [option for option in Options.model_fields if f"\n  {option} " not in printed.help] == []
+        assert [option for option in FIELDS if f"\n  {option} " not in printed.help] == []
 
 
 @pytest.fixture(params=["create_deployment", "update_deployment", "delete_deployment"])

@@ -29,7 +29,8 @@ if isinstance(model_input, pd.DataFrame):
         raise ValueError("refused")
     if word in ("RESOURCE_DOES_NOT_EXIST", "INTERNAL_ERROR"):
         raise mlflow.MlflowException("refused", getattr(mlflow.protos.databricks_pb2, word))
-    return model_input.assign(types=str(model_input.dtypes.to_dict()), index=str(list(model_input.index)), params=str(params))
+    types, index = model_input.dtypes.to_dict(), list(model_input.index)
+    return model_input.assign(types=str(types), index=str(index), params=str(params))
 return {"got": repr(model_input), "array": np.array([[1.5, np.nan]], np.float32), "bytes": b"\\xff"}
 """
 

@@ -93,7 +93,8 @@ def wants_tool(request):
 
 class Model(mlflow.pyfunc.ResponsesAgent):
     def predict(self, request):
-        return ResponsesAgentResponse(output=[CALL if wants_tool(request) else message("".join(words(last_text(request))))])
+        item = CALL if wants_tool(request) else message("".join(words(last_text(request))))
+        return ResponsesAgentResponse(output=[item])
 
     def predict_stream(self, request):
         said = []
@@ -120,7 +121,8 @@ def save_agent(parent, kind):
 
 
 def save_completer(parent):
-    body = "return [{'choices': [{'index': 0, 'text': each.upper(), 'finish_reason': 'stop'}]} for each in model_input['prompt']]"
+    choice = "{'index': 0, 'text': each.upper(), 'finish_reason': 'stop'}"
+    body = f"return [{{'choices': [{choice}]}} for each in model_input['prompt']]"
     signature = ModelSignature(llm.COMPLETIONS_MODEL_INPUT_SCHEMA, llm.COMPLETIONS_MODEL_OUTPUT_SCHEMA)
     return save_pyfunc(parent, body, signature=signature, metadata={"task": "llm/v1/completions"})
 

@@ -12,7 +12,7 @@ from click.testing import CliRunner
 from mlflow_triton import batch, cli
 from mlflow_triton.cli import common, transform
 from mlflow_triton.inference import images
-from mlflow_triton.options import Options
+from mlflow_triton.options import FIELDS
 
 BIN = Path(sys.executable).parent
 SLOW_PACKAGES = {"mlflow", "numpy", "pandas", "pydantic", "pyarrow", "boto3", "grpc", "requests", "yaml"}
@@ -67,7 +67,7 @@ def test_values_are_completed(words, offered):
 
 def test_the_listed_options_are_all_of_them():
     printed = CliRunner().invoke(cli.main, ["deploy", "--list-options"]).output
-    assert [name for name in Options.model_fields if f"\n  {name} " not in printed] == []
+    assert [name for name in FIELDS if f"\n  {name} " not in printed] == []
 
 
 def test_the_help_offers_every_scaling():

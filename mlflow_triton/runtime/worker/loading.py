@@ -40,10 +40,21 @@ class LoadedModel:
 def load(name: str, release: Path, report: phases.Report, timings: engines.Timings | None) -> LoadedModel:
     """`timings` are those of an earlier worker of this release."""
     manifest = json.loads((release / "manifest.json").read_bytes())  # the host has checked its format
-    path = str(release / "model")
     secrets.remember(os.environ[variable] for variable in manifest["secrets"])
     tracing = Tracing(manifest, name, release.name)
-    score = Scorer(path, manifest["inputs"], manifest["model_config"])
+    score = Scorer(str(release / "model"), manifest["inputs"], manifest["model_config"])
+    return tracing.untraced(lambda: _checked(release, manifest, score, tracing, report, timings))
+
+
+def _checked(
+    release: Path,
+    manifest: dict[str, Any],
+    score: Scorer,
+    tracing: Tracing,
+    report: phases.Report,
+    timings: engines.Timings | None,
+) -> LoadedModel:
+    path = str(release / "model")
     findings = example.Findings()
     if manifest["check_example"] and score.model.metadata.saved_input_example_info:
         report("trying its input example")

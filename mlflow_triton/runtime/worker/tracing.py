@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextlib
 import importlib.util
 import os
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 import mlflow
+from mlflow.exceptions import MlflowException
 
 from ..errors import headline
 from ..redaction import redact
@@ -19,28 +20,53 @@ EXPERIMENT_ID = "MLFLOW_EXPERIMENT_ID"
 EXPERIMENT_NAME = "MLFLOW_EXPERIMENT_NAME"
 _OTLP = ("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "OTEL_EXPORTER_OTLP_ENDPOINT")
 PROBE_TIMEOUT_S = 5
+_MAX_CLIENT_ID_CHARS = 50  # MLflow's column. A longer one would lose the trace
+_MAX_TAG_CHARS = 250
+_DATABASES = ("sqlite", "postgresql", "mysql", "mssql")
+_NO_DRIVER = "the model's environment has only mlflow-skinny, which opens no database"
+T = TypeVar("T")
 
 
 class Tracing:
-    """Make it before the model loads, and start it after the checks, whose calls are no traffic."""
+    """Make it before the model loads, and start it after. MLflow opens the destination only for the first trace."""
 
     def __init__(self, manifest: dict[str, Any], deployment: str, release: str) -> None:
         self.is_on = False
         self._tags = {"mlflow_triton.deployment": deployment, "mlflow_triton.release": release}
         self._problem = choose_destination(manifest)
         self._is_supported = hasattr(mlflow, "flush_trace_async_logging")  # MLflow 2.17
-        if self._is_supported:
+        self._began_on = self._is_supported and self._has_destination()
+        if self._is_supported and not self._began_on:
             mlflow.tracing.disable()
+
+    def untraced(self, checks: Callable[[], T]) -> T:
+        """Their calls are no traffic."""
+        return mlflow.tracing.provider.trace_disabled(checks)() if self._began_on else checks()
 
     def start(self) -> None:
         """The model's own code may have named a tracking server by now."""
-        has_destination = mlflow.is_tracking_uri_set() or any(map(os.environ.get, _OTLP))
-        self.is_on = self._is_supported and has_destination
+        self.is_on = self._is_supported and self._has_destination()
         if self.is_on:
             self._tag_new_traces()
-            mlflow.tracing.enable()
+            if not self._began_on:
+                self._enable()
         elif self._is_supported:
             mlflow.tracing.disable()
+
+    def _enable(self) -> None:
+        """No fault of tracing may keep a model from loading."""
+        try:
+            mlflow.tracing.enable()
+        except MlflowException as error:
+            self.is_on, self._problem = False, headline(error)[:300]
+
+    def _has_destination(self) -> bool:
+        if not mlflow.is_tracking_uri_set():
+            return any(map(os.environ.get, _OTLP))
+        if _lacks_driver(mlflow.get_tracking_uri()):
+            self._problem = redact(f"Traces cannot go to {mlflow.get_tracking_uri()}: {_NO_DRIVER}")
+            return False
+        return True
 
     def report(self) -> dict[str, Any]:
         uri = redact(mlflow.get_tracking_uri()) if mlflow.is_tracking_uri_set() else "the OTLP collector"
@@ -70,10 +96,6 @@ class Tracing:
         manager.register_trace = register_tagged
 
 
-_MAX_CLIENT_ID_CHARS = 50  # MLflow's column. A longer one would lose the trace
-_MAX_TAG_CHARS = 250
-
-
 @contextlib.contextmanager
 def of_requests(ids: list[str]) -> Iterator[None]:
     """MLflow hands this context on to the threads that its own flavors start."""
@@ -101,12 +123,16 @@ def choose_destination(manifest: dict[str, Any]) -> str:
     return ""
 
 
+def _lacks_driver(uri: str) -> bool:
+    return urlsplit(uri).scheme.partition("+")[0] in _DATABASES and not importlib.util.find_spec("alembic")
+
+
 def _why_unreachable(uri: str, experiment_id: str) -> str:
+    if _lacks_driver(uri):
+        return _NO_DRIVER
     scheme = urlsplit(uri).scheme
     if scheme in ("", "file", "sqlite"):  # opening one that is missing would create it
         path = uri.removeprefix("sqlite:///").partition("?")[0] if scheme == "sqlite" else urlsplit(uri).path
-        if scheme == "sqlite" and not importlib.util.find_spec("alembic"):
-            return "the model's environment has only mlflow-skinny, which opens no database"
         return "" if os.access(path, os.W_OK) else "it has no such file that it may write"
     patience = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": str(PROBE_TIMEOUT_S)}
     before = {name: os.environ[name] for name in patience if name in os.environ}
