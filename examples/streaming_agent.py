@@ -3,6 +3,7 @@
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from importlib.metadata import version
 from pathlib import Path
@@ -12,13 +13,13 @@ import mlflow
 import openai
 from _sandbox import run, sandbox
 
-weights = huggingface_hub.snapshot_download(
-    "HuggingFaceTB/SmolLM2-135M-Instruct",
-    allow_patterns=["*.json", "*.txt", "model.safetensors"],
-    ignore_patterns=["*/*"],
-)
-
-with sandbox():
+with sandbox(), tempfile.TemporaryDirectory() as weights:
+    huggingface_hub.snapshot_download(
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        allow_patterns=["*.json", "*.txt", "model.safetensors"],
+        ignore_patterns=["*/*"],
+        local_dir=weights,  # MLflow refuses the links in Hugging Face's cache
+    )
     logged = mlflow.pyfunc.log_model(
         name="agent",
         python_model=str(Path(__file__).with_name("_smol_agent.py")),

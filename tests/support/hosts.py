@@ -27,8 +27,8 @@ def supervise(folder, model, **options):
 class Caller(Job):
     has_gone = False
 
-    def __init__(self, data, **flags):
-        super().__init__({"encoded": wire.pack_bytes(codec.dumps({"data": data})), **flags})
+    def __init__(self, data):
+        super().__init__({"encoded": wire.pack_bytes(codec.dumps({"data": data}))})
         self._replies = queue.Queue()
 
     def deliver(self, reply, is_last):
