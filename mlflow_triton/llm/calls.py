@@ -86,7 +86,7 @@ class LanguageModel:
             elif self._task is not self._form:
                 given = chunks.from_events(events.completed(self._events(given), name))
             around = replies.envelope(self._form, name, is_chunk=True)
-            for chunk in chunks.numbered(given):
+            for chunk in chunks.without_repeats(chunks.numbered(given)):
                 yield replies.with_envelope(chunk, around)
 
     def close(self) -> None:

@@ -48,6 +48,28 @@ def numbered(chunks: Iterable[Json]) -> Iterator[Json]:
         yield chunk
 
 
+def without_repeats(chunks: Iterable[Json]) -> Iterator[Json]:
+    """MLflow's chunks each name the role and the tool call. OpenAI's clients would join those as they join the text."""
+    begun: set[tuple[int, int | None]] = set()
+
+    def has_begun(choice: Json, call: int | None = None) -> bool:
+        key = (choice.get("index", 0), call)
+        was_there = key in begun
+        begun.add(key)
+        return was_there
+
+    for chunk in chunks:
+        for choice in chunk["choices"]:
+            delta = choice.get("delta", {})
+            if delta.get("role") and has_begun(choice):
+                del delta["role"]
+            for call in delta.get("tool_calls") or ():
+                if call.get("id") and has_begun(choice, call["index"]):
+                    del call["id"]
+                    call["function"].pop("name", None)
+        yield chunk
+
+
 def from_events(events: Iterable[Json]) -> Iterator[Json]:
     """`events` are complete, as `events.completed` gives them. Only their end tells which tool calls are open."""
     speaking = None

@@ -60,12 +60,20 @@ def _input_part(part: Json) -> Json:
     return {**part, "type": "input_text"} if part["type"] == "text" else part
 
 
+def _chat_part(part: Json) -> Json:
+    if part["type"] == "input_image":
+        return {"type": "image_url", "image_url": {"url": part["image_url"]}}
+    return {"type": "text", "text": part["text"]} if part["type"] in _TEXT_PARTS else part
+
+
 def to_messages(items: list[Json]) -> list[Json]:
     messages: list[Json] = []
     for item in items:
         kind = item.get("type", "message")
         if kind == "message":
-            messages.append({"role": item["role"], "content": plain_text(item["content"])})
+            content = plain_text(item["content"])
+            parts = [_chat_part(part) for part in content] if isinstance(content, list) else content
+            messages.append({"role": item["role"], "content": parts})
         elif kind == "function_call":
             if not messages or messages[-1]["role"] != "assistant":
                 messages.append({"role": "assistant"})

@@ -12,6 +12,8 @@ from .tasks import Task
 
 _FOR_US = ("model", "stream", "stream_options", "encoding_format")
 _NEEDS_STATE = ("previous_response_id", "conversation")
+_NOTES = ("title", "default", "examples", "$schema")
+"""Of a JSON schema. They do not change which arguments are valid."""
 
 
 def for_model(body: Json, form: Task, task: Task, model: ModelSpec, streams: bool) -> tuple[Json, Json | None]:
@@ -26,6 +28,8 @@ def for_model(body: Json, form: Task, task: Task, model: ModelSpec, streams: boo
             request = _from_chat(request, task)
         if task in (Task.CHAT, Task.CHAT_AGENT):
             request["messages"] = _fitted_messages(request["messages"], model)
+            if "tools" in request:
+                request["tools"] = _without_notes(request["tools"], _column(model, "tools"))
     except (LookupError, TypeError, AttributeError) as error:
         problem = f"{type(error).__name__}: {error}"
         raise InvalidInput(f"The request's {form.key!r} or 'tools' do not have OpenAI's form ({problem}).") from error
@@ -44,7 +48,9 @@ def _from_chat(request: Json, task: Task) -> Json:
     if task is Task.RESPONSES:
         request["input"] = items.from_messages(request.pop("messages"))
         if "tools" in request:
-            request["tools"] = [{"type": tool["type"], **tool.get("function", {})} for tool in request["tools"]]
+            request["tools"] = [_flat_tool(tool) for tool in request["tools"]]
+        if isinstance(request.get("tool_choice"), dict):
+            request["tool_choice"] = _flat_tool(request["tool_choice"])
     return request
 
 
@@ -63,8 +69,19 @@ def _from_responses(request: Json, task: Task) -> Json:
     if "max_output_tokens" in request:
         request["max_tokens"] = request.pop("max_output_tokens")
     if "tools" in request:
-        request["tools"] = [{"type": tool["type"], "function": _without(tool, "type")} for tool in request["tools"]]
+        request["tools"] = [_nested_tool(tool) for tool in request["tools"]]
+    if isinstance(request.get("tool_choice"), dict):
+        request["tool_choice"] = _nested_tool(request["tool_choice"])
     return request
+
+
+def _flat_tool(tool: Json) -> Json:
+    return {"type": tool["type"], **tool.get(tool["type"], {})}
+
+
+def _nested_tool(tool: Json) -> Json:
+    fields = {key: value for key, value in tool.items() if key != "type" and value is not None}
+    return {"type": tool["type"], tool["type"]: fields}
 
 
 def _check_list(request: Json, key: str) -> None:
@@ -73,13 +90,25 @@ def _check_list(request: Json, key: str) -> None:
         raise InvalidInput(f"The request's {key!r} must be a list of objects, with at least one.")
 
 
-def _without(fields: Json, unwanted: str) -> Json:
-    return {key: value for key, value in fields.items() if key != unwanted and value is not None}
+def _column(model: ModelSpec, name: str) -> Json:
+    return next((each for each in model.signature.get("inputs", ()) if each.get("name") == name), {})
+
+
+def _without_notes(value: Any, declared: Json) -> Any:
+    """pydantic writes them into each tool's schema, and a ChatModel's signature has no room for them."""
+    if isinstance(value, list):
+        return [_without_notes(each, declared.get("items", {})) for each in value]
+    if isinstance(value, dict) and "values" in declared:
+        return {key: _without_notes(each, declared["values"]) for key, each in value.items()}
+    if isinstance(value, dict) and (known := declared.get("properties")):
+        kept = [key for key in value if key in known or key not in _NOTES]
+        return {key: _without_notes(value[key], known.get(key, {})) for key in kept}
+    return value
 
 
 def _fitted_messages(messages: list[Json], model: ModelSpec) -> list[Json]:
     """Callers send a reply's message back with all its fields, and MLflow refuses one that the signature lacks."""
-    column: Json = next((each for each in model.signature.get("inputs", ()) if each.get("name") == "messages"), {})
+    column = _column(model, "messages")
     if "items" not in column:
         return messages
     tools = {call["id"]: call["function"]["name"] for each in messages for call in each.get("tool_calls") or ()}

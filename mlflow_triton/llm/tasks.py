@@ -29,6 +29,7 @@ class Task(enum.Enum):
 
 
 _BY_NAME = {"agent/v1/chat": Task.CHAT, **{task.value: task for task in Task}}
+_LISTS = ("array", "any")
 
 
 def task_of(model: ModelSpec) -> Task | None:
@@ -37,11 +38,13 @@ def task_of(model: ModelSpec) -> Task | None:
         return None
     if named := _BY_NAME.get(model.traits.get("task", "")):
         return named
-    inputs, outputs = ({each.get("name") for each in model.signature.get(side, ())} for side in ("inputs", "outputs"))
-    if "messages" in inputs:
-        return Task.CHAT_AGENT if "messages" in outputs else Task.CHAT
-    if "prompt" in inputs and "choices" in outputs:
+    inputs, outputs = (
+        {each.get("name"): each["type"] for each in model.signature.get(side, ())} for side in ("inputs", "outputs")
+    )
+    if inputs.get("messages") in _LISTS:
+        return Task.CHAT_AGENT if outputs.get("messages") in _LISTS else Task.CHAT
+    if "prompt" in inputs and outputs.get("choices") in _LISTS:
         return Task.COMPLETIONS
-    if "input" in inputs and "max_output_tokens" in inputs:
+    if inputs.get("input") in _LISTS and "max_output_tokens" in inputs:
         return Task.RESPONSES
-    return Task.EMBEDDINGS if "input" in inputs and "data" in outputs else None
+    return Task.EMBEDDINGS if "input" in inputs and outputs.get("data") in _LISTS else None

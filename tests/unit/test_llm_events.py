@@ -65,6 +65,15 @@ def test_the_pieces_of_a_tool_call_are_joined():
     assert [item["arguments"] for item in last["response"]["output"]] == ['{"x": 1}']
 
 
+def test_a_role_and_a_tools_name_come_only_once():
+    pieces = [{"id": "a", "function": {"name": "f", "arguments": text}} for text in ("{", "}")]
+    given = ({"choices": [{"delta": {"role": "assistant", "tool_calls": [piece]}}]} for piece in pieces)
+    assert [each["choices"][0]["delta"] for each in chunks.without_repeats(chunks.numbered(given))] == [
+        {"role": "assistant", "tool_calls": [{"index": 0, "id": "a", "function": {"name": "f", "arguments": "{"}}]},
+        {"tool_calls": [{"index": 0, "function": {"arguments": "}"}}]},
+    ]
+
+
 def test_an_agents_error_event_is_a_failure():
     with pytest.raises(ModelFailed, match="out of quota"):
         list(events.completed([delta("a"), {"type": "error", "message": "out of quota"}], "m"))
