@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 from pathlib import Path
 
 import mlflow
@@ -97,3 +98,37 @@ def test_a_tracking_server_that_cannot_be_reached_is_not_used(uri, tmp_path):
         assert mlflow.get_tracking_uri() == before
     assert problem.startswith(f"The server cannot reach {uri}, where the model came from")
     assert list(tmp_path.iterdir()) == []
+
+
+SERVERS_OWN = {"MLFLOW_TRACKING_URI": "http://127.0.0.1:1", "MLFLOW_TRACKING_PASSWORD": "the server's"}
+
+
+@pytest.fixture
+def manifest(tmp_path):
+    return {"env_vars": {}, "secrets": {}, "origin": {"tracking_uri": str(tmp_path), "experiment_id": "0"}}
+
+
+def test_the_servers_credentials_go_to_no_other_tracking_server(manifest):
+    with environment(**SERVERS_OWN):
+        assert "the server's credentials are for http://127.0.0.1:1" in choose_destination(manifest)
+        assert os.environ.items() >= SERVERS_OWN.items()
+    with environment(**SERVERS_OWN, MLFLOW_TRACKING_TOKEN="the deployment's"):
+        assert choose_destination({**manifest, "secrets": {"MLFLOW_TRACKING_TOKEN": "env:X"}}) == ""
+        assert os.environ["MLFLOW_TRACKING_URI"] == manifest["origin"]["tracking_uri"]
+        assert "MLFLOW_TRACKING_PASSWORD" not in os.environ
+
+
+def test_a_model_keeps_the_servers_registry(manifest):
+    with environment(MLFLOW_TRACKING_URI="http://127.0.0.1:1"):
+        os.environ.pop("MLFLOW_REGISTRY_URI", None)
+        assert choose_destination(manifest) == ""
+        assert os.environ["MLFLOW_REGISTRY_URI"] == "http://127.0.0.1:1"
+
+
+def test_a_destination_that_is_a_secret_is_not_told(server, traced, name, tmp_path, caplog):
+    (tmp_path / "uri").write_text(f"http://127.0.0.1:{free_port()}/a-key-in-the-path")
+    with caplog.at_level(logging.INFO, "mlflow_triton"):
+        options = {**THIS_PYTHON, "secrets": f"MLFLOW_TRACKING_URI=file:{tmp_path}/uri"}
+        server.client().create_deployment(name, traced, config=options)
+    assert "Any traces go to ***" in caplog.text
+    assert "a-key-in-the-path" not in caplog.text + server.log.read_text()

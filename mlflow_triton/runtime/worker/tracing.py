@@ -12,14 +12,17 @@ from urllib.parse import urlsplit
 import mlflow
 from mlflow.exceptions import MlflowException
 
+from .. import secrets
 from ..errors import headline
 from ..redaction import redact
 
 URI = "MLFLOW_TRACKING_URI"
 EXPERIMENT_ID = "MLFLOW_EXPERIMENT_ID"
 EXPERIMENT_NAME = "MLFLOW_EXPERIMENT_NAME"
+_CREDENTIALS = {f"MLFLOW_TRACKING_{each}" for each in ("TOKEN", "USERNAME", "PASSWORD", "CLIENT_CERT_PATH")}
 _OTLP = ("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "OTEL_EXPORTER_OTLP_ENDPOINT")
 PROBE_TIMEOUT_S = 5
+_MAX_PROBLEM_CHARS = 300
 _MAX_CLIENT_ID_CHARS = 50  # MLflow's column. A longer one would lose the trace
 _MAX_TAG_CHARS = 250
 _DATABASES = ("sqlite", "postgresql", "mysql", "mssql")
@@ -58,20 +61,20 @@ class Tracing:
         try:
             mlflow.tracing.enable()
         except MlflowException as error:
-            self.is_on, self._problem = False, headline(error)[:300]
+            self.is_on, self._problem = False, _problem_of(error)
 
     def _has_destination(self) -> bool:
         if not mlflow.is_tracking_uri_set():
             return any(map(os.environ.get, _OTLP))
         if _lacks_driver(mlflow.get_tracking_uri()):
-            self._problem = redact(f"Traces cannot go to {mlflow.get_tracking_uri()}: {_NO_DRIVER}")
+            self._problem = _public(f"Traces cannot go to {mlflow.get_tracking_uri()}: {_NO_DRIVER}")
             return False
         return True
 
     def report(self) -> dict[str, Any]:
-        uri = redact(mlflow.get_tracking_uri()) if mlflow.is_tracking_uri_set() else "the OTLP collector"
-        experiment = os.environ.get(EXPERIMENT_NAME) or os.environ.get(EXPERIMENT_ID)
-        return {"to": uri if self.is_on else None, "experiment": experiment, "problem": self._problem}
+        uri = _public(mlflow.get_tracking_uri()) if mlflow.is_tracking_uri_set() else "the OTLP collector"
+        experiment = os.environ.get(EXPERIMENT_NAME) or os.environ.get(EXPERIMENT_ID, "")
+        return {"to": uri if self.is_on else None, "experiment": _public(experiment), "problem": self._problem}
 
     def flush(self) -> None:
         if self.is_on:
@@ -114,13 +117,31 @@ def choose_destination(manifest: dict[str, Any]) -> str:
             os.environ.pop(variable, None)
     if origin is None or (URI in named and os.environ[URI] != origin["tracking_uri"]):
         return ""
-    if problem := _why_unreachable(origin["tracking_uri"], origin["experiment_id"]):
-        return redact(f"The server cannot reach {origin['tracking_uri']}, where the model came from: {problem}")
-    os.environ[URI] = origin["tracking_uri"]
+    uri = origin["tracking_uri"]
+    servers_own = os.environ.get(URI) or uri
+    is_another = servers_own.rstrip("/") != uri.rstrip("/")
+    if is_another and not named & _CREDENTIALS and any(map(os.environ.get, _CREDENTIALS)):
+        return _public(f"The model came from {uri}, and the server's credentials are for {servers_own}")
+    if is_another:
+        for variable in _CREDENTIALS - named:
+            os.environ.pop(variable, None)
+    if problem := _why_unreachable(uri, origin["experiment_id"]):
+        return _public(f"The server cannot reach {uri}, where the model came from: {problem}")
+    if is_another and not named & _CREDENTIALS:  # the registry would follow the tracking server
+        os.environ.setdefault("MLFLOW_REGISTRY_URI", servers_own)
+    os.environ[URI] = uri
     if not named & {EXPERIMENT_ID, EXPERIMENT_NAME}:
         os.environ.pop(EXPERIMENT_NAME, None)
         os.environ[EXPERIMENT_ID] = origin["experiment_id"]
     return ""
+
+
+def _public(text: str) -> str:
+    return redact(secrets.hidden(text))
+
+
+def _problem_of(error: Exception) -> str:
+    return _public(headline(error))[:_MAX_PROBLEM_CHARS]
 
 
 def _lacks_driver(uri: str) -> bool:
@@ -140,7 +161,7 @@ def _why_unreachable(uri: str, experiment_id: str) -> str:
     try:
         mlflow.MlflowClient(uri).get_experiment(experiment_id)
     except Exception as error:
-        return headline(error)[:300]
+        return _problem_of(error)
     finally:
         for name in patience:
             del os.environ[name]
