@@ -7,6 +7,8 @@ import json
 import os
 import shutil
 import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pandas as pd
@@ -22,6 +24,7 @@ from support.models import THIS_PYTHON, X, save_onnx, save_pyfunc, scale_graph
 from support.servers import eventually, free_port
 
 from mlflow_triton import embedded
+from mlflow_triton.runtime import routing
 
 pytestmark = pytest.mark.core
 
@@ -91,6 +94,52 @@ def test_v2_takes_a_frame_with_nulls_and_dates(gateway, client, city, at):
         ],
     }
     assert reply.headers["X-MLflow-Release"] == client.get_deployment("front")["release"]
+    assert reply.headers["X-Request-Id"] == "mine"
+
+
+@pytest.mark.parametrize("given", ["\ud800", "x" * 1000, "two\nlines"], ids=["half a character", "long", "lines"])
+def test_a_v2_id_that_is_no_request_id_is_only_echoed(gateway, given):
+    request = {"id": given, "inputs": [{"name": "INPUT0", "shape": [1, 4], "datatype": "FP32", "data": X.tolist()}]}
+    reply = gateway.post("/v2/models/front-onnx/infer", json=request, headers={**AUTHORIZED, "X-Request-Id": "mine"})
+    assert (reply.json()["id"], reply.headers["X-Request-Id"]) == (given, "mine")
+
+
+def test_a_caller_cannot_steer_a_rollouts_router(gateway):
+    steering = {routing.CANDIDATE_ONLY: True}
+    entry = {"name": "INPUT0", "shape": [1, 4], "datatype": "FP32", "data": X.tolist()}
+    requests = {
+        "/v2/models/front-onnx/infer": {"inputs": [entry], "parameters": steering},
+        "/serving-endpoints/front-onnx/invocations": {"inputs": X.tolist(), "params": steering},
+    }
+    for path, request in requests.items():
+        reply = gateway.post(path, json=request, headers=AUTHORIZED)
+        assert reply.status_code == 400
+        assert "are reserved" in reply.text
+
+
+@pytest.mark.slow
+def test_each_request_is_read_by_the_signature_of_the_release_that_answers(gateway, client, name, tmp_path):
+    def deploy(action, kind):
+        path = save_pyfunc(tmp_path, "return model_input", signature=ModelSignature(Schema([ColSpec(kind, "x")])))
+        return action(name, path, config=THIS_PYTHON)["release"]
+
+    def echo(value):
+        request = {"dataframe_records": [{"x": value}]}
+        return gateway.post(f"/serving-endpoints/{name}/invocations", json=request, headers=AUTHORIZED)
+
+    def replies_across_update(kind, value):
+        with ThreadPoolExecutor() as pool:
+            update = pool.submit(deploy, client.update_deployment, kind)
+            replies = []
+            while not update.done():
+                replies.append(echo(value))
+                time.sleep(0.05)
+        return [each for each in replies if each.headers.get("X-MLflow-Release") == update.result()] + [echo(value)]
+
+    deploy(client.create_deployment, "float")
+    for kind, value in (("double", 0.1), ("string", "a")):
+        for reply in replies_across_update(kind, value):
+            assert reply.json() == {"predictions": [{"x": value}]}
 
 
 @pytest.mark.parametrize("name", ["INPUT0", "input-0"])
@@ -107,6 +156,8 @@ def test_v2_takes_a_tensor(gateway, name):
         (None, "no V2 inference request"),
         ([], "at least one input"),
         ([{**tensor("x", "FP64", [1]), "shape": [10**12, 1]}], "do not fill the shape"),
+        ([{**tensor("x", "FP64", []), "shape": [10**8, 0]}], "rows without values"),
+        ([{**tensor("x", "FP64", []), "shape": [10**8, -1]}], "rows without values"),
         ([tensor("x", "REAL", [1])], "unknown datatype 'REAL'"),
         ([tensor("x", "FP64", [1]), tensor("city", "BYTES", ["a", "b"])], "different numbers of rows"),
         ([tensor("x", "FP64", [1]), tensor("at", "BYTES", ["soon"])], "ISO 8601"),
@@ -192,10 +243,14 @@ def parquet_of_one_repeated_text():
     [
         ("application/json", lambda: json.dumps({"dataframe_records": [{str(n): 1} for n in range(30_000)]})),
         ("application/json", lambda: json.dumps({"inputs": ["x" * 400_000, *[""] * 100_000]})),
+        ("application/json", lambda: json.dumps({"instances": [{str(n): 1} for n in range(30_000)]})),
+        ("application/json", lambda: json.dumps({"inputs": {"x": [1] * 100_000, **dict.fromkeys(range(30_000), 1)}})),
         ("text/csv", lambda: "," * 100_000 + "\n1" * 100_000),
+        ("text/csv", lambda: " \r" + "," * 100_000 + "\r1" * 100_000),
+        ("text/csv", lambda: "x\n" + '"\n",' * 100_000 + "\n1" * 100_000),
         ("application/vnd.apache.parquet", parquet_of_one_repeated_text),
     ],
-    ids=["records", "texts", "csv", "parquet"],
+    ids=["records", "texts", "instances", "scalars", "csv", "csv with returns", "csv with quotes", "parquet"],
 )
 def test_a_small_body_that_would_fill_the_memory_is_refused(gateway, content_type, body):
     reply = gateway.post("/invocations", data=body(), headers={**AUTHORIZED, "Content-Type": content_type})

@@ -7,6 +7,7 @@ import mlflow
 import numpy as np
 import openai
 import pandas as pd
+import pydantic
 import pytest
 from mlflow.deployments import set_deployments_target
 from mlflow.metrics.genai import make_genai_metric_from_prompt
@@ -21,7 +22,7 @@ CHATTING = [pytest.param("chat_model", marks=pytest.mark.slow), pytest.param("ch
 CHATTING.append("responses_agent")
 FUNCTION = {
     "name": "weather",
-    "parameters": {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]},
+    "parameters": pydantic.create_model("Weather", city=(str, ...), title=(str, "")).model_json_schema(),
 }
 SAVERS = {
     "completer": save_completer,
@@ -80,6 +81,7 @@ def test_a_streamed_chat_completion(api, model, client):
     chunks = [openai.types.chat.ChatCompletionChunk.model_validate(each.to_dict()) for each in stream]
     assert [each.choices[0].delta.content for each in chunks] == ["HI", " THERE", None]
     assert [each.choices[0].finish_reason for each in chunks] == [None, None, "stop"]
+    assert [each.choices[0].delta.role for each in chunks] == ["assistant", None, None]
     assert len({each.id for each in chunks}) == 1
     assert stream.response.headers["X-MLflow-Release"] == client.get_deployment(model)["release"]
 
@@ -109,6 +111,7 @@ def test_a_tool_call_and_its_result_in_a_chat(api, tool_user, streams):
             message = stream.get_final_completion().choices[0].message
     else:
         message = api.chat.completions.create(messages=said("weather?"), **request).choices[0].message
+    assert message.role == "assistant"
     (call,) = message.tool_calls
     assert json.loads(call.function.arguments) == {"city": "Oslo"}
     history = [*said("weather?"), message, {"role": "tool", "tool_call_id": call.id, "content": "rain"}]
@@ -161,6 +164,17 @@ def test_a_caller_that_leaves_stops_the_model(api, model, tmp_path):
 
 
 @pytest.mark.slow
+def test_a_deleted_deployment_ends_its_stream_and_is_not_found(api, client, name, tmp_path):
+    client.create_deployment(name, save_agent(tmp_path, "responses_agent"), config=THIS_PYTHON)
+    stream = api.responses.create(model=name, input=f"wait {tmp_path}/gate", stream=True)
+    client.delete_deployment(name)
+    with pytest.raises(openai.APIError, match="has been deleted"):
+        list(stream)
+    with pytest.raises(openai.NotFoundError):
+        api.responses.create(model=name, input="hi", stream=True)
+
+
+@pytest.mark.slow
 def test_an_agent_that_cannot_stream_gives_one_chunk(api, client, deploy):
     model = deploy("agent_without_stream")
     (chunk,) = api.chat.completions.create(model=model, messages=said("hi there"), stream=True)
@@ -205,9 +219,10 @@ def test_the_list_has_the_language_models(api, deploy):
 
 def test_refusals_are_openais_errors(api, deploy):
     agent = deploy("responses_agent")
-    with pytest.raises(openai.NotFoundError) as caught:
-        api.responses.create(model="no-such-model", input="hi")
-    assert caught.value.code == "model_not_found"
+    for unknown in ("no-such-model", "openai/gpt-4", "x" * 100_000):
+        with pytest.raises(openai.NotFoundError) as caught:
+            api.responses.create(model=unknown, input="hi")
+        assert caught.value.code == "model_not_found"
     with pytest.raises(openai.AuthenticationError):
         api.with_options(api_key="wrong").responses.create(model=agent, input="hi")
     with pytest.raises(openai.BadRequestError, match="Call /v1/chat/completions or /v1/responses"):

@@ -5,33 +5,40 @@ from __future__ import annotations
 import asyncio
 import itertools
 import json
+import re
+from collections.abc import Mapping
 from typing import Any
 
 from starlette.requests import Request
 
 from ..errors import InvalidInput, TooLarge
+from ..inference.spec import ModelSpec
 from ..runtime.codec.messages import MAX_DEPTH
 from .refusals import Refusal
 
 UPLOAD_TIMEOUT_S = 300
-MAX_UNPACKED_BYTES = 2 << 30
+REQUEST_ID = re.compile(r"[!-~]{1,128}")
 
 
-async def read(request: Request, max_bytes: int) -> bytes:
+async def read(request: Request, max_bytes: int, timeout_s: float = UPLOAD_TIMEOUT_S) -> bytes:
     headers = request.headers
     if headers.get("content-encoding", "identity").lower() != "identity":
         raise Refusal(415, "A compressed body is not taken.")
     if int(headers.get("content-length", 0)) > max_bytes:
         raise _too_large(max_bytes)
+    try:
+        return await asyncio.wait_for(_joined(request, max_bytes), timeout_s)
+    except asyncio.TimeoutError:
+        raise Refusal(408, f"The body has not arrived in {timeout_s:g} s.") from None
+
+
+async def _joined(request: Request, max_bytes: int) -> bytes:
     pieces = []
     size = 0
-    deadline = asyncio.get_running_loop().time() + UPLOAD_TIMEOUT_S
     async for piece in request.stream():
         size += len(piece)
         if size > max_bytes:
             raise _too_large(max_bytes)
-        if asyncio.get_running_loop().time() > deadline:
-            raise Refusal(408, f"The body has not arrived in {UPLOAD_TIMEOUT_S} s.")
         pieces.append(piece)
     return b"".join(pieces)
 
@@ -73,6 +80,7 @@ def _too_deep() -> InvalidInput:
     return InvalidInput(f"The body is nested more than {MAX_DEPTH} levels deep.")
 
 
-def check_unpacked(size: float, what: str) -> None:
-    if size > MAX_UNPACKED_BYTES:
-        raise TooLarge(f"{what} would take more than {MAX_UNPACKED_BYTES >> 30} GiB. Send fewer rows.")
+def check_params(params: Mapping[str, Any] | None, model: ModelSpec) -> None:
+    """A tensor model's params are Triton's request parameters, by which a rollout's router is steered too."""
+    if params and not model.model_kind.is_pyfunc and any(key.startswith("mlflow_") for key in params):
+        raise InvalidInput("The names of params that start with 'mlflow_' are reserved.")

@@ -25,9 +25,8 @@ from ..inference import results
 from ..inference.call import Call
 from ..inference.predictor import Predictor
 from ..inference.spec import ModelSpec
-from ..runtime.codec import limits
 from ..schema import ModelKind
-from . import bodies, tables
+from . import bodies, sizes, tables
 from .refusals import Refusal
 
 JSON = "application/json"
@@ -64,6 +63,7 @@ def answer(predictor: Predictor, content_type: str, body: bytes, call: Call) -> 
         _check(given.data, _schema(model))
     if model.signature.get("params") or isinstance(given.params, dict):
         call = dataclasses.replace(call, params=given.params)
+        bodies.check_params(call.params, model)
     result: Any = predictor.run(given.data, call)
     value = result["predictions"] if isinstance(result, dict) else _of_tensors(result, model, given.data)
     plain = _get_jsonable_obj(value)
@@ -100,15 +100,14 @@ def _read(media_type: str, body: bytes, model: ModelSpec) -> _Input:
         text = body.decode()
     except UnicodeDecodeError as error:
         raise Refusal(400, f"The body is not UTF-8: {error}") from None
-    width = text.partition("\n")[0].count(",") + 1  # pandas fills out the short rows
-    bodies.check_unpacked(limits.POINTER_BYTES * width * text.count("\n"), "The table")
+    sizes.check_csv(body)
     return _Input(scoring_server.parse_csv_input(io.StringIO(text), _schema(model)))
 
 
 def _from_parquet(body: bytes) -> pd.DataFrame:
     try:
         file = io.BytesIO(body)
-        bodies.check_unpacked(parquet.size_in_memory(file), "The table")
+        sizes.check(parquet.size_in_memory(file), "The table")
         return pd.read_parquet(file)
     except (pyarrow.ArrowException, OSError, ValueError, LookupError, TypeError) as error:
         raise Refusal(400, f"The body is not a readable Parquet file: {error}") from None
@@ -130,30 +129,8 @@ def _from_json(document: dict[str, Any], model: ModelSpec) -> _Input:
     forms = {key: document[key] for key in _FORMS if key in document}
     if len(forms) != 1:
         raise Refusal(400, f"The JSON must have exactly one of the keys {', '.join(_FORMS)}.")
-    _check_size(*next(iter(forms.items())))
+    sizes.check_json(*next(iter(forms.items())))
     return _Input(scoring_server.infer_and_parse_data(forms, _schema(model)), params)
-
-
-def _check_size(form: str, data: Any) -> None:
-    """pandas fills out short rows, and NumPy gives each text the room of the longest."""
-    if form == "dataframe_split" and isinstance(data, dict):
-        limits.check_table(data.get("data"))
-        labels = [len(data[key]) for key in ("index", "columns") if isinstance(data.get(key), list)]
-        bodies.check_unpacked(limits.POINTER_BYTES * np.prod(labels, dtype=float), "The table")
-    elif form == "dataframe_records":
-        limits.check_table(data)
-    else:
-        cells = list(_cells(data))
-        longest = max((len(cell) for cell in cells if type(cell) is str), default=0)
-        bodies.check_unpacked(4 * longest * len(cells), "The array of text")
-
-
-def _cells(value: Any) -> Any:
-    for each in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
-        if isinstance(each, (dict, list)):
-            yield from _cells(each)
-        else:
-            yield each
 
 
 def _check(data: Any, schema: Schema | None) -> None:

@@ -19,9 +19,10 @@ log = logging.getLogger(__name__)
 MAX_MESSAGE_CHARS = 2000
 _RAISED = "The model raised "
 _CODE = re.compile(rf"\n{MLFLOW_CODE}([A-Z_]+)\Z")
-# Not the rest of a URL, and not one of our own routes.
+# One in quotes may have spaces. Any other is neither the rest of a URL nor one of our own routes.
 _PATH = re.compile(
-    r"""(?:file://|sqlite:///|(?<![\w/.:)\]-]))/(?!v1/|serving-endpoints/)[\w.@+-]+(?:/[^\s'"`,;:)\]]*)+"""
+    r"""(?<=['"])/[\w.@+-][^'"\n]*(?=['"])"""
+    r"""|(?:file://|sqlite:///|(?<![\w/.)\]<-]))/(?!v1/|serving-endpoints/)[\w.@+-]+(?:/[^\s'"`,;:)\]]*)*"""
 )
 _CODES = {
     400: "BAD_REQUEST",
@@ -67,6 +68,8 @@ def of(error: Exception, request_id: str) -> Refusal:
         return Refusal(400, _public(str(error)), "INVALID_PARAMETER_VALUE")
     if isinstance(error, errors.ModelFailed):
         return _of_model(error.message)
+    if isinstance(error, errors.NotFound):
+        return Refusal(404, "The deployment has been deleted.")
     if isinstance(error, errors.TritonError):
         log.warning("Request %s: %s", request_id, errors.without_traceback(error.message))
         if isinstance(error, errors.TimedOut):

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import functools
 import hmac
 import random
-import re
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -19,16 +17,15 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
 from .. import listening
-from ..errors import InvalidInput, NotFound, TritonError
+from ..errors import InvalidInput, TritonError
 from ..inference import catalog
 from ..inference.call import Call
 from ..inference.predictor import Predictor
 from ..inference.results import dumps
 from ..inference.spec import ModelSpec
 from ..llm import LanguageModel, Task, task_of
-from ..record import OUR_FILES
 from ..session import Session
-from . import bodies, docs, invocations, refusals, v2
+from . import bodies, deployments, docs, invocations, refusals, v2
 from .events import EventStream
 from .refusals import Refusal
 
@@ -46,7 +43,6 @@ OPENAI_ROUTES = {
     "/v1/embeddings": Task.EMBEDDINGS,
     "/v1/responses": Task.RESPONSES,
 }
-_REQUEST_ID = re.compile(r"[!-~]{1,128}")
 
 
 class Gateway:
@@ -83,18 +79,17 @@ class Gateway:
 
     async def _answer(self, handler: Handler, form: ErrorForm, is_open: bool, request: Request) -> Response:
         given = request.headers.get(ID_HEADER, "")
-        request_id = (
-            given if _REQUEST_ID.fullmatch(given) else random.randbytes(12).hex()
-        )  # os.urandom lets go of the GIL
+        # Not os.urandom, which lets go of the GIL.
+        call = Call(request_id=given if bodies.REQUEST_ID.fullmatch(given) else random.randbytes(12).hex())
         try:
             if self._token and not is_open:
                 self._check_token(request)
-            response = await handler(request, Call(request_id=request_id))
+            response = await handler(request, call)
         except ClientDisconnect:
             response = Response(status_code=400)
         except Exception as error:
-            response = _refused(refusals.of(error, request_id), form)
-        response.raw_headers.append((ID_HEADER.lower().encode(), request_id.encode()))
+            response = _refused(refusals.of(error, str(call.request_id)), form)
+        response.raw_headers.append((ID_HEADER.lower().encode(), str(call.request_id).encode()))
         return response
 
     def _check_token(self, request: Request) -> None:
@@ -105,16 +100,11 @@ class Gateway:
     def _in_thread(self, action: Callable[..., T], *arguments: Any) -> Awaitable[T]:
         return asyncio.get_running_loop().run_in_executor(self._threads, action, *arguments)
 
-    def _with_predictor(self, name: str, action: Callable[[Predictor], T]) -> T:
-        with contextlib.suppress(NotFound):
-            if not name.lower().startswith(OUR_FILES):  # a rollout's candidate is not for callers to choose
-                return self._session.with_predictor(name, action)
-        self._session.drop(name)
-        raise Refusal(404, f"There is no deployment {name!r}.")
+    def _with_predictor(self, name: str, action: Callable[[Predictor], T]) -> Awaitable[T]:
+        return self._in_thread(deployments.call, self._session, name, action)
 
-    async def _predict(self, name: str, action: Callable[[Predictor], tuple[str, str | None]]) -> Response:
-        text, release = await self._in_thread(self._with_predictor, name, action)
-        return _json(text, release)
+    async def _predict(self, name: str, answer: Callable[[Predictor], deployments.Answer]) -> Response:
+        return _json(*await self._in_thread(deployments.predict, self._session, name, answer))
 
     async def _invocations(self, request: Request, call: Call) -> Response:
         body = await bodies.read(request, self._max_body_bytes)
@@ -144,7 +134,7 @@ class Gateway:
         def opened(predictor: Predictor) -> LanguageModel:
             return LanguageModel(predictor, form, body, call)
 
-        model = await self._in_thread(self._with_predictor, name, opened)
+        model = await self._with_predictor(name, opened)
         stream = EventStream(model, form is Task.RESPONSES, str(call.request_id), self._in_thread)
         await stream.begin(request)
         if model.release:
@@ -159,7 +149,7 @@ class Gateway:
         return _json(dumps({"object": "list", "data": models}))
 
     async def _one_model(self, request: Request, call: Call) -> Response:
-        model = await self._in_thread(self._with_predictor, request.path_params["name"], Predictor.describe)
+        model = await self._with_predictor(request.path_params["name"], Predictor.describe)
         return _json(dumps(_model_entry(model)), model.release)
 
     async def _openapi(self, request: Request, call: Call) -> Response:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -17,7 +18,7 @@ from ..inference.predictor import Predictor
 from ..inference.spec import ModelSpec
 from ..runtime import ROWS, DataError, casts
 from ..schema import DTYPES, datatype_of
-from . import bodies
+from . import bodies, sizes
 
 Json = dict[str, Any]
 _OF_THE_PROTOCOL = ("content_type", "headers", "binary_data_output")
@@ -51,6 +52,9 @@ def answer(predictor: Predictor, body: bytes, call: Call) -> tuple[str, str | No
     """The reply's JSON, and the release."""
     model = predictor.describe()
     request = bodies.json_object(body)
+    request_id = str(request.get("id") or call.request_id)
+    if bodies.REQUEST_ID.fullmatch(request_id):
+        call.request_id = request_id  # in place, so that the reply's header and the log have it too
     try:
         parameters = dict(request.get("parameters") or {})
         data = _data([_read(each) for each in request["inputs"]], parameters.get("content_type"), model)
@@ -60,8 +64,8 @@ def answer(predictor: Predictor, body: bytes, call: Call) -> tuple[str, str | No
     except (ValueError, TypeError, LookupError, AttributeError) as error:
         raise DataError(f"The body is no V2 inference request ({type(error).__name__}: {error}).") from None
     params = {key: value for key, value in parameters.items() if key not in _OF_THE_PROTOCOL}
-    request_id = str(request.get("id") or call.request_id)
-    result: Any = predictor.run(data, dataclasses.replace(call, params=params or None, request_id=request_id))
+    bodies.check_params(params, model)
+    result: Any = predictor.run(data, dataclasses.replace(call, params=params or None))
     content_type, outputs = _outputs(result["predictions"] if isinstance(result, dict) else dict(result["outputs"]))
     if unknown := [name for name in wanted if all(name != each["name"] for each in outputs)]:
         raise DataError(f"The model has no output {unknown[0]!r}. It has {[each['name'] for each in outputs]}.")
@@ -79,11 +83,14 @@ def _read(entry: Json) -> _Input:
         -1 not in shape and math.prod(shape) != len(values)
     ):
         raise DataError(f"Input {name!r} has {len(values)} values, which do not fill the shape {shape}.")
-    bodies.check_unpacked(8 * math.prod(filter(None, shape)), f"Input {name!r}")
+    sizes.check(8 * abs(math.prod(filter(None, shape))), f"Input {name!r}")
     content_type = (entry.get("parameters") or {}).get("content_type")
     if decode := _DECODERS.get(content_type or ""):
         values = [each if each is None else decode(each) for each in values]
-    return _Input(name, datatype, content_type, np.fromiter(values, object, len(values)).reshape(shape or [1]))
+    cells = np.fromiter(values, object, len(values)).reshape(shape or [1])
+    if not values and math.prod(itertools.takewhile(bool, cells.shape)) > 1:
+        raise DataError(f"Input {name!r} has rows without values, by its shape {shape}.")
+    return _Input(name, datatype, content_type, cells)
 
 
 def _flat(data: Any) -> list[Any]:
