@@ -390,7 +390,8 @@ class TritonPlugin(BaseDeploymentClient):
         Args:
             deployment_name: The model.
             inputs: Whatever its own `predict_stream` takes.
-            endpoint: The model, in place of `deployment_name`. A dict in this position is taken as `params`.
+            endpoint: The model, in place of `deployment_name`. An agent then takes `messages`, and gives the chunks
+                of a chat completion. A dict in this position is taken as `params`.
             params: The model's params.
             request_id: The id that the request has in the server's logs and in its trace.
             timeout: The seconds to wait for each chunk. The default is that of the settings.
@@ -409,8 +410,9 @@ class TritonPlugin(BaseDeploymentClient):
         if inputs is None:
             raise InvalidInput("Pass the data as inputs=.")
         call = Call(params, request_id=request_id, timeout=timeout, headers=headers, query_params=query_params)
+        stream = Predictor.stream if endpoint is None else endpoints.stream
         return self._session.with_predictor(
-            _one_name(deployment_name, endpoint), lambda each: each.stream(inputs, call)
+            _one_name(deployment_name, endpoint), lambda each: stream(each, inputs, call)
         )
 
     @translated

@@ -28,8 +28,8 @@ def secret_references(given: Any) -> dict[str, str] | None:
     for name, reference in pairs.items():
         if not _REFERENCE.fullmatch(reference):
             raise ValueError(
-                f"{name} must say where the server finds the value, as file:/path or env:VARIABLE. Never give the "
-                "value itself"
+                f"{name} must say where the server finds the value, as file:/absolute/path or env:VARIABLE. Never "
+                "give the value itself"
             )
     return pairs or None
 

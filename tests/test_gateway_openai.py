@@ -2,6 +2,8 @@
 
 import base64
 import json
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import mlflow
 import numpy as np
@@ -175,6 +177,23 @@ def test_a_deleted_deployment_ends_its_stream_and_is_not_found(api, client, name
 
 
 @pytest.mark.slow
+@pytest.mark.slow
+def test_chats_go_on_while_the_kind_of_model_changes(api, client, name, tmp_path):
+    def chat():
+        chunks = api.chat.completions.create(model=name, messages=said("hi there"), stream=True)
+        return "".join(each.choices[0].delta.content or "" for each in chunks)
+
+    client.create_deployment(name, save_agent(tmp_path, "chat_model"), config=THIS_PYTHON)
+    for kind in ("chat_agent", "responses_agent"):  # the first takes the same request, and the second refuses it
+        with ThreadPoolExecutor() as pool:
+            update = pool.submit(client.update_deployment, name, save_agent(tmp_path, kind))
+            while not update.done():
+                assert chat() == "HI THERE"
+                time.sleep(0.1)
+        update.result()
+        assert chat() == "HI THERE"
+
+
 def test_an_agent_that_cannot_stream_gives_one_chunk(api, client, deploy):
     model = deploy("agent_without_stream")
     (chunk,) = api.chat.completions.create(model=model, messages=said("hi there"), stream=True)
@@ -258,6 +277,15 @@ def test_an_endpoint_gives_a_models_own_form_bare(client, deploy):
     by_endpoint = client.predict(endpoint=agent, inputs={"input": said("hi")})
     assert by_endpoint == client.predict(agent, {"input": said("hi")})["predictions"]
     assert by_endpoint.release == client.get_endpoint(agent).release
+
+
+def test_an_endpoint_streams_a_chat_or_its_own_form(client, deploy):
+    agent = deploy("responses_agent")
+    chunks = client.predict_stream(endpoint=agent, inputs={"messages": said("hi there")})
+    assert [each["choices"][0]["delta"].get("content") for each in chunks] == ["HI", " THERE", None]
+    assert chunks.release == client.get_endpoint(agent).release
+    own = {"input": said("hi")}
+    assert list(client.predict_stream(endpoint=agent, inputs=own)) == list(client.predict_stream(agent, own))
 
 
 def test_any_other_model_is_an_endpoint_too(client, deploy):

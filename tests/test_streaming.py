@@ -11,7 +11,7 @@ import pandas as pd
 import pytest
 import requests
 from support.agents import save_agent, save_streaming
-from support.models import THIS_PYTHON, assert_same, save_onnx, scale_graph
+from support.models import THIS_PYTHON, assert_same, save_onnx, save_pyfunc, scale_graph
 from support.servers import Triton, eventually, free_port
 
 from mlflow_triton.errors import CannotStream, InvalidState, ModelFailed, NotFound, TimedOut
@@ -183,12 +183,22 @@ class TestThroughChanges:
         site.restart()
         assert next(client.predict_stream("s", steps("label")))[0] == "two"
 
+    def test_a_release_that_cannot_stream_does_not_predict_instead(self, client, tmp_path):
+        unsent = client.predict_stream("s", steps(1))
+        client.update_deployment("s", save_pyfunc(tmp_path, "raise ValueError('predict ran')"))
+        with pytest.raises(CannotStream):
+            next(unsent)
+        client.rollback_deployment("s")
+
     def test_a_delete_ends_the_stream_and_leaves_nothing(self, site, client, tmp_path):
         stream = client.predict_stream("s", steps(f"forever {tmp_path}/stopped"))
+        unsent = client.predict_stream("s", steps(1))
         next(stream)
         client.delete_deployment("s")
         with pytest.raises(NotFound, match="unloaded during the stream"):
             list(stream)
+        with pytest.raises(NotFound):
+            next(unsent)
         assert client.target().repository.names() == []
         assert site.ready()
 

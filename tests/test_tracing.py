@@ -11,9 +11,10 @@ import pytest
 from support.agents import save_agent
 from support.models import THIS_PYTHON, save_pyfunc
 from support.registry import mlflow_server
-from support.servers import Triton, environment, free_port
+from support.servers import Triton, environment, eventually, free_port
 
-from mlflow_triton.runtime.worker.tracing import choose_destination
+from mlflow_triton.runtime.host.processes import with_own_variables
+from mlflow_triton.runtime.worker.destinations import choose as choose_destination
 
 pytestmark = [pytest.mark.core, pytest.mark.slow]
 
@@ -59,6 +60,25 @@ def test_they_reach_the_experiment_that_the_model_came_from_by_its_delete(server
     tags = tags_in(registry, experiment)
     assert sorted(each["mlflow_triton.request_id"] for each in tags) == sorted(f"request-{n}" for n in range(20))
     assert {(each["mlflow_triton.deployment"], each["mlflow_triton.release"]) for each in tags} == {(name, release)}
+
+
+def test_a_model_answers_while_its_tracking_server_is_down(server, traced, name, tmp_path, caplog):
+    client, port = server.client(), free_port()
+    variables = {"MLFLOW_TRACKING_URI": f"http://127.0.0.1:{port}", "MLFLOW_EXPERIMENT_NAME": "served"}
+    client.create_deployment(name, traced, config={**THIS_PYTHON, "env_vars": variables})
+    assert f"{name}: Traces are lost until the worker can open their experiment" in caplog.text
+
+    def answers():
+        return client.predict(name, "text", timeout=30)["predictions"].values.tolist() == [["text"]]
+
+    def is_traced():
+        experiment = tracking.client.get_experiment_by_name("served")
+        return answers() and experiment and tags_in(tracking.client, experiment.experiment_id)
+
+    assert answers()
+    with mlflow_server(tmp_path, port) as tracking:
+        eventually(is_traced)
+    assert answers()
 
 
 @pytest.mark.extended
@@ -112,10 +132,16 @@ def test_the_servers_credentials_go_to_no_other_tracking_server(manifest):
     with environment(**SERVERS_OWN):
         assert "the server's credentials are for http://127.0.0.1:1" in choose_destination(manifest)
         assert os.environ.items() >= SERVERS_OWN.items()
-    with environment(**SERVERS_OWN, MLFLOW_TRACKING_TOKEN="the deployment's"):
-        assert choose_destination({**manifest, "secrets": {"MLFLOW_TRACKING_TOKEN": "env:X"}}) == ""
-        assert os.environ["MLFLOW_TRACKING_URI"] == manifest["origin"]["tracking_uri"]
-        assert "MLFLOW_TRACKING_PASSWORD" not in os.environ
+    for own in ({"MLFLOW_TRACKING_TOKEN": "the deployment's"}, {"MLFLOW_TRACKING_URI": "http://127.0.0.1:2"}):
+        assert with_own_variables(SERVERS_OWN, own) == {"MLFLOW_TRACKING_URI": "http://127.0.0.1:1", **own}
+    assert "MLFLOW_TRACKING_PASSWORD" in with_own_variables(SERVERS_OWN, {"MLFLOW_TRACKING_URI": "http://127.0.0.1:1/"})
+
+
+def test_a_deployments_credentials_stay_with_its_origin_while_that_is_down(manifest):
+    origin = {"tracking_uri": f"http://127.0.0.1:{free_port()}", "experiment_id": "0"}
+    with environment(MLFLOW_TRACKING_URI="http://127.0.0.1:1", MLFLOW_TRACKING_TOKEN="the deployment's"):
+        assert choose_destination({**manifest, "origin": origin, "secrets": {"MLFLOW_TRACKING_TOKEN": "env:X"}}) == ""
+        assert os.environ["MLFLOW_TRACKING_URI"] == origin["tracking_uri"]
 
 
 def test_a_model_keeps_the_servers_registry(manifest):

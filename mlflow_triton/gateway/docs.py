@@ -118,7 +118,8 @@ def _type_name(entry: Json) -> str:
     if entry["type"] == "tensor":
         return f"{entry['tensor-spec']['dtype']} {entry['tensor-spec']['shape']}"
     default = f", default {json.dumps(entry['default'])}" if "default" in entry else ""
-    return f"{entry['type']}{'' if entry.get('required', True) else ', optional'}{default}"
+    fields = f" of {', '.join(entry['properties'])}" if entry["type"] == "object" else ""
+    return f"{entry['type']}{fields}{'' if entry.get('required', True) else ', optional'}{default}"
 
 
 def _request(model: ModelSpec) -> Json:

@@ -22,31 +22,44 @@ _HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X
 class EventStream(Response):
     """Starlette's own waits for the next chunk before it notices that the caller has gone."""
 
-    def __init__(self, model: LanguageModel, is_response: bool, request_id: str, in_thread: InThread) -> None:
+    def __init__(self, is_response: bool, request_id: str, in_thread: InThread) -> None:
         self.status_code = 200
         self.init_headers(_HEADERS)
-        self._model = model
+        self._model: LanguageModel | None = None
+        self._is_closed = False
         self._is_response = is_response
         self._request_id = request_id
         self._in_thread = in_thread
-        self._chunks = model.streamed()
 
-    async def begin(self, request: Request) -> None:
-        """Wait for the first chunk, since a failure before it can still have its own status."""
+    def open(self, model: LanguageModel) -> str | None:
+        """Wait for the first chunk, since a failure before it can still have its own status. Returns the release."""
+        self._model = model
+        if self._is_closed:
+            model.close()
+        self._chunks = model.streamed()
+        self._first = list(itertools.islice(self._chunks, 1))
+        return model.release
+
+    async def begin(self, request: Request, opening: Awaitable[str | None]) -> str | None:
+        """Wait for `open` on its thread, and from now on stop the model if the caller goes."""
         self._watcher = asyncio.ensure_future(self._stop_when_gone(request.receive))
         try:
-            first = await self._in_thread(list, itertools.islice(self._chunks, 1))
+            return await opening
         except BaseException:
             self._watcher.cancel()
             raise
-        self._first = first
+
+    def _close(self) -> None:
+        self._is_closed = True
+        if self._model:
+            self._model.close()
 
     async def _stop_when_gone(self, receive: Receive) -> None:
         try:
             while (await receive())["type"] != "http.disconnect":
                 pass
         finally:
-            self._model.close()
+            self._close()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         events = self._events()
@@ -59,7 +72,7 @@ class EventStream(Response):
             await send({"type": "http.response.body", "body": b""})
         finally:
             self._watcher.cancel()
-            self._model.close()
+            self._close()
 
     def _events(self) -> Iterator[bytes]:
         sent = 0

@@ -131,14 +131,10 @@ class Gateway:
         if body.get("stream") is not True or form is Task.EMBEDDINGS:
             return await self._predict(name, whole)
 
-        def opened(predictor: Predictor) -> LanguageModel:
-            return LanguageModel(predictor, form, body, call)
-
-        model = await self._with_predictor(name, opened)
-        stream = EventStream(model, form is Task.RESPONSES, str(call.request_id), self._in_thread)
-        await stream.begin(request)
-        if model.release:
-            stream.headers[RELEASE_HEADER] = model.release
+        stream = EventStream(form is Task.RESPONSES, str(call.request_id), self._in_thread)
+        opening = self._with_predictor(name, lambda predictor: stream.open(LanguageModel(predictor, form, body, call)))
+        if release := await stream.begin(request, opening):
+            stream.headers[RELEASE_HEADER] = release
         return stream
 
     def _served(self) -> list[ModelSpec]:

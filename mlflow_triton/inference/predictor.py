@@ -15,7 +15,7 @@ from .call import Call
 from .remote import RemoteModel
 from .results import Outputs, Predictions
 from .spec import ModelSpec
-from .streams import Stream
+from .streams import Exchange, Stream
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ class Predictor(RemoteModel):
         if not model.traits.get("streams"):
             model = self.describe(refresh=True, call=call)
         self._warn_of_ignored_params(model, call)
-        return Stream(self.server, model, inputs.normalise(data), call)
+        return Stream(Exchange(self, model, inputs.normalise(data), call))
 
     def _warn_of_ignored_params(self, model: ModelSpec, call: Call) -> None:
         if call.params and model.model_kind.is_pyfunc and model.signature:

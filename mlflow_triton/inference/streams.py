@@ -6,7 +6,7 @@ import contextlib
 import itertools
 import time
 from collections.abc import Generator, Iterator
-from typing import Any
+from typing import Any, Protocol
 
 from typing_extensions import Self
 
@@ -15,14 +15,23 @@ from ..record import STREAMER, side_name
 from ..runtime import REQUEST, RESPONSE, codec
 from ..runtime.constants import REQUEST_ID
 from ..schema import ModelKind
-from ..transports import Server
 from ..transports.protocol import CallExtras, Replies, StreamRequest, StreamTransport, Transport, refusal
 from .call import Call
+from .remote import RemoteModel
 from .spec import ModelSpec
 
 Message = dict[str, Any]
 _END = object()
 _STATUSES = {"INVALID_ARG": 400, "NOT_FOUND": 404, "UNAVAILABLE": 503}
+
+
+class Source(Protocol):
+    release: str | None
+
+    def streamed(self) -> Generator[Any, None, None]: ...
+
+    def close(self) -> None:
+        """Any thread may call it."""
 
 
 class Stream(Iterator[Any]):
@@ -31,14 +40,14 @@ class Stream(Iterator[Any]):
     The model is stopped when the iterator is closed, dropped, or at the end of a `with` block.
     """
 
-    def __init__(self, server: Server, model: ModelSpec, data: Any, call: Call) -> None:
-        self._exchange = _Exchange(server, model, data, call)
-        self._chunks = self._exchange.chunks()
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._chunks = source.streamed()
 
     @property
     def release(self) -> str | None:
         """The release that answers. It is known from the first chunk on."""
-        return self._exchange.release
+        return self._source.release
 
     def __next__(self) -> Any:
         chunk = self._read_stream()
@@ -52,7 +61,7 @@ class Stream(Iterator[Any]):
 
     def close(self) -> None:
         """Stop the model at its next chunk. Any thread may call this, and one that waits for a chunk gets no more."""
-        self._exchange.cancel()
+        self._source.close()
         with contextlib.suppress(ValueError):  # another thread is reading, and ends it
             self._chunks.close()
 
@@ -63,10 +72,11 @@ class Stream(Iterator[Any]):
         self.close()
 
 
-class _Exchange:
+class Exchange:
     """It is apart from the Stream, so that no cycle keeps a dropped one open."""
 
-    def __init__(self, server: Server, model: ModelSpec, data: Any, call: Call) -> None:
+    def __init__(self, remote: RemoteModel, model: ModelSpec, data: Any, call: Call) -> None:
+        server = remote.server
         if not all(isinstance(replica, StreamTransport) for replica in server.replicas):
             raise CannotStream(f"{server.replicas[0].address} gives only whole answers. Call predict.")
         if model.model_kind is not ModelKind.PYFUNC or not model.traits.get("streams"):
@@ -75,7 +85,8 @@ class _Exchange:
                 "earlier version of mlflow-triton deployed it, deploy it again."
             )
         self.release: str | None = None
-        self._server = server
+        self._remote = remote
+        self._call = call
         self._name = model.name
         inputs = {REQUEST: codec.dumps({"data": data, "params": call.params}, binary=False).decode()}
         if call.request_id:
@@ -85,16 +96,19 @@ class _Exchange:
         self._replies: Replies | None = None
         self._is_cancelled = False
 
-    def cancel(self) -> None:
+    def close(self) -> None:
         self._is_cancelled = True
         if self._replies:
             self._replies.cancel()
 
-    def chunks(self) -> Generator[Any, None, None]:
+    def streamed(self) -> Generator[Any, None, None]:
         try:  # only until its first chunk may a request go to another replica
-            messages = self._server.call(self._open, time.monotonic() + self._request.extras.timeout_s)
-        except NotFound as error:
+            messages = self._remote.server.call(self._open, time.monotonic() + self._request.extras.timeout_s)
+        except TritonError as error:
             if self._request.model not in error.message:
+                raise
+            self._remote.describe(refresh=True, call=self._call)  # it raises NotFound if a delete took the streamer
+            if not isinstance(error, NotFound):
                 raise
             raise InvalidState(
                 f"The server has not loaded the streamer of {self._name!r}. Start it with --load-model='*', or run "

@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 
 _RUNTIME = Path(runtime.__file__).parent
 _ENTRY_FILE = _RUNTIME / "host/model.py"
+_LIKE_A_SECRET = re.compile(r"(?i)(^|_)(key|token|secret|password)$")
 _ROW_WISE = [f"mlflow.{name}" for name in ("sklearn", "xgboost", "lightgbm", "catboost")]
 _STATISTICAL = [f"mlflow.{name}" for name in ("statsmodels", "prophet", "pmdarima", "diviner", "h2o", "spark")]
 _ALSO_ON_CPU = [*_STATISTICAL, "mlflow.openai"]
@@ -99,6 +100,8 @@ def lay_out(request: LayoutRequest, engines: Engines | None = None) -> Layout:
         notes.append(f"The server writes {options.log_sample * 100:g}% of the requests to {options.log_requests}.")
     elif "log_sample" in options.model_fields_set:
         log.warning("The option log_sample has no effect without log_requests.")
+    for name in filter(_LIKE_A_SECRET.search, options.env_vars or ()):
+        log.warning("The value of %s is stored in the repository. If it is a secret, use the option secrets.", name)
     details = {"python": python, **({"traits": found} if found else {})}
     return Layout(folder, generated=True, notes=notes, details=details, may_trace=may_trace(source))
 

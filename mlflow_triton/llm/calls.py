@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import Any
 
 from ..errors import CannotStream, InvalidInput, ModelFailed, TritonError
@@ -55,8 +55,15 @@ class LanguageModel:
     def own_answer(self) -> Json:
         """In the form of the model's own task."""
         result: Any = self._predictor.run(*self._input(streams=False))
-        self.release = result.release
+        self._answered_by(result.release)
         return replies.own(result["predictions"], self._task)
+
+    def _answered_by(self, release: str | None) -> None:
+        """An update may have brought another kind of chat model, which has taken the request all the same."""
+        self.release = release
+        if release and release != self._model.release and not self._model.rollout:
+            self._model = self._predictor.describe(refresh=True, call=self._call)
+            self._task = self._own_task()
 
     def in_form(self, answer: Json) -> Json:
         name = self._model.name
@@ -70,7 +77,7 @@ class LanguageModel:
             bare = replies.as_chat(answer, self._task) if self._form is Task.CHAT else answer
             return replies.with_envelope(bare, replies.envelope(self._form, name))
 
-    def streamed(self) -> Iterator[Json]:
+    def streamed(self) -> Generator[Json, None, None]:
         """A model that cannot stream gives its whole answer as one chunk."""
         name = self._model.name
         with self._blaming_the_model():
@@ -103,7 +110,7 @@ class LanguageModel:
             first = [] if self._is_closed else list(itertools.islice(stream, 1))
         except CannotStream:
             return None
-        self.release = stream.release
+        self._answered_by(stream.release)
         return chunks.own(itertools.chain(first, stream if first else ()), self._task)
 
     def _events(self, given: Iterator[Json]) -> Iterator[Json]:
@@ -125,4 +132,4 @@ class LanguageModel:
             raise
         except (LookupError, TypeError, AttributeError) as error:
             problem = f"{type(error).__name__}: {error}"
-            raise ModelFailed(f"The model's answer does not fit its task {self._task.value} ({problem}).") from error
+            raise ModelFailed(f"The model's answer does not fit the task {self._task.value} ({problem}).") from error

@@ -12,22 +12,37 @@ from .tasks import Task
 
 def own(chunks: Iterable[Any], task: Task) -> Iterator[Json]:
     """The chunks in the form of the model's own task. A model may also yield bare text."""
-    has_text = False
-    for chunk in map(replies.unwrapped, chunks):
-        if isinstance(chunk, str):
-            has_text = True
-            chunk = _chunk({"role": "assistant", "content": chunk}) if task is Task.CHAT else _text_chunk(chunk)
+    given = (_of_text(each, task) if isinstance(each, str) else each for each in map(replies.unwrapped, chunks))
+    return _finished(given, task) if task in (Task.CHAT, Task.COMPLETIONS) else given
+
+
+def _of_text(text: str, task: Task) -> Json:
+    if task is Task.CHAT:
+        return _chunk({"role": "assistant", "content": text})
+    return {"choices": [{"index": 0, "text": text, "finish_reason": None}]}
+
+
+def _finished(chunks: Iterable[Json], task: Task) -> Iterator[Json]:
+    """Callers wait for each choice's `finish_reason`, which a model need not give."""
+    due: dict[int, str | None] = {}
+    same: Json = {}
+    for chunk in chunks:
+        same = {"id": chunk["id"]} if chunk.get("id") else same
+        for choice in chunk["choices"]:
+            index = choice.get("index", 0)
+            due.setdefault(index, "stop")
+            if choice.get("finish_reason"):
+                due[index] = None
+            elif due[index] and choice.get("delta", {}).get("tool_calls"):
+                due[index] = "tool_calls"
         yield chunk
-    if has_text:
-        yield _chunk({}, "stop") if task is Task.CHAT else _text_chunk("", "stop")
+    empty: Json = {"delta": {}} if task is Task.CHAT else {"text": ""}
+    if choices := [{"index": index, **empty, "finish_reason": reason} for index, reason in due.items() if reason]:
+        yield {**same, "choices": choices}
 
 
 def _chunk(delta: Json, finish_reason: str | None = None) -> Json:
     return {"choices": [{"index": 0, "delta": delta, "finish_reason": finish_reason}]}
-
-
-def _text_chunk(text: str, finish_reason: str | None = None) -> Json:
-    return {"choices": [{"index": 0, "text": text, "finish_reason": finish_reason}]}
 
 
 def of_whole(answer: Json) -> Json:

@@ -10,6 +10,7 @@ from ..inference.call import Call
 from ..inference.predictor import Predictor
 from ..inference.results import Outputs, Predictions
 from ..inference.spec import ModelSpec
+from ..inference.streams import Stream
 from .calls import LanguageModel
 from .tasks import Task, task_of
 
@@ -42,8 +43,8 @@ def predict(predictor: Predictor, inputs: Any, call: Call) -> Predictions | Outp
     model = predictor.describe(call=call)
     task = task_of(model)
     keys = set(inputs) if isinstance(inputs, dict) else set()
-    form = Task.CHAT if task and task.chats and "messages" in keys else task
-    if task is None or form is None or form.key not in keys:
+    form = _form_of(inputs, task)
+    if form is None:
         columns = {each.get("name") for each in model.signature.get("inputs", ())} | model.inputs.keys()
         if keys & (_WRAPPERS - columns) and keys <= {*_WRAPPERS, "params"}:
             inputs, params = json_requests.interpret(inputs, model)
@@ -54,3 +55,19 @@ def predict(predictor: Predictor, inputs: Any, call: Call) -> Predictions | Outp
     bare = Predictions(answer if form is task else {**answer, **language_model.in_form(answer)})
     bare.release = language_model.release
     return bare
+
+
+def stream(predictor: Predictor, inputs: Any, call: Call) -> Stream:
+    task = task_of(predictor.describe(call=call))
+    form = _form_of(inputs, task)
+    if form is None or form is task:
+        return predictor.stream(inputs, call)
+    return Stream(LanguageModel(predictor, form, inputs, call))
+
+
+def _form_of(inputs: Any, task: Task | None) -> Task | None:
+    """None unless it is a request in one of OpenAI's forms that the model takes."""
+    if task is None or not isinstance(inputs, dict):
+        return None
+    form = Task.CHAT if task.chats and "messages" in inputs else task
+    return form if form.key in inputs else None

@@ -33,7 +33,7 @@ def own(result: Any, task: Task) -> Json:
         return {"choices": [{"index": 0, **said, "finish_reason": "stop"}]}
     key = _RESULT_KEYS.get(task, "choices")
     if not isinstance(answer, dict) or not isinstance(answer.get(key), list):
-        raise ModelFailed(f"The model's answer has no list {key!r}, which its task {task.value} calls for.")
+        raise ModelFailed(f"The model's answer has no list {key!r}, which the task {task.value} calls for.")
     return answer
 
 

@@ -29,7 +29,7 @@ def for_model(body: Json, form: Task, task: Task, model: ModelSpec, streams: boo
         if task in (Task.CHAT, Task.CHAT_AGENT):
             request["messages"] = _fitted_messages(request["messages"], model)
             if "tools" in request:
-                request["tools"] = _without_notes(request["tools"], _column(model, "tools"))
+                request["tools"] = _without_notes(request["tools"], _column(model, "tools"), "tools")
     except (LookupError, TypeError, AttributeError) as error:
         problem = f"{type(error).__name__}: {error}"
         raise InvalidInput(f"The request's {form.key!r} or 'tools' do not have OpenAI's form ({problem}).") from error
@@ -46,6 +46,8 @@ def _from_chat(request: Json, task: Task) -> Json:
     if limit is not None:
         request["max_output_tokens" if task is Task.RESPONSES else "max_tokens"] = limit
     if task is Task.RESPONSES:
+        if not all("role" in each for each in request["messages"]):
+            raise InvalidInput("Each of the request's 'messages' must have a 'role'.")
         request["input"] = items.from_messages(request.pop("messages"))
         if "tools" in request:
             request["tools"] = [_flat_tool(tool) for tool in request["tools"]]
@@ -94,15 +96,19 @@ def _column(model: ModelSpec, name: str) -> Json:
     return next((each for each in model.signature.get("inputs", ()) if each.get("name") == name), {})
 
 
-def _without_notes(value: Any, declared: Json) -> Any:
+def _without_notes(value: Any, declared: Json, path: str) -> Any:
     """pydantic writes them into each tool's schema, and a ChatModel's signature has no room for them."""
     if isinstance(value, list):
-        return [_without_notes(each, declared.get("items", {})) for each in value]
+        return [_without_notes(each, declared.get("items", {}), f"{path}[{index}]") for index, each in enumerate(value)]
     if isinstance(value, dict) and "values" in declared:
-        return {key: _without_notes(each, declared["values"]) for key, each in value.items()}
+        return {key: _without_notes(each, declared["values"], f"{path}.{key}") for key, each in value.items()}
     if isinstance(value, dict) and (known := declared.get("properties")):
-        kept = [key for key in value if key in known or key not in _NOTES]
-        return {key: _without_notes(value[key], known.get(key, {})) for key in kept}
+        if extra := [key for key in value if key not in known and key not in _NOTES]:
+            raise InvalidInput(
+                f"The model's signature has no room for {path}.{extra[0]}. It takes only {', '.join(known)} there. "
+                "Give each parameter one plain type, or use a ResponsesAgent, which takes any schema."
+            )
+        return {key: _without_notes(value[key], known[key], f"{path}.{key}") for key in value if key in known}
     return value
 
 

@@ -42,6 +42,11 @@ ENGINE_SAMPLES = "engines/samples"
 MODEL_ITSELF = "the model itself"
 """The name of the engine that is none."""
 
+TRACKING_URI = "MLFLOW_TRACKING_URI"
+TRACKING_CREDENTIALS = frozenset(
+    f"MLFLOW_TRACKING_{each}" for each in ("TOKEN", "USERNAME", "PASSWORD", "CLIENT_CERT_PATH")
+)
+
 PLAIN_TYPES = frozenset({str, int, float, bool, type(None)})
 """Those that JSON holds as they are."""
 

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from collections.abc import Iterable, Mapping
-from urllib.parse import quote
+from urllib.parse import quote, quote_plus
 
 from .redaction import HIDDEN
 
 MAX_BYTES = 64 << 10
 SHORTEST_HIDDEN = 4
 """Hiding a shorter text would garble every message, and show the secret by the gaps."""
+
+_LONG_PATH = re.compile(r"^https?://[^/]+(/.{11,})")
+"""urllib3's errors give the path of a URL apart from its host. A short one, such as /mlflow, holds no key."""
 
 _spellings: list[str] = []
 
@@ -32,9 +36,9 @@ def _read(name: str, reference: str) -> str:
     if kind == "env":
         if place not in os.environ:
             raise Unreadable(f"The secret {name} cannot be read: the server has no variable {place}.")
-        return os.environ[place]
+        return os.environb[place.encode()].decode(errors="surrogateescape")
     try:
-        with open(place, "rb") as file:
+        with open(place.encode(), "rb") as file:
             data = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise Unreadable(f"The secret {name} cannot be read from {place} on the server: {error.strerror}.") from None
@@ -47,8 +51,10 @@ def remember(values: Iterable[str]) -> None:
     """A log is written line by line, and errors quote a value as Python, JSON or a URL spells it."""
     found = set(_spellings)
     for value in values:
-        for text in (value, *map(str.strip, value.splitlines())):
-            found.update([text, repr(text)[1:-1], json.dumps(text)[1:-1], quote(text, "", errors="surrogateescape")])
+        for text in (value, *map(str.strip, value.splitlines()), *_LONG_PATH.findall(value)):
+            data = text.encode(errors="surrogateescape")
+            found.update([text, repr(text)[1:-1], repr(data)[2:-1], json.dumps(text)[1:-1]])
+            found.update([quote(data), quote(data, ""), quote_plus(data)])
     _spellings[:] = sorted((text for text in found if len(text) >= SHORTEST_HIDDEN), key=len, reverse=True)
 
 

@@ -76,7 +76,7 @@ class _Channel:
             self._channel = grpc.insecure_channel(address.authority, _OPTIONS)
         self.stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
         self._users = 1  # the transport
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # the garbage collector can end a stream on any thread
 
     def acquire(self) -> bool:
         """False if it has been closed."""
@@ -141,7 +141,11 @@ class GrpcTransport:
             message.raw_input_contents.append(b"".join(tensors.from_message(name, [text.encode()]).parts))
         timeout_s = request.extras.timeout_s
         channel = self._acquire_channel()
-        call = channel.stub.ModelStreamInfer(iter([message]), metadata=self._metadata(request.extras.headers))
+        try:
+            call = channel.stub.ModelStreamInfer(iter([message]), metadata=self._metadata(request.extras.headers))
+        except BaseException:
+            channel.release()
+            raise
         watchdog = Watchdog(timeout_s, call.cancel)
         try:
             on_open(call.cancel)

@@ -14,8 +14,8 @@ SECRET = "a secret for the tests"
 
 
 @contextlib.contextmanager
-def mlflow_server(folder):
-    port = free_port()
+def mlflow_server(folder, port=None):
+    port = port or free_port()
     words = [
         BIN / "mlflow",
         "server",

@@ -3,7 +3,7 @@
 import pytest
 
 from mlflow_triton.errors import ModelFailed
-from mlflow_triton.llm import chunks, events
+from mlflow_triton.llm import Task, chunks, events
 from mlflow_triton.llm.items import text_item
 
 
@@ -77,3 +77,17 @@ def test_a_role_and_a_tools_name_come_only_once():
 def test_an_agents_error_event_is_a_failure():
     with pytest.raises(ModelFailed, match="out of quota"):
         list(events.completed([delta("a"), {"type": "error", "message": "out of quota"}], "m"))
+
+
+@pytest.mark.parametrize(
+    ("choice", "reasons"),
+    [
+        ({"delta": {"content": "a"}}, [None, "stop"]),
+        ({"delta": {"tool_calls": [{"id": "1"}]}}, [None, "tool_calls"]),
+        ({"delta": {}, "finish_reason": "length"}, ["length"]),
+    ],
+)
+def test_a_chat_ends_with_one_finish_reason(choice, reasons):
+    given = list(chunks.own([{"id": "c", "choices": [choice]}], Task.CHAT))
+    assert [each["choices"][0].get("finish_reason") for each in given] == reasons
+    assert {each["id"] for each in given} == {"c"}

@@ -1,7 +1,9 @@
 """Which task a model has, and a request in one of OpenAI's forms as the input of a model of the other."""
 
 import pytest
+from mlflow.types.llm import CHAT_MODEL_INPUT_SCHEMA
 
+from mlflow_triton.errors import InvalidInput
 from mlflow_triton.inference.spec import ModelSpec
 from mlflow_triton.llm import Task, requests, task_of
 from mlflow_triton.schema import ModelKind
@@ -35,6 +37,18 @@ def model_with(**signature):
 def test_images_tools_and_a_forced_tool_are_translated_both_ways():
     assert requests.for_model(AS_CHAT, Task.CHAT, Task.RESPONSES, model_with(), streams=False) == (AS_RESPONSE, None)
     assert requests.for_model(AS_RESPONSE, Task.RESPONSES, Task.CHAT, model_with(), streams=False) == (AS_CHAT, None)
+
+
+def test_a_tool_that_a_chat_model_cannot_take_is_named():
+    parameters = {"type": "object", "properties": {"unit": {"anyOf": [{"type": "string"}, {"type": "null"}]}}}
+    request = {**AS_CHAT, "tools": [{"type": "function", "function": {"name": "f", "parameters": parameters}}]}
+    with pytest.raises(InvalidInput, match=r"no room for tools\[0\].function.parameters.properties.unit.anyOf"):
+        requests.for_model(request, Task.CHAT, Task.CHAT, model_with(inputs=CHAT_MODEL_INPUT_SCHEMA.to_dict()), False)
+
+
+def test_a_message_without_a_role_is_refused():
+    with pytest.raises(InvalidInput, match="must have a 'role'"):
+        requests.for_model({"messages": [{"content": "hi"}]}, Task.CHAT, Task.RESPONSES, model_with(), streams=False)
 
 
 @pytest.mark.parametrize(("kind", "task"), [("array", Task.CHAT), ("long", None)])

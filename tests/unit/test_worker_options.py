@@ -27,7 +27,7 @@ def test_a_value_may_have_commas():
         ("secrets", "KEY=hunter2", "Never give the value itself"),
         ("secrets", "hunter2", "write NAME=file:/path"),
         ("secrets", {"hunter2!": "env:A"}, "A name has only"),
-        ("secrets", "KEY=file:hunter2", "file:/path"),
+        ("secrets", "KEY=file:hunter2", "file:/absolute/path"),
         ("env_vars", "DB=postgresql://me:hunter2@db/x", "Use the option secrets"),
         ("env_vars", "A=hunter2,A=2", "a name twice"),
         ("env_vars", {"A": ["hunter2"]}, "text or a number"),

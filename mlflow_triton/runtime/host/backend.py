@@ -8,6 +8,7 @@ import os
 import random
 import time
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -97,10 +98,11 @@ class TritonPythonModel:
                 self.monitor.count_answered(answered, self._returned - now)
         return [job.response for job in every]
 
-    def _job(self, request: Any, now: float) -> _Request:
-        may_stream = self.streams and pb_utils.get_input_tensor_by_name(request, REQUEST) is not None
-        if may_stream and (key := json.loads(request.parameters() or "{}").get(SOCKET_KEY)):
-            return _Stream(request, now, self, ascii(key).strip("'"))
+    def _job(self, request: Any, now: float) -> _Request | _NoStream:
+        parameters = _text(request.parameters, "replace")
+        may_stream = SOCKET_KEY in parameters and pb_utils.get_input_tensor_by_name(request, REQUEST) is not None
+        if may_stream and (key := json.loads(parameters).get(SOCKET_KEY)):
+            return _Stream(request, now, self, ascii(key).strip("'")) if self.streams else _NoStream()
         return _Request(request, now, self)
 
     def _run(self, jobs: list[Any], now: float) -> None:
@@ -156,7 +158,7 @@ class _Request(Job):
         self._arrived = now
         self._model = model
         self._is_for_log = model.log_share > 0 and random.random() < model.log_share
-        message["id"] = self._id()
+        message["id"] = _text(request.request_id, "backslashreplace") or f"{_ID_START}-{self.id}"
         if message.get("encoded") == PROBE and self.response is None:
             answer = json.dumps({"predictions": model.monitor.probe(), "release": _RELEASE.name})
             self.finish({"encoded": answer.encode(), "is_question": True})
@@ -189,12 +191,6 @@ class _Request(Job):
             seconds = time.monotonic() - self._arrived
             ending = (time.time(), seconds, outcome_of(reply))
             model.monitor.add(Finished(self.request["id"], *ending, self.request, reply, self._is_for_log))
-
-    def _id(self) -> str:
-        try:
-            return self._request.request_id() or f"{_ID_START}-{self.id}"
-        except UnicodeDecodeError as error:
-            return error.object.decode(errors="backslashreplace")
 
     def is_cancelled(self) -> bool:
         return self._request.is_cancelled()
@@ -231,6 +227,23 @@ class _Stream(_Request):
         return True
 
 
+class _NoStream:
+    """A request of the streamer's to a release that cannot stream. Any response but its key tells it so."""
+
+    is_over = True
+
+    def __init__(self) -> None:
+        self.response = _response({"encoded": b"{}"}, False)
+
+
+def _text(read: Callable[[], str], errors: str) -> str:
+    """Triton passes on a caller's bytes that are not UTF-8."""
+    try:
+        return read()
+    except UnicodeDecodeError as error:
+        return error.object.decode(errors=errors)
+
+
 def _message(request: Any, outputs: set[str]) -> dict[str, Any]:
     tensors = {}
     for tensor in request.inputs():
@@ -239,7 +252,7 @@ def _message(request: Any, outputs: set[str]) -> dict[str, Any]:
             cells = tensor.as_numpy().ravel()
             return {"encoded": wire.pack_bytes(cells[0] if len(cells) == 1 else b"")}
         tensors[name] = wire.pack_array(tensor.as_numpy())
-    return {"tensors": tensors, "parameters": request.parameters(), "outputs": outputs}
+    return {"tensors": tensors, "parameters": _text(request.parameters, "replace"), "outputs": outputs}
 
 
 def _response(reply: Reply, with_release: bool) -> Any:

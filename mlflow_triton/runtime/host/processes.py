@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, Callable
 
 from .. import FORMAT, PACKAGE, secrets, wire
+from ..constants import TRACKING_CREDENTIALS, TRACKING_URI
 from ..environments.interpreters import child_environment
 from ..log_lines import ReleaseLog
 
@@ -27,6 +28,8 @@ _START = (
 )
 _DEFAULTS = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
+    # In several versions, the default is to send each trace before the call returns.
+    "MLFLOW_ENABLE_ASYNC_TRACE_LOGGING": "true",
     # A worker that is killed loses the traces that it holds. MLflow would hold them for 5 s.
     "MLFLOW_ASYNC_TRACE_LOGGING_MAX_INTERVAL_MILLIS": "500",
     # Its threads then spin for only 2**20 cycles after a call. Triton needs the cores too.
@@ -95,6 +98,7 @@ class Launcher:
         """It gets two descriptors: its channel, and a lifeline on which nothing is sent, and which closes as we die."""
         ours, theirs = socket.socketpair()
         lifeline, their_lifeline = socket.socketpair()
+        environment = with_own_variables(self._environment, variables)
         with theirs, their_lifeline:
             descriptors = [theirs.fileno(), their_lifeline.fileno()]
             code = _START.format(package=PACKAGE, part=part)
@@ -106,7 +110,8 @@ class Launcher:
                 stderr=subprocess.STDOUT,
                 encoding="utf-8",
                 errors="backslashreplace",
-                env={**self._environment, **variables},
+                # Triton's Python would encode them as ASCII.
+                env={name: value.encode(errors="surrogateescape") for name, value in environment.items()},
             )
         return Process(popen, ours, lifeline, self.log, on_exit)
 
@@ -179,6 +184,14 @@ def _stats(pids: Iterable[int]) -> Iterator[list[bytes]]:
     for pid in pids:
         with contextlib.suppress(OSError):
             yield Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+
+
+def with_own_variables(servers: dict[str, str], own: dict[str, str]) -> dict[str, str]:
+    """The server's tracking credentials go to no other tracking server, and do not override a deployment's."""
+    uris = {each[TRACKING_URI].rstrip("/") for each in (servers, own) if each.get(TRACKING_URI)}
+    if len(uris) > 1 or own.keys() & TRACKING_CREDENTIALS:
+        servers = {name: value for name, value in servers.items() if name not in TRACKING_CREDENTIALS}
+    return {**servers, **own}
 
 
 def _environment(python: str, manifest: dict[str, Any], gpu: str | None) -> dict[str, str]:
