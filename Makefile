@@ -118,5 +118,7 @@ MODEL_LIBRARIES := cloudpickle|lightgbm|mlflow|numpy|onnxruntime|scikit-learn|to
 		httptools uvloop $$($(UV) pip freeze -q --python .venv/bin/python | grep -E '^($(MODEL_LIBRARIES))=='))
 
 # pandas 2 cannot read the time zones of later versions of python-dateutil.
+# MLflow 2 cannot end a trace with the latest versions of opentelemetry-sdk.
 .venv-mlflow2/.ready: setup.py | $(UV)
-	$(call test_environment,-e '.[test]' 'mlflow==2.22.*' 'sqlalchemy<2.1' 'pandas<3' 'python-dateutil<3')
+	$(call test_environment,-e '.[test]' 'mlflow==2.22.*' 'sqlalchemy<2.1' 'pandas<3' 'python-dateutil<3' \
+		'opentelemetry-sdk<1.40')

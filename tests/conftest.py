@@ -21,6 +21,7 @@ os.environ.update(
     AWS_DEFAULT_REGION="us-east-1",
     AWS_EC2_METADATA_DISABLED="true",
     MLFLOW_DISABLE_TELEMETRY="true",
+    MLFLOW_MODEL_CATALOG_URI="",  # else a trace with token counts fetches prices
     # Idle threads would spin on the cores that other tests need, as after each import of NumPy.
     OPENBLAS_THREAD_TIMEOUT="20",
     OMP_WAIT_POLICY="passive",

@@ -143,6 +143,13 @@ def test_a_worker_that_dies_fails_its_stream_and_the_next_works(client, deployed
     assert list(client.predict_stream(deployed, steps(2))) == [2]
 
 
+def test_a_parameter_that_is_not_utf8_fails_no_request(triton, deployed):
+    request = {"name": "mlflow_request", "datatype": "BYTES", "shape": [1, 1], "data": ['{"data": 1}']}
+    body = json.dumps({"parameters": {"note": "é"}, "inputs": [request]}, ensure_ascii=False).encode("latin-1")
+    reply = requests.post(f"http://{triton.address}/v2/models/{deployed}/infer", body, timeout=60)
+    assert json.loads(reply.json()["outputs"][0]["data"][0])["predictions"] == "one"
+
+
 @pytest.mark.slow
 def test_an_agent_streams_beside_its_other_calls_and_logs_its_chunks(client, name, tmp_path):
     client.create_deployment(

@@ -76,7 +76,7 @@ def test_a_model_answers_while_its_tracking_server_is_down(server, traced, name,
         return answers() and experiment and tags_in(tracking.client, experiment.experiment_id)
 
     assert answers()
-    with mlflow_server(tmp_path, port) as tracking:
+    with mlflow_server(tmp_path, port) as tracking, environment(MLFLOW_TRACKING_URI=tracking.url):
         eventually(is_traced)
     assert answers()
 
@@ -102,9 +102,9 @@ def test_with_nowhere_to_send_them_tracing_is_off_and_create_says_so(server, tra
     assert f"{name}: Tracing is off." in caplog.text
     client.predict(name, "text")
     client.delete_deployment(name)
-    assert not {"mlflow.db", "mlruns"} & {
-        each.name for each in Path(psutil.Process(server.process.pid).cwd()).iterdir()
-    }
+    folder = Path(psutil.Process(server.process.pid).cwd())
+    # MLflow 2 makes an empty mlruns whenever it opens a database.
+    assert [*folder.glob("mlflow.db"), *folder.glob("mlruns/*")] == []
 
 
 @pytest.mark.parametrize("uri", ["http://127.0.0.1:{port}", "sqlite:///{folder}/missing.db"])
