@@ -71,7 +71,20 @@ def registry(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def triton(request, tmp_path_factory):
+def own_servers():
+    return []
+
+
+@pytest.fixture(scope="module", autouse=True)
+def without_leftovers(own_servers):
+    """A whole run's deployments would take over 24 GB. A file's are deleted together, since each takes a second."""
+    yield
+    for server in own_servers:
+        server.delete_deployments()
+
+
+@pytest.fixture(scope="session")
+def triton(request, tmp_path_factory, own_servers):
     """The server that most tests share."""
     from support.servers import Elsewhere, Triton
 
@@ -79,6 +92,7 @@ def triton(request, tmp_path_factory):
         server = Elsewhere(OUTER["TRITON_URL"], OUTER["TRITON_MODEL_REPO"])
     else:
         server = Triton(tmp_path_factory.mktemp("repository"))
+        own_servers.append(server)
     with server:
         yield server
 
@@ -90,7 +104,7 @@ def client(triton):
 
 @pytest.fixture
 def name():
-    """An unused name on the shared server. It stays deployed: each unload would cost over a second."""
+    """An unused name on the shared server. It stays deployed until the file's last test."""
     return f"m{uuid.uuid4().hex[:8]}"
 
 

@@ -12,11 +12,12 @@ import threading
 import time
 import urllib.error
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
 
-from mlflow_triton import Settings, TritonPlugin
+from mlflow_triton import Settings, TritonError, TritonPlugin
 
 from .forks import spawn
 
@@ -161,6 +162,14 @@ class Triton(Service):
 
     def ready(self):
         return status_of(f"http://{self.address}/v2/health/ready") == 200
+
+    def delete_deployments(self):
+        def delete(name):
+            with contextlib.suppress(TritonError):  # such as the step of an ensemble, which goes next time
+                client.delete_deployment(name, {"timeout": 20})
+
+        with self.client() as client, ThreadPoolExecutor(32) as pool:
+            list(pool.map(delete, [name for name in client.target().repository.names() if not name.startswith(".")]))
 
     def _stop_for_good(self):
         # An orderly exit takes seconds. When tritonserver is killed, `server run` clears up after it at once,
