@@ -177,7 +177,6 @@ def test_a_deleted_deployment_ends_its_stream_and_is_not_found(api, client, name
 
 
 @pytest.mark.slow
-@pytest.mark.slow
 def test_chats_go_on_while_the_kind_of_model_changes(api, client, name, tmp_path):
     def chat():
         chunks = api.chat.completions.create(model=name, messages=said("hi there"), stream=True)
@@ -194,6 +193,7 @@ def test_chats_go_on_while_the_kind_of_model_changes(api, client, name, tmp_path
         assert chat() == "HI THERE"
 
 
+@pytest.mark.slow
 def test_an_agent_that_cannot_stream_gives_one_chunk(api, client, deploy):
     model = deploy("agent_without_stream")
     (chunk,) = api.chat.completions.create(model=model, messages=said("hi there"), stream=True)

@@ -102,8 +102,8 @@ class TritonPythonModel:
         parameters = _text(request.parameters, "replace")
         may_stream = SOCKET_KEY in parameters and pb_utils.get_input_tensor_by_name(request, REQUEST) is not None
         if may_stream and (key := json.loads(parameters).get(SOCKET_KEY)):
-            return _Stream(request, now, self, ascii(key).strip("'")) if self.streams else _NoStream()
-        return _Request(request, now, self)
+            return _Stream(request, parameters, now, self, ascii(key).strip("'")) if self.streams else _NoStream()
+        return _Request(request, parameters, now, self)
 
     def _run(self, jobs: list[Any], now: float) -> None:
         is_backlog = now - self._returned < PAUSE_S
@@ -146,13 +146,13 @@ class _Request(Job):
     """Whether `execute` returns the model's answer for it, and so counts it."""
     _sender = None
 
-    def __init__(self, request: Any, now: float, model: TritonPythonModel) -> None:
+    def __init__(self, request: Any, parameters: str, now: float, model: TritonPythonModel) -> None:
         outputs = request.requested_output_names()
         # Triton names all outputs for a caller that has named none, and that caller does not expect this one.
         self._wants_release = RELEASE in outputs and len(outputs) < model.output_count
         outputs.discard(RELEASE)
         timeout_us = request.timeout()
-        message = _message(request, outputs or {RESPONSE})
+        message = _message(request, parameters, outputs or {RESPONSE})
         super().__init__(message, now + timeout_us / 1e6 if timeout_us else math.inf)
         self._request = request
         self._arrived = now
@@ -206,9 +206,9 @@ class _Request(Job):
 class _Stream(_Request):
     """A request of the streamer's. Triton's response only confirms it, and the replies go by the socket."""
 
-    def __init__(self, request: Any, now: float, model: TritonPythonModel, key: str) -> None:
+    def __init__(self, request: Any, parameters: str, now: float, model: TritonPythonModel, key: str) -> None:
         self.response = _response({"encoded": key.encode()}, False)
-        super().__init__(request, now, model)
+        super().__init__(request, parameters, now, model)
         self._socket = StreamSocket(key, keeps_chunks=self._is_for_log)
         self.request["stream"] = True
 
@@ -244,7 +244,7 @@ def _text(read: Callable[[], str], errors: str) -> str:
         return error.object.decode(errors=errors)
 
 
-def _message(request: Any, outputs: set[str]) -> dict[str, Any]:
+def _message(request: Any, parameters: str, outputs: set[str]) -> dict[str, Any]:
     tensors = {}
     for tensor in request.inputs():
         name = tensor.name()
@@ -252,7 +252,7 @@ def _message(request: Any, outputs: set[str]) -> dict[str, Any]:
             cells = tensor.as_numpy().ravel()
             return {"encoded": wire.pack_bytes(cells[0] if len(cells) == 1 else b"")}
         tensors[name] = wire.pack_array(tensor.as_numpy())
-    return {"tensors": tensors, "parameters": _text(request.parameters, "replace"), "outputs": outputs}
+    return {"tensors": tensors, "parameters": parameters, "outputs": outputs}
 
 
 def _response(reply: Reply, with_release: bool) -> Any:
