@@ -30,6 +30,8 @@ OTHERS = [
     "wire",
     "growth",
     "sync",
+    "idle_sync",
+    "fleet",
     "batch",
     "demo",
 ]

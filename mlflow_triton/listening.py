@@ -1,10 +1,14 @@
-"""What our two HTTP servers, sync's listener and the gateway, share."""
+"""What our HTTP servers share: the gateway, sync's listener and the sidecar."""
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import socket
+import threading
+from collections.abc import Iterator
 
+import uvicorn
 from fastapi import FastAPI
 
 from .errors import InvalidInput
@@ -25,3 +29,20 @@ def new_application() -> FastAPI:
     if "telemetry" not in inspect.signature(FastAPI).parameters:
         return FastAPI(openapi_url=None)
     return FastAPI(openapi_url=None, telemetry={"tracing": False, "metrics": False, "logs": False})
+
+
+@contextlib.contextmanager
+def in_background(application: FastAPI, address: str) -> Iterator[None]:
+    sock = open_socket(address)
+    server = uvicorn.Server(
+        uvicorn.Config(
+            application, log_config=None, access_log=False, limit_concurrency=256, timeout_graceful_shutdown=2
+        )
+    )
+    thread = threading.Thread(target=server.run, args=[[sock]], daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        server.should_exit = True
+        thread.join()

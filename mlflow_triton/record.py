@@ -17,6 +17,8 @@ from .runtime.routing import Stage
 FORMAT_VERSION = 1
 ROLLOUT_FORMAT = 2
 """A record and a journal have it only during a rollout, which a reader of format 1 would take for an edit by hand."""
+WEIGHTS_FORMAT = 3
+"""A record has it if a release's weights are stored once. A writer of an earlier format would remove them."""
 RECORD = "mlflow-meta.json"
 JOURNAL = "mlflow-pending.json"
 FAILURES = "failures.json"
@@ -79,6 +81,11 @@ class Release(BaseModel):
     def uri(self) -> str:
         """Its model, as exactly as that is known."""
         return self.resolved_uri or self.mlflow_model_uri
+
+    @property
+    def weights(self) -> list[str]:
+        """The ids under which its weights are kept apart from it, as layouts/weights.py gives them."""
+        return self.details.get("weights", [])
 
     @property
     def is_found(self) -> bool:
@@ -154,13 +161,15 @@ class Record(BaseModel):
 
     @property
     def format_version(self) -> int:
+        if any(release.weights for release in self.kept):
+            return WEIGHTS_FORMAT
         return ROLLOUT_FORMAT if self.running_rollout else FORMAT_VERSION
 
     @property
-    def kept_ids(self) -> list[str]:
+    def kept(self) -> list[Release]:
         """The releases whose files are archived."""
         candidates = [self.running_rollout.candidate] if self.running_rollout else []
-        return [release.id for release in (*self.releases, *candidates)]
+        return [*self.releases, *candidates]
 
     @property
     def live(self) -> Release:
@@ -183,7 +192,7 @@ class Record(BaseModel):
 
     @classmethod
     def loads(cls, data: bytes, where: str) -> Record:
-        fields = _parse(data, where, ROLLOUT_FORMAT)
+        fields = _parse(data, where, WEIGHTS_FORMAT)
         if "format_version" not in fields:  # written by NVIDIA's plugin
             found = {key: str(fields[key]) for key in ("mlflow_model_uri", "flavor") if key in fields}
             fields = {"triton_model_path": "", **fields, "releases": [{"id": "r0-found", **found}]}

@@ -51,7 +51,7 @@ class Session:
         home = self.settings.home
         addresses = embedded.with_key(home, self._addresses or [embedded.ensure_running(home).address])
         server = self._server
-        if server is None or server.replicas[0].address != addresses[0]:
+        if server is None or server.addresses[0] != addresses[0]:
             server = Server(addresses, self.settings)
             self._server, self._predictors = server, {}
         return server

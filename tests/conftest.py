@@ -111,14 +111,13 @@ def name():
 @pytest.fixture(scope="session")
 def s3_endpoint():
     """moto's server, unless TEST_S3_ENDPOINT names another that takes the dummy credentials."""
-    from support.servers import BIN, Service, free_port
+    from support.servers import moto_server
 
     if os.environ.get("TEST_S3_ENDPOINT"):
         yield os.environ["TEST_S3_ENDPOINT"]
         return
-    port = free_port()
-    with Service([BIN / "moto_server", "-H", "127.0.0.1", "-p", port], f"http://127.0.0.1:{port}/moto-api/"):
-        yield f"http://127.0.0.1:{port}"
+    with moto_server() as endpoint:
+        yield endpoint
 
 
 @pytest.fixture(

@@ -15,6 +15,7 @@ from ..inference.predictor import Predictor
 from ..inference.spec import ModelSpec
 from ..layouts import model_config
 from ..session import Session
+from ..transports.protocol import Address, Transport
 
 T = TypeVar("T")
 
@@ -40,9 +41,7 @@ class Replicas:
         self._session = session
         self._name = name
         self.has_seen_rollout = False
-        server = session.server()
-        replicas = server.replicas if server.has_replicas else []
-        self._by_address = {each.address: Predictor(server.only(each), name, avoids_canaries=True) for each in replicas}
+        self._by_address: dict[Address, Predictor] = {}
 
     def describe(self) -> ModelSpec:
         self._session.server()  # follows the embedded server to its new port after a restart
@@ -83,10 +82,13 @@ class Replicas:
         def ask(predictor: Predictor) -> tuple[Predictor, Load]:
             return predictor, self._load(predictor)
 
+        def ask_replica(replica: Transport) -> tuple[Predictor, Load]:
+            if replica.address not in self._by_address:
+                self._by_address[replica.address] = Predictor(server.only(replica), self._name, avoids_canaries=True)
+            return ask(self._by_address[replica.address])
+
         server = self._session.server()  # follows the embedded server to its new port after a restart
-        if not self._by_address:
-            return ask(self._session.predictor(self._name))
-        return server.call(lambda replica: ask(self._by_address[replica.address]))
+        return server.call(ask_replica) if server.has_replicas else ask(self._session.predictor(self._name))
 
     def _load(self, predictor: Predictor) -> Load:
         model = self._describe(predictor)

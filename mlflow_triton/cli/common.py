@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+import signal
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -61,6 +63,19 @@ def print_result(as_json: bool, value: Any, text: str | bytes) -> None:
     from ..inference.results import dumps
 
     click.echo(dumps(value, indent=2) if as_json else text)
+
+
+def stop_on_signal() -> threading.Event:
+    stop = threading.Event()
+
+    def handle(number: int, frame: object) -> None:
+        if stop.is_set():
+            raise KeyboardInterrupt  # a second signal undoes the change in progress
+        stop.set()
+
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, handle)
+    return stop
 
 
 def table(rows: Sequence[Sequence[object]]) -> str:

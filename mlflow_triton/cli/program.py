@@ -5,7 +5,21 @@ from __future__ import annotations
 import click
 
 from .. import __version__
-from . import deploy, gateway, logs, predict, publish, releases, rollout, server, status, sync, transform
+from . import (
+    deploy,
+    gateway,
+    logs,
+    predict,
+    prune,
+    publish,
+    releases,
+    rollout,
+    server,
+    sidecar,
+    status,
+    sync,
+    transform,
+)
 from .base import Group
 
 
@@ -25,6 +39,8 @@ from .base import Group
         publish.publish,
         sync.sync,
         sync.webhook,
+        prune.prune,
+        sidecar.sidecar,
         server.server,
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},

@@ -32,6 +32,16 @@ def run(repository: str, port: int, host: str, triton_flags: tuple[str, ...]) ->
 
 
 @server.command()
+@click.option("--repository", envvar="TRITON_MODEL_REPO", required=True, help="A folder, or s3://...")
+def prepare(repository: str) -> None:
+    """Make an empty repository one that any Triton starts on."""
+    from .. import repositories
+    from ..settings import Settings
+
+    repositories.prepare(repository, Settings())
+
+
+@server.command()
 @json_option
 def status(as_json: bool) -> None:
     """Show the server behind triton:/local."""

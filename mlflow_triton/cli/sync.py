@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import logging
-import signal
 import sys
-import threading
 from pathlib import Path
 
 import click
 
 from .base import Command, abridged
-from .common import dry_run_option, json_option, print_result
+from .common import dry_run_option, json_option, print_result, stop_on_signal
 
 
 @click.command(cls=Command)
@@ -39,7 +37,7 @@ def sync(
     set_defaults(MLFLOW_HTTP_REQUEST_MAX_RETRIES="1", MLFLOW_HTTP_REQUEST_TIMEOUT="15")
     logging.getLogger("mlflow_triton.lifecycle").setLevel(logging.WARNING)
     if keeps_running:
-        run_forever(file, target, listen, _stop_on_signal())
+        run_forever(file, target, listen, stop_on_signal())
         return
     logging.getLogger("mlflow_triton.sync.reconcile").setLevel(logging.ERROR)  # the results say it all
     results = run_once(file, target, dry_run, take_over)
@@ -51,19 +49,6 @@ def sync(
     finally:  # a closed pipe must not hide a failure
         if any(result.error or (once and not result.in_step) for result in results):
             sys.exit(1)
-
-
-def _stop_on_signal() -> threading.Event:
-    stop = threading.Event()
-
-    def handle(number: int, frame: object) -> None:
-        if stop.is_set():
-            raise KeyboardInterrupt  # a second signal undoes the change in progress
-        stop.set()
-
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, handle)
-    return stop
 
 
 @click.command(cls=Command)

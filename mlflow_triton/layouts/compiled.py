@@ -54,8 +54,10 @@ def convert(request: LayoutRequest) -> Path:
     folder = Path(tempfile.mkdtemp(dir=request.source.scratch)).absolute()
     task = write_task(request, folder)
     try:
-        python = _converter_python(request, task["flavor"])
-        with progress.step(f"Converting {request.name!r} to ONNX, and comparing its answers with the original's"):
+        with (
+            _converter_python(request, task["flavor"]) as python,
+            progress.step(f"Converting {request.name!r} to ONNX, and comparing its answers with the original's"),
+        ):
             # In a folder of ours, so that nothing in the user's or the model's is imported or read as a setting.
             command = [python, "-c", _BOOT, str(Path(__file__).parents[1]), str(folder)]
             interpreters.run(command, "run the converter", cwd=folder)
@@ -89,18 +91,24 @@ def write_task(request: LayoutRequest, folder: Path) -> exchange.Task:
     return task
 
 
-def _converter_python(request: LayoutRequest, flavor: str) -> str:
-    python = request.options.env
-    if python in ("build", "packed"):
-        minor = pyfunc.python_minor(request.source)
-        packages = ("onnx", "onnxruntime", *converters.CONVERTERS[flavor].packages)
-        phases = [""]
-        with progress.step("Building the converter's environment", lambda: phases[-1]):
-            python = environments.build(request.source.path, minor, packages, report=phases.append)
-    found = shutil.which(os.path.expanduser(python))
-    if found is None:
-        raise InvalidInput(f"env={python} is not a Python on this machine, where the model is converted.")
-    return os.path.abspath(found)
+@contextlib.contextmanager
+def _converter_python(request: LayoutRequest, flavor: str) -> Iterator[str]:
+    named = request.options.env
+    if named not in ("build", "packed"):
+        found = shutil.which(os.path.expanduser(named))
+        if found is None:
+            raise InvalidInput(f"env={named} is not a Python on this machine, where the model is converted.")
+        yield os.path.abspath(found)
+        return
+    minor = pyfunc.python_minor(request.source)
+    packages = ("onnx", "onnxruntime", *converters.CONVERTERS[flavor].packages)
+    phases = [""]
+    with progress.step("Building the converter's environment", lambda: phases[-1]):
+        python, hold = environments.held(
+            lambda: environments.build(request.source.path, minor, packages, phases.append)
+        )
+    with hold:
+        yield python
 
 
 def read_result(folder: Path) -> tuple[exchange.Report, Path | bytes, Any]:

@@ -15,7 +15,8 @@ from .. import runtime, sources
 from ..errors import InvalidInput, unknown_name
 from ..options import Options
 from ..record import CONFIG, Files
-from ..runtime.environments import local_packages, needs
+from ..runtime import parts
+from ..runtime.environments import local_packages, needs, uv_lock
 from ..runtime.mlflow_types import NUMBER_DTYPES
 from ..runtime.worker.tensors import Port, wire_shape
 from ..schema import ModelKind, TensorSpec
@@ -74,17 +75,22 @@ def lay_out(request: LayoutRequest, engines: Engines | None = None) -> Layout:
         **options.model_dump(include={"log_requests", "log_sample", "metrics"}),
         **options.model_dump(include={"env", "device", "threads", "inter_op_threads", "check_example", "concurrency"}),
     }
-    files = runtime_files() | {f"model/{name}": path for name, path in source.files.items()}
+    files = runtime_files() | {f"{parts.MODEL}/{name}": path for name, path in source.files.items()}
     if engines:
         manifest["engines"] = engines.manifest
-        files.update(engines.files)
+        files.update({f"{parts.ENGINES}/{name}": file for name, file in engines.files.items()})
     environment = f"env={options.env}"
+    missing = []
     if options.env == "build":
-        manifest["needs"] = dataclasses.asdict(_needs(request, engines))
+        wanted = _needs(request, engines)
+        manifest["needs"] = dataclasses.asdict(wanted)
+        missing = wanted.missing_without_conda()
     elif options.env == "packed":
         manifest["architecture"] = options.architecture or wheels.guess_architecture(request.server)
-        packed = wheels.collect(source, _needs(request, engines), python, manifest["architecture"])
-        files.update({f"wheels/{name}": path for name, path in packed.items()})
+        wanted = _needs(request, engines)
+        warn_of_conda(wanted, "env=packed takes only wheels")
+        packed = wheels.collect(source, wanted, python, manifest["architecture"])
+        files.update({f"{parts.WHEELS}/{name}": path for name, path in packed.items()})
         environment += f", architecture={manifest['architecture']}"
     files["manifest.json"] = json.dumps(manifest, indent=1).encode()
     chosen = options.model_dump(include={"concurrency", "idle_timeout", "max_queue_size"}, exclude_none=True)
@@ -96,13 +102,17 @@ def lay_out(request: LayoutRequest, engines: Engines | None = None) -> Layout:
     )
     folder = {f"1/{config.default_model_filename}": _ENTRY_FILE, **release_folder(request, config, files)}
     notes = [note]
+    if missing:
+        notes.append(f"Only conda.yaml names {', '.join(missing)}, so the server needs micromamba or conda for that.")
     if options.log_requests:
         notes.append(f"The server writes {options.log_sample * 100:g}% of the requests to {options.log_requests}.")
     elif "log_sample" in options.model_fields_set:
         log.warning("The option log_sample has no effect without log_requests.")
     for name in filter(_LIKE_A_SECRET.search, options.env_vars or ()):
         log.warning("The value of %s is stored in the repository. If it is a secret, use the option secrets.", name)
-    details = {"python": python, **({"traits": found} if found else {})}
+    details: dict[str, Any] = {"python": python, **({"traits": found} if found else {})}
+    if options.env in ("build", "packed"):
+        details["environment"] = None  # the first load tells
     return Layout(folder, generated=True, notes=notes, details=details, may_trace=may_trace(source))
 
 
@@ -136,22 +146,25 @@ def runtime_files() -> Files:
 def _needs(request: LayoutRequest, engines: Engines | None) -> needs.Needs:
     source = request.source
     try:
-        found = needs.read(source.path)
+        found = uv_lock.applied(source.path, needs.read(source.path))
         local_packages.relocated(found, source.path, str)  # refuses a path that leads out of the model
     except RuntimeError as error:
         raise InvalidInput(str(error)) from error
-    missing = needs.only_in_conda(source.path, found)
-    if missing:
-        log.warning(
-            "Only the model's conda.yaml names %s, which will not be installed. If the model needs that, log it "
-            "again with pip_requirements, or set env=<a conda environment's Python on the server>.",
-            ", ".join(missing),
-        )
     added = list(engines.requirements) if engines else []
     mlflow = found.mlflow()
     if request.options.log_requests and mlflow and mlflow.name == "mlflow-skinny":  # all of MLflow brings it
         added.append("pyarrow")
     return dataclasses.replace(found, packages=found.packages + added)
+
+
+def warn_of_conda(wanted: needs.Needs, reason: str) -> None:
+    if missing := wanted.missing_without_conda():
+        log.warning(
+            "Only the model's conda.yaml names %s, which will not be installed: %s. If the model needs that, deploy "
+            "it with env=build to a server that has micromamba or conda, or log it again with pip_requirements.",
+            ", ".join(missing),
+            reason,
+        )
 
 
 def python_minor(source: Source) -> str:

@@ -6,13 +6,14 @@ import dataclasses
 import logging
 
 from .. import layouts, options
-from ..errors import CannotBatch, LoadFailed, NoBackend
+from ..errors import CannotBatch, LoadFailed, NoBackend, Unavailable
 from ..inference import spec
-from ..layouts import model_config
+from ..layouts import model_config, weights
 from ..layouts.base import Layout, LayoutRequest
 from ..record import CONFIG, Record, content
 from ..runtime import routing
-from . import candidates, checks, interfaces, onnx_batching, plans, stages
+from ..transports.protocol import ControlTransport
+from . import candidates, checks, interfaces, locking, onnx_batching, plans, stages
 from .commit import Outcome, go_live, without_response_cache
 from .releases import Proposal
 from .target import Target
@@ -28,7 +29,7 @@ def until_live(target: Target, record: Record, proposal: Proposal) -> Outcome:
         release=proposal.release_id,
         source=source,
         options=options.over_model_defaults(proposal.options, source.mlmodel.get("metadata") or {}),
-        server=target.replicas[0],
+        server=_any_replica(target),
         sample=checks.sample(record.name, source, proposal.options, target.settings),
     )
     checks.log_is_apart(proposal.options, target.repository.location())
@@ -54,6 +55,13 @@ def until_live(target: Target, record: Record, proposal: Proposal) -> Outcome:
                 raise
 
 
+def _any_replica(target: Target) -> ControlTransport | None:
+    try:
+        return target.replicas[0]
+    except Unavailable:  # a name without an address, which a dry run does not mind
+        return None
+
+
 def _why_not_native(backend: str, error: NoBackend | LoadFailed) -> str:
     if isinstance(error, NoBackend):
         return f"the server has no {backend} backend"
@@ -62,6 +70,9 @@ def _why_not_native(backend: str, error: NoBackend | LoadFailed) -> str:
 
 def _try(target: Target, record: Record, proposal: Proposal, layout: Layout) -> Outcome:
     layout.files = without_response_cache(record.name, layout.files)
+    locking.inherit(target, record, proposal.digest, proposal.release_id, layout)
+    if not target.repository.shares_disk:
+        weights.set_apart(layout, proposal.release_id)
     release = proposal.release(layout, target.settings.user)
     rolls_out = bool(proposal.options.rollout) and proposal.action == "update"
     rolls_out = rolls_out and candidates.can_start(target, record, layout, proposal.options.dry_run)

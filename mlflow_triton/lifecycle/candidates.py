@@ -32,7 +32,7 @@ from ..record import (
 )
 from ..schema import ModelKind
 from ..transports.protocol import ControlTransport
-from . import checks, commit, interfaces, reloads, routers, sides, splitting, switch
+from . import checks, commit, interfaces, kept, locking, reloads, routers, sides, splitting, switch
 from .digests import is_own_file
 from .target import Target
 
@@ -94,8 +94,8 @@ def start(target: Target, record: Record, candidate: Release, layout: Layout) ->
         if record.live.action == "found" and record.live.fingerprint is None:
             record = record.with_release(switch.archive_found(target, name, record.live, own_config))
         live = checks.described(target.server, name)
-        files = repository.archive(name, candidate.id, layout.files)
-        loaded = _add_candidate(target, live, candidate, files, layout)
+        files = kept.add_candidate(target, record, candidate, layout.files)
+        candidate, loaded = _add_candidate(target, live, candidate, files, layout)
         _add_live(target, record)
         running = Rollout(
             live=record.live.id,
@@ -118,18 +118,22 @@ def _clear_leftovers(target: Target, record: Record, timeout_s: float) -> None:
         routers.take_down(target, record, timeout_s)
 
 
-def _add_candidate(target: Target, live: ModelSpec, candidate: Release, files: Files, layout: Layout) -> ModelSpec:
+def _add_candidate(
+    target: Target, live: ModelSpec, candidate: Release, files: Files, layout: Layout
+) -> tuple[Release, ModelSpec]:
     side = side_name(live.name, CANDIDATE)
     loaded: list[ModelSpec] = []
 
     def check(replica: ControlTransport) -> None:
+        nonlocal candidate
+        candidate = locking.after_load(target, replica, side, candidate, layout.files)
         splitting.check_versions(live.name, sides.served_versions(replica, side), _CANDIDATE)
         _check_candidate(target, live, checks.described(target.server.only(replica), side), layout)
         loaded.append(checks.loaded_release(target.server.only(replica), side, candidate, layout))
 
     files = rollout.never_idle(candidate, rollout.side_files(live.name, files))
     sides.add(target, side, candidate, files, Options(**candidate.options).timeout, check)
-    return loaded[-1]
+    return candidate, loaded[-1]
 
 
 def _add_live(target: Target, record: Record) -> None:

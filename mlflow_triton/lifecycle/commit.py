@@ -11,12 +11,12 @@ from typing import Any
 from ..errors import InvalidState
 from ..inference.predictor import Predictor
 from ..inference.spec import ModelSpec
-from ..layouts import model_config
+from ..layouts import model_config, weights
 from ..layouts.base import Layout
 from ..options import Options
 from ..record import CONFIG, KEPT_RELEASES, Files, Record, Release, config_bytes, content
 from ..transports.protocol import ControlTransport
-from . import checks, interfaces, releases, reloads, routers
+from . import checks, interfaces, kept, releases, reloads, routers
 from .digests import files_digest, fingerprint, fingerprint_of
 from .results import DeploymentResult, Plan, running_rollout
 from .switch import switch
@@ -58,6 +58,8 @@ def is_intact(target: Target, record: Record) -> bool:
     if record.running_rollout and routers.is_router_config(config):
         config = config_bytes(record.running_rollout.router.replaced_config)
     sizes = repository.files(name)
+    if not record.live.is_found:  # a change may be under way
+        sizes = {path: size for path, size in sizes.items() if weights.folder_at(path) in (None, *record.live.weights)}
     if config is None:
         sizes.pop(CONFIG, None)
     elif CONFIG in sizes:
@@ -67,25 +69,26 @@ def is_intact(target: Target, record: Record) -> bool:
 
 def restore(target: Target, record: Record, release: Release) -> Outcome:
     """Make a kept release live again."""
-    with kept_files(target, record.name, release) as (release, layout):
+    with kept_files(target, record, release) as (release, layout):
         return go_live(target, record, releases.restored(release, target.settings.user), layout)
 
 
 @contextlib.contextmanager
-def kept_files(target: Target, name: str, release: Release) -> Iterator[tuple[Release, Layout]]:
+def kept_files(target: Target, record: Record, release: Release) -> Iterator[tuple[Release, Layout]]:
     """A kept release as it will be served. Raises if its files have been changed."""
-    with target.repository.archived(name, release.id) as kept:
-        digest = files_digest(kept)
+    name = record.name
+    with kept.files_of(target, record, release) as stored:
+        digest = files_digest(stored)
         if release.files_digest:
             is_unchanged = release.files_digest == digest
         else:  # without a digest, the files' names and sizes must do
-            is_unchanged = release.is_found or release.fingerprint == fingerprint_of(release.id, kept)
+            is_unchanged = release.is_found or release.fingerprint == fingerprint_of(release.id, stored)
         if not is_unchanged:
             raise InvalidState(
                 f"The kept files of release {release.id} of {name!r} have been changed, so it was not made live. "
                 f"Deploy {release.uri} again."
             )
-        files = without_response_cache(name, kept)
+        files = without_response_cache(name, stored)
         as_served = release.fingerprint if release.is_found else fingerprint_of(release.id, files)
         release = release.model_copy(update={"files_digest": digest, "fingerprint": as_served})
         yield release, Layout(files, release.generated)
@@ -118,7 +121,7 @@ def go_live(target: Target, record: Record, release: Release, layout: Layout, is
     if old:
         reloads.before_replacing(target, name)
     others = [each for each in record.releases if each.id != release.id]
-    old_spec = interfaces.served(target.server, name) if old else None
+    old_spec = interfaces.served(target.answering(), name) if old else None
     loaded: list[ModelSpec] = []
 
     def check(replica: ControlTransport) -> dict[str, str]:

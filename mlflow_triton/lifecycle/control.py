@@ -12,6 +12,7 @@ from ..errors import InvalidInput, LoadFailed, ModelFailed, NoModelControl, NotF
 from ..layouts import model_config
 from ..record import CONFIG, shown_name
 from ..runtime import routing
+from ..runtime.constants import AT_START
 from ..transports.protocol import CONTROL_TIMEOUT_S, ControlTransport, Json, probe_control
 from ..transports.replicas import once_more_if_lost
 from . import channel, load_errors, load_progress, polling
@@ -42,6 +43,11 @@ def index(replica: ControlTransport) -> list[Json]:
     return replica.index()
 
 
+def loaded(replica: ControlTransport, timeout_s: float = CONTROL_TIMEOUT_S) -> set[str]:
+    """The names that it serves. Unlike the index, the statistics cost it no request to S3."""
+    return {each["name"] for each in once_more_if_lost(lambda: replica.statistics(timeout_s))}
+
+
 def versions(replica: ControlTransport, name: str) -> list[Json]:
     return [entry for entry in index(replica) if entry["name"] == name]
 
@@ -68,12 +74,13 @@ def check_control(target: Target) -> None:
         polling.confirm(target, others[0])
 
 
-def marked(name: str, release: str, text: bytes | None) -> model_config.ModelConfig:
+def marked(name: str, release: str, text: bytes | None, is_start: bool = False) -> model_config.ModelConfig:
     """A release's config with a new mark. Triton can miss changed files, but never a changed config."""
     config = model_config.parse(text or b"", CONFIG)
     config.name = name
     config.ClearField("response_cache")  # see commit.without_response_cache
-    model_config.set_parameters(config, {model_config.RELEASE: release, model_config.LOAD: uuid.uuid4().hex})
+    mark = f"{AT_START if is_start else ''}{uuid.uuid4().hex}"
+    model_config.set_parameters(config, {model_config.RELEASE: release, model_config.LOAD: mark})
     return config
 
 

@@ -10,9 +10,10 @@ from mlflow.exceptions import MlflowException
 from .. import options
 from ..errors import InvalidState
 from ..layouts import model_config
-from ..record import CONFIG, Record
-from ..transports.protocol import ControlTransport, Json
-from . import control, health, routers, streamers
+from ..record import CANDIDATE, CONFIG, LIVE, Record, side_name
+from ..transports import Server
+from ..transports.protocol import CONTROL_TIMEOUT_S, ControlTransport, Json
+from . import control, health, routers, sides, streamers
 from .stubs import Stubs
 from .target import Target
 
@@ -26,9 +27,9 @@ def where_needed(target: Target, record: Record) -> None:
     name = record.name
     if record.running_rollout:
         routers.load_missing(target, name, record.running_rollout)
-    for replica in target.replicas:
+    for replica in target.in_turn():
         config = control.live_config(replica, name)
-        if _is_live(config, record):
+        if _is_live(config, record) and not may_be_behind(target.server, replica, config, record):
             found = health.check(replica, config, Stubs(replica.address))
             if not found.needs_reload:
                 continue
@@ -41,6 +42,9 @@ def where_needed(target: Target, record: Record) -> None:
         elif not control.takes_loads(replica):
             raise InvalidState(f"Triton at {replica.address} polls, but has not loaded {name!r}. Its log says why.")
         _load(target, replica, record)
+        if model_config.plan_of(config) and not record.running_rollout:  # it has missed the end of a rollout
+            for side in {side_name(name, LIVE), side_name(name, CANDIDATE)}.difference(sides.present(target, name)):
+                sides.unload_at_once(target, replica, side, CONTROL_TIMEOUT_S)
     if streamers.can_stream(record.live):
         streamers.ensure(target, name, options.parse(None, record.live.options).timeout)
 
@@ -59,6 +63,13 @@ def before_replacing(target: Target, name: str) -> None:
                 time.sleep(NOTICED_S)
         except MlflowException as error:
             log.warning("%r may leave its metrics behind at %s: %s", name, replica.address, error.message)
+
+
+def may_be_behind(server: Server, replica: ControlTransport, config: Json, record: Record) -> bool:
+    """Whether its config names no release, and a change may have gone ahead without it."""
+    if model_config.parameter(config, model_config.RELEASE) or len(record.releases) < 2 or not server.has_replicas:
+        return False
+    return (server.is_discovered(replica) or record.live.action == "rollback") and control.takes_loads(replica)
 
 
 def _is_live(config: Json, record: Record) -> bool:

@@ -4,29 +4,35 @@ from __future__ import annotations
 
 import collections
 import contextlib
+from collections.abc import Collection
 
-from ..errors import Denied, InvalidInput, NotFound, Unavailable
+from ..errors import Denied, InvalidInput, ModelFailed, NotFound, TimedOut, Unavailable
 from ..layouts import model_config
 from ..record import Record
 from ..runtime.constants import READY, UNAVAILABLE
-from ..transports.protocol import ControlTransport, Json
+from ..transports import Server
+from ..transports.protocol import CONTROL_TIMEOUT_S, ControlTransport, Json
 from ..transports.replicas import once_more_if_lost
-from . import control, health, usage
+from . import control, health, reloads, routers, usage
 from .results import ReplicaStatus
 from .stubs import Stubs
 
+BEHIND = "It serves"
+"""How the reason starts if a replica has missed a change."""
+
 
 class ReplicaView:
-    def __init__(self, replica: ControlTransport, only: str | None = None) -> None:
-        self.outage: Unavailable | None = None
+    def __init__(self, server: Server, replica: ControlTransport, names: Collection[str]) -> None:
+        self.outage: Unavailable | TimedOut | None = None
+        self._server = server
         self._replica = replica
         self._index: dict[str, list[Json]] = collections.defaultdict(list)
         self._configs: dict[str, Json] = {}
         self._reports: dict[str, Json] = {}
         try:
-            for entry in _entries(replica, only):
+            for entry in _entries(replica, names):
                 self._index[entry["name"]].append(entry)
-        except Unavailable as error:
+        except (Unavailable, TimedOut) as error:
             self.outage = error
         self._stubs = Stubs(replica.address)
 
@@ -50,7 +56,13 @@ class ReplicaView:
             self._reports[name] = found.report
         # A user's own config carries no mark once the server has read it from the repository.
         release = model_config.parameter(config, model_config.RELEASE) or live.id
-        difference = f"It serves {release}, not {live.id}." if release != live.id and not live.is_found else ""
+        difference = ""
+        if release != live.id and not live.is_found:
+            difference = f"{BEHIND} {release}, not {live.id}."
+        elif routers.is_off_stage(config, record):
+            difference = f"{BEHIND} another stage of a rollout than the record has."
+        elif reloads.may_be_behind(self._server, self._replica, config, record):
+            difference = f"{BEHIND} what it read at its start, which may be an earlier release."
         return self._status(found.state, f"{difference} {found.reason}".strip(), version, release)
 
     def usage(self) -> dict[str, Json]:
@@ -62,9 +74,14 @@ class ReplicaView:
         return ReplicaStatus(address=address, version=version, state=state, release=release, reason=reason)
 
 
-def _entries(replica: ControlTransport, only: str | None) -> list[Json]:
-    if only:  # a model that serves can spare the index, which is slow on S3
-        with contextlib.suppress(NotFound, InvalidInput, Denied):
-            versions = once_more_if_lost(lambda: replica.metadata(only))["versions"]
-            return [{"name": only, "version": each, "state": READY} for each in versions]
+def _entries(replica: ControlTransport, names: Collection[str]) -> list[Json]:
+    """The index is slow on S3, so it is read only to learn why a model does not serve."""
+    with contextlib.suppress(NotFound, InvalidInput, ModelFailed, Denied):
+        if len(names) == 1:
+            (name,) = names
+            versions = once_more_if_lost(lambda: replica.metadata(name))["versions"]
+            return [{"name": name, "version": each, "state": READY} for each in versions]
+        serving = once_more_if_lost(lambda: replica.statistics(CONTROL_TIMEOUT_S))
+        if {each["name"] for each in serving} >= set(names):
+            return [{"name": each["name"], "version": each["version"], "state": READY} for each in serving]
     return control.index(replica)

@@ -10,7 +10,7 @@ from ..layouts import model_config, rollout
 from ..options import Options
 from ..record import CANDIDATE, CONFIG, LIVE, Journal, Record, Rollout, config_bytes, is_router_file, side_name
 from ..runtime import routing
-from ..transports.protocol import ControlTransport
+from ..transports.protocol import ControlTransport, Json
 from . import control, health, sides
 from .stubs import Stubs
 from .target import Target
@@ -36,6 +36,14 @@ def plan(name: str, running: Rollout, stage: routing.Stage | None = None) -> rou
         max_rows=running.router.max_rows,
         ports=running.router.ports,
     )
+
+
+def is_off_stage(served: Json, record: Record) -> bool:
+    """Whether a config, as a replica reports it, routes otherwise than the record says."""
+    found, running = model_config.plan_of(served), record.running_rollout
+    if found is None or running is None:
+        return bool(found or running)
+    return (found["candidate"], found["stage"]) != (running.candidate.id, running.stage)
 
 
 def served_plan(replica: ControlTransport, name: str) -> routing.Plan | None:
@@ -82,7 +90,7 @@ def restore_files(target: Target, record: Record, journal: Journal) -> None:
 
 def load_missing(target: Target, name: str, running: Rollout, is_start: bool = False) -> None:
     """Have each replica serve the current stage. One without the live side keeps what it has, which may answer."""
-    for replica in target.replicas:
+    for replica in target.in_turn():
         _load_sides(target, replica, name, running, is_start)
         has_live_side = control.serves(replica, side_name(name, LIVE)) == running.live
         if has_live_side and served_plan(replica, name) != plan(name, running):
@@ -124,7 +132,7 @@ def take_down(target: Target, record: Record, timeout_s: float) -> None:
 
 def _load_live(target: Target, record: Record, timeout_s: float) -> None:
     marked = control.marked(record.name, record.live.id, target.repository.read(record.name, CONFIG))
-    for replica in target.replicas:
+    for replica in target.in_turn():
         try:
             control.load(target, replica, marked, timeout_s)
         except LoadFailed as error:

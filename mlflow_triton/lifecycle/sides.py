@@ -34,7 +34,7 @@ def add(
     repository = target.repository
     stand_in = rollout.stand_in_files(rollout.version_of(files))
     repository.add_side(side, stand_in)
-    for replica in target.replicas:
+    for replica in target.in_turn():
         config = control.marked(side, _STAND_IN, content(stand_in, CONFIG))
         try:
             control.load(target, replica, config, timeout_s, f"Making a place for {shown_name(side)}")
@@ -42,7 +42,7 @@ def add(
             splitting.refuse(deployment_of(side), f"Triton at {replica.address} has no Python backend for the router")
     repository.put(side, {path: source for path, source in files.items() if path != CONFIG})
     config = control.marked(side, release.id, content(files, CONFIG))
-    for replica in target.replicas:
+    for replica in target.in_turn():
         control.load(target, replica, config, timeout_s)
         check(replica)
     del config.parameters[model_config.LOAD]

@@ -66,7 +66,7 @@ def promote(target: Target, record: Record, reason: str) -> Record:
     assert record.rollout
     candidate = record.rollout.candidate.model_copy(update={"deployed_at": now()})
     planned = record.model_copy(update={"rollout": _ended(record.rollout, "promoted", reason)})
-    with commit.kept_files(target, record.name, candidate) as (candidate, layout):
+    with commit.kept_files(target, record, candidate) as (candidate, layout):
         return commit.go_live(target, planned, candidate, layout, is_promotion=True).record
 
 

@@ -11,6 +11,7 @@ from mlflow.exceptions import MlflowException
 
 from ..errors import InvalidState
 from ..record import JOURNAL, Record
+from ..repositories import stored
 from ..runtime.constants import DEGRADED, READY, RESTARTING
 from ..transports.protocol import Json
 from . import failures
@@ -32,9 +33,14 @@ def list_all(target: Target, repair: bool = True) -> list[DeploymentStatus]:
     return _all(target, repair)[0]
 
 
+def with_records(target: Target, repair: bool) -> tuple[list[DeploymentStatus], dict[str, Record]]:
+    rows, _, records = _all(target, repair)
+    return rows, records
+
+
 def with_usage(target: Target, name: str | None) -> list[Json]:
     """One deployment or all, with each replica's figures. They change all the time, so `get` leaves them out."""
-    found, views = _one(target, name) if name else _all(target, repair=True)
+    found, views = _one(target, name) if name else _all(target, repair=True)[:2]
     rows = cast(list[Json], found)
     with ThreadPoolExecutor(PROBES_AT_ONCE) as pool:
         figures = list(pool.map(ReplicaView.usage, views))
@@ -47,11 +53,11 @@ def with_usage(target: Target, name: str | None) -> list[Json]:
 def _one(target: Target, name: str) -> tuple[list[DeploymentStatus], list[ReplicaView]]:
     pending = repair_if_abandoned(target, name)
     record = target.existing(name)
-    views = _views(target, name)
+    views = _views(target, [name])
     return [_row(record, views, pending)], views
 
 
-def _all(target: Target, repair: bool) -> tuple[list[DeploymentStatus], list[ReplicaView]]:
+def _all(target: Target, repair: bool) -> tuple[list[DeploymentStatus], list[ReplicaView], dict[str, Record]]:
     def read(name: str) -> tuple[Record | None, bool] | InvalidState:
         try:
             pending = repair_if_abandoned(target, name) if repair else target.repository.read(name, JOURNAL) is not None
@@ -59,10 +65,9 @@ def _all(target: Target, repair: bool) -> tuple[list[DeploymentStatus], list[Rep
         except InvalidState as error:
             return error
 
-    names = target.repository.names()
-    with ThreadPoolExecutor(1 if target.repository.shares_disk else 16) as pool:
-        found = list(pool.map(read, names))
-    views = _views(target)
+    found = stored.for_each(target.repository, read)
+    records = {name: each[0] for name, each in found.items() if isinstance(each, tuple) and each[0]}
+    views = _views(target, list(records))
 
     def row(name: str, each: tuple[Record | None, bool] | InvalidState) -> DeploymentStatus | None:
         if isinstance(each, InvalidState):  # one damaged record must not hide the others
@@ -71,7 +76,7 @@ def _all(target: Target, repair: bool) -> tuple[list[DeploymentStatus], list[Rep
         return _row(record, views, pending) if record else None
 
     with ThreadPoolExecutor(PROBES_AT_ONCE) as pool:  # a model that is busy or dead takes seconds
-        return list(filter(None, pool.map(row, names, found))), views
+        return list(filter(None, pool.map(row, found, found.values()))), views, records
 
 
 def _damaged(name: str, location: str, reason: str) -> DeploymentStatus:
@@ -113,8 +118,9 @@ def repair_if_abandoned(target: Target, name: str) -> bool:
     return True
 
 
-def _views(target: Target, only: str | None = None) -> list[ReplicaView]:
-    views = [ReplicaView(replica, only) for replica in target.replicas]
+def _views(target: Target, names: list[str]) -> list[ReplicaView]:
+    with ThreadPoolExecutor(PROBES_AT_ONCE) as pool:
+        views = list(pool.map(lambda replica: ReplicaView(target.server, replica, names), target.server.controlled()))
     outages = [view.outage for view in views if view.outage]
     if len(outages) == len(views):
         raise outages[0]

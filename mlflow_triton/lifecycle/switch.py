@@ -14,6 +14,7 @@ from mlflow.exceptions import MlflowException
 
 from .. import layouts, progress
 from ..errors import NoModelControl, TimedOut, Unavailable
+from ..layouts import weights
 from ..record import (
     CONFIG,
     JOURNAL,
@@ -30,7 +31,7 @@ from ..record import (
 )
 from ..repositories.protocol import Busy, LockLost
 from ..transports.protocol import CONTROL_TIMEOUT_S, ControlTransport
-from . import control, failures, routers, sides, streamers, unloading
+from . import control, failures, kept, locking, routers, sides, streamers, unloading
 from .digests import files_digest, fingerprint
 from .target import Target
 
@@ -97,7 +98,7 @@ def switch(
     old_config, new_config = repository.read(name, CONFIG), content(files, CONFIG)
     journal = Journal(
         new=release.id,
-        new_files=list(files),
+        new_files=[*files, locking.lock_path(release.id)],
         old=old.id if old else None,
         old_files=list(repository.files(name)),
         old_config=config_text(old_config),
@@ -107,30 +108,41 @@ def switch(
     with recovering(target, name, journal, asked, timeout_s):
         repository.put(name, {JOURNAL: journal.dumps()})
         if old and old.action == "found" and old.fingerprint is None:
-            after = after.with_release(archive_found(target, name, old, old_config))
-        if release.action != "rollback" and not is_promotion:
-            files = repository.archive(name, release.id, files)
+            old = archive_found(target, name, old, old_config)
+            after = after.with_release(old)
+        live_weights = old.weights if old else []
+        kept.retire(target, name, [each for each in live_weights if each not in release.weights])
+        is_new = release.action != "rollback" and not is_promotion
+        if is_new:
+            files = kept.add(target, name, release, files)
         if not release.generated:
             journal.overwrites = True
             repository.put(name, {JOURNAL: journal.dumps()})
             asked.extend(target.replicas)  # one that restarts from now on loads the new files unasked
             repository.remove(name, _in_the_way(journal.old_files, files))
-        repository.put(name, {path: source for path, source in files.items() if path != CONFIG})
+        absent = kept.outside([each for each in release.weights if each in live_weights], files)
+        repository.put(name, {path: source for path, source in absent.items() if path != CONFIG})
         if streamers.can_stream(release):
             streamers.ensure(target, name, timeout_s)
         config = control.marked(name, release.id, new_config)
-        for replica in target.replicas:
+
+        def load(replica: ControlTransport) -> None:
             if replica not in asked:
                 asked.append(replica)
             control.load(target, replica, config, timeout_s)
+
+        for replica in target.in_turn():
+            load(replica)
+            if is_new:
+                release = locking.after_load(target, replica, name, release, files)
             after = after.with_release(release.model_copy(update={"interface": check(replica)}))
         if new_config is None:
             repository.remove(name, [CONFIG])  # a polling server was given one, for the mark
         elif repository.read(name, CONFIG) != new_config:
             repository.put(name, {CONFIG: new_config})
-        for replica in target.replicas:  # one that has restarted since its load has read the old config
+        for replica in target.in_turn():  # one that has started meanwhile has read the old config
             if not control.has_loaded(replica, config) and control.takes_loads(replica):
-                control.load(target, replica, config, timeout_s)
+                load(replica)
         repository.check_lock(name)
         repository.put(name, {RECORD: after.dumps()})
     return after
@@ -138,7 +150,7 @@ def switch(
 
 def _in_the_way(old_files: list[str], files: Files) -> list[str]:
     """An old version folder would go on answering, and old bytecode could hide new code."""
-    staying = {*files, *filter(release_of, old_files)}
+    staying = {*files, *filter(release_of, old_files), *filter(weights.folder_at, old_files)}
     folders = {path.partition("/")[0] for path in staying}
     # The stored config is still a router's during a promotion, and a server hangs at a version folder without its code.
     staying.update(path for path in old_files if is_router_file(path) and path.partition("/")[0] in folders)
@@ -169,6 +181,8 @@ def recovering(
 
 def archive_found(target: Target, name: str, release: Release, config: bytes | None) -> Release:
     """Keep the files that someone else wrote, so that a rollback can return to them."""
+    kept.retire(target, name, release.weights)  # those of the release that was edited
+    release = release.model_copy(update={"details": {k: v for k, v in release.details.items() if k != "weights"}})
     with target.repository.present(name) as files:
         target.repository.archive(name, release.id, files)
         digest = files_digest(files)
@@ -183,7 +197,7 @@ def recover(target: Target, name: str, journal: Journal, replicas: list[ControlT
     if record is None:
         _remove(target, name, replicas, timeout_s)
         return
-    repository.prune(name, [*record.kept_ids, journal.old or ""])
+    repository.prune(name, [*kept.ids(record), journal.old or ""])
     if record.live.id == journal.new:
         _finish(target, record, journal)
     elif journal.new:  # else it is a delete that had not begun
@@ -196,8 +210,7 @@ def recover(target: Target, name: str, journal: Journal, replicas: list[ControlT
         _match_rollout(target, record, journal, timeout_s)
     if not any(map(streamers.can_stream, record.releases)):
         streamers.remove(target, name, timeout_s)
-    # A release that was only found in place is archived again by the next change.
-    repository.prune(name, set(record.kept_ids) - {each.id for each in record.releases if not each.fingerprint})
+    repository.prune(name, kept.ids_at_rest(record))
     repository.remove(name, [JOURNAL])
 
 
@@ -277,12 +290,14 @@ def _undo_files(target: Target, record: Record, journal: Journal) -> None:
     config = config_bytes(journal.old_config)
     if config is not None and repository.read(name, CONFIG) != config:
         repository.put(name, {CONFIG: config})
-    kept = {path for path in journal.old_files if not (journal.overwrites and "__pycache__" in path)}
-    repository.remove(name, set(repository.files(name)) - kept)
+    staying = {path for path in journal.old_files if not (journal.overwrites and "__pycache__" in path)}
+    repository.remove(name, set(repository.files(name)) - staying)
     repository.put(name, {path: b"" for path in journal.old_files if path.endswith("/")})
     if journal.overwrites and journal.old:
-        with repository.archived(name, journal.old) as files:
-            repository.put(name, {path: source for path, source in files.items() if path != CONFIG})
+        replaced = record.live.weights if journal.old == record.live.id else []
+        for archive in (journal.old, *(each for each in replaced if repository.is_archived(name, each))):
+            with repository.archived(name, archive) as files:
+                repository.put(name, {path: source for path, source in files.items() if path != CONFIG})
         _copy_for_nvidias_scripts(target, record)
 
 

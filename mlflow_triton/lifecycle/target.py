@@ -2,16 +2,25 @@
 
 from __future__ import annotations
 
+import logging
+import time
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..errors import NotFound
-from ..record import RECORD, Record
+from ..record import Record
+from ..repositories import stored
 from ..repositories.protocol import Repository
 from ..settings import Settings
 from ..transports import Server
 from ..transports.addresses import Address
 from ..transports.protocol import ControlTransport
+from ..transports.replicas import is_up
+
+log = logging.getLogger(__name__)
+
+SILENT_AFTER_S = 2.0
 
 
 @dataclass(frozen=True)
@@ -24,6 +33,10 @@ class Target:
     """The server's log, if we can read it."""
     grpc_addresses: dict[ControlTransport, Address | None] = field(default_factory=dict, compare=False)
     """Of the HTTP replicas, once they have been looked for."""
+    skips_replicas: bool = False
+    """Whether a change goes ahead without a replica that is down. It always does for one that DNS has found."""
+    _skipped: dict[Address, bool] = field(default_factory=dict, compare=False)
+    """Whether each was silent, and so is not waited for again."""
 
     @property
     def settings(self) -> Settings:
@@ -31,15 +44,43 @@ class Target:
 
     @property
     def replicas(self) -> list[ControlTransport]:
-        return self.server.controlled()
+        """Those that take part in a change. If none is up, it is all of them, so that the first call says why."""
+        every = self.server.controlled()
+        return list(filter(self._takes_part, every)) or every
+
+    def answering(self) -> Server:
+        """For a question to any of those."""
+        return self.server.only(*self.replicas)
+
+    def in_turn(self) -> Iterator[ControlTransport]:
+        """Like `replicas`, for steps that take so long that replicas come and go between them."""
+        done: set[Address] = set()
+        while True:
+            every = self.server.controlled()
+            waiting = (each for each in every if each.address not in done and self._takes_part(each))
+            replica = next(waiting, None if done else every[0])
+            if replica is None:
+                return
+            done.add(replica.address)
+            yield replica
+
+    def _takes_part(self, replica: ControlTransport) -> bool:
+        if not (self.skips_replicas or self.server.is_discovered(replica)):
+            return True
+        started = time.monotonic()
+        if not self._skipped.get(replica.address) and is_up(replica):
+            return True
+        if replica.address not in self._skipped:
+            log.warning(
+                "Triton at %s is down, and is left out. Sync brings it into line when it returns.", replica.address
+            )
+        self._skipped[replica.address] = (
+            self._skipped.get(replica.address) or time.monotonic() - started > SILENT_AFTER_S
+        )
+        return False
 
     def record(self, name: str) -> Record | None:
-        data = self.repository.read(name, RECORD)
-        if data is None:
-            return None
-        record = Record.loads(data, f"{self.repository.location(name)}/{RECORD}")
-        # The folder may have been copied or mounted elsewhere since.
-        return record.model_copy(update={"name": name, "triton_model_path": self.repository.location(name)})
+        return stored.record(self.repository, name)
 
     def existing(self, name: str) -> Record:
         record = self.record(name)

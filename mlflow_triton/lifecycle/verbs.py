@@ -157,6 +157,7 @@ def _stored_uri(name: str, live: Release) -> str:
 
 
 def rollback(target: Target, name: str, to: str | int | None = None) -> Outcome:
+    target = dataclasses.replace(target, skips_replicas=True)
     with switch.exclusive_for_abort(target, name, Options().timeout):
         record = target.existing(name)
         if record.running_rollout and to is None:
@@ -178,7 +179,8 @@ def rollback(target: Target, name: str, to: str | int | None = None) -> Outcome:
 
 
 def reload(target: Target, name: str) -> Record:
-    """Have every replica serve the recorded release, and load it again where it has died."""
+    """Have every replica that is up serve the recorded release, and load it again where it has died."""
+    target = dataclasses.replace(target, skips_replicas=True)
     with exclusive(target, name, Options().timeout):
         record = target.existing(name)
         reloads.where_needed(target, record)

@@ -181,8 +181,16 @@ class LocalRepository:
             raise NotFound(f"The files of release {release} are gone from {folder}. Deploy its model again.")
         yield dict(_listing(folder))
 
-    def present(self, name: str) -> contextlib.AbstractContextManager[Files]:
-        return contextlib.nullcontext(dict(_listing(self._folder(name))))
+    def is_archived(self, name: str, release: str) -> bool:
+        return self._path(name, f"{ARCHIVE}/{release}").is_dir()
+
+    def archive_present(self, name: str, release: str, paths: Iterable[str]) -> None:
+        with self.present(name, paths) as files:
+            self.archive(name, release, files)
+
+    def present(self, name: str, paths: Iterable[str] | None = None) -> contextlib.AbstractContextManager[Files]:
+        found = _listing(self._folder(name))
+        return contextlib.nullcontext({path: found[path] for path in (found if paths is None else paths)})
 
     def prune(self, name: str, keep: Iterable[str]) -> None:
         archive = self._folder(name) / ARCHIVE

@@ -79,13 +79,18 @@ class Repository(Protocol):
         """Remove that folder. It goes in one step, or else it holds no config and `last` until the end."""
 
     def archive(self, name: str, release: str, files: Files) -> Files:
-        """Keep a release for rollback. Returns the cheapest sources from which to `put` it."""
+        """Keep a release or its weights for rollback. Returns the cheapest sources from which to `put` it."""
 
     def archived(self, name: str, release: str) -> AbstractContextManager[Files]:
         """A kept release, as sources for `put`. Raises NotFound if it is gone."""
 
-    def present(self, name: str) -> AbstractContextManager[Files]:
-        """What `files` lists, as sources for `archive`."""
+    def is_archived(self, name: str, release: str) -> bool: ...
+
+    def archive_present(self, name: str, release: str, paths: Iterable[str]) -> None:
+        """Like `archive`, for files of the model's folder. Large ones do not pass through this machine."""
+
+    def present(self, name: str, paths: Iterable[str] | None = None) -> AbstractContextManager[Files]:
+        """What `files` lists, or these of it, as sources for `archive`."""
 
     def prune(self, name: str, keep: Iterable[str]) -> None:
         """Drop every other release from the archive, and what interrupted writes left."""

@@ -1,7 +1,7 @@
 """A model repository in an S3 bucket.
 
 Triton downloads a model's whole prefix at each load and takes every folder at the root for a model.
-So each kept release is one tar file at the root, beside the locks.
+So each kept release is one tar file at the root, beside the locks. Its large files may be objects of their own there.
 """
 
 from __future__ import annotations
@@ -22,6 +22,9 @@ from .protocol import LockLost, is_bookkeeping, size_of
 from .s3_bucket import Bucket
 
 _DELETES_PER_CALL = 1000
+_OWN_OBJECT_FROM_BYTES = 8 << 20
+"""Each object at the root costs Triton's index a request, so smaller files share the tar file."""
+_ARCHIVED = re.compile(r"((?:r[0-9]+|w|f)-\w+)\.(tar|[0-9]+\.bin)")
 
 
 class S3Repository:
@@ -35,7 +38,8 @@ class S3Repository:
     @classmethod
     def prepare(cls, address: str, settings: Settings) -> str:
         with contextlib.closing(cls(address, settings)) as repository:
-            repository._keep_root()
+            if not repository._bucket.holds(repository._root):  # else a server needs no right to write
+                repository._keep_root()
         return address
 
     def close(self) -> None:
@@ -61,7 +65,7 @@ class S3Repository:
 
     def _keep_root(self) -> None:
         """Triton does not start on a prefix that holds nothing."""
-        if self._root and not self.names():
+        if self._root:
             with self._bucket.errors():
                 self._bucket.client.put_object(Bucket=self._bucket.name, Key=self._root, Body=b"")
 
@@ -132,7 +136,8 @@ class S3Repository:
         self.prune(name, [])
         self._delete(name, [key for key in self._keys(self._key(name)) if key != self._key(name, JOURNAL)])
         self.remove(name, [JOURNAL])
-        self._keep_root()
+        if not self.names():  # our lock is about to go too
+            self._keep_root()
 
     def add_side(self, side: str, files: Files) -> None:
         for path, source in files.items():
@@ -146,25 +151,43 @@ class S3Repository:
         self.remove(side, last)
 
     def archive(self, name: str, release: str, files: Files) -> Files:
-        with scratch_folder() as folder:
-            _pack(files, folder / "release.tar")
-            self._upload(name, {self._root_key(name, f"{release}.tar"): folder / "release.tar"})
+        self._put_tar(name, release, files, [])
         return files
+
+    def archive_present(self, name: str, release: str, paths: Iterable[str]) -> None:
+        sizes, wanted = self.files(name), list(paths)
+        large = [path for path in wanted if sizes[path] >= _OWN_OBJECT_FROM_BYTES]
+        copies = {self._own_object(name, release, number): self._key(name, path) for number, path in enumerate(large)}
+        self._check_lease(name)
+        self._bucket.copy(f"the live weights of {name!r}", copies, sum(sizes[path] for path in large))
+        with self.present(name, set(wanted) - set(large)) as small:
+            self._put_tar(name, release, small, large)  # last, since it says that the archive is whole
+
+    def _own_object(self, name: str, release: str, number: int) -> str:
+        return self._root_key(name, f"{release}.{number}.bin")
+
+    def _put_tar(self, name: str, release: str, files: Files, large: list[str]) -> None:
+        with scratch_folder() as folder:
+            _pack(files, large, folder / "release.tar")
+            self._upload(name, {self._root_key(name, f"{release}.tar"): folder / "release.tar"})
+
+    def is_archived(self, name: str, release: str) -> bool:
+        return self._bucket.holds(self._root_key(name, f"{release}.tar"))
 
     @contextlib.contextmanager
     def archived(self, name: str, release: str) -> Iterator[Files]:
-        key = self._root_key(name, f"{release}.tar")
-        if not self._keys(key):
+        if not self.is_archived(name, release):
             raise NotFound(f"The files of release {release} are gone from {self.location()}. Deploy its model again.")
         with scratch_folder() as folder:
-            (packed,) = self._bucket.download([key], folder)
-            files = _unpack(packed, folder)
+            (packed,) = self._bucket.download([self._root_key(name, f"{release}.tar")], folder)
+            files, large = _unpack(packed, folder)
             packed.unlink()
-            yield files
+            keys = [self._own_object(name, release, number) for number in range(len(large))]
+            yield {**files, **dict(zip(large, self._bucket.download(keys, folder)))}
 
     @contextlib.contextmanager
-    def present(self, name: str) -> Iterator[Files]:
-        paths = list(self.files(name))
+    def present(self, name: str, paths: Iterable[str] | None = None) -> Iterator[Files]:
+        paths = list(self.files(name) if paths is None else paths)
         with scratch_folder() as folder:
             downloaded = self._bucket.download([self._key(name, path) for path in paths], folder)
             yield dict(zip(paths, downloaded))
@@ -174,7 +197,7 @@ class S3Repository:
         kept = set(keep)
 
         def is_stale(key: str) -> bool:  # the prefix alone would also match the name NAME.more
-            found = re.fullmatch(r"(r[0-9]+-\w+)\.tar", key.removeprefix(prefix))
+            found = _ARCHIVED.fullmatch(key.removeprefix(prefix))
             return found is not None and found[1] not in kept
 
         self._delete(name, [key for key in self._keys(prefix) if is_stale(key)])
@@ -182,8 +205,13 @@ class S3Repository:
         self._bucket.abort_uploads(self._key(name))
 
 
-def _pack(files: Files, packed: Path) -> None:
+def _pack(files: Files, large: list[str], packed: Path) -> None:
+    """A link stands for each file that is an object of its own, in the order of their numbers."""
     with tarfile.open(packed, "w") as tar:
+        for path in large:
+            entry = tarfile.TarInfo(path)
+            entry.type = tarfile.SYMTYPE
+            tar.addfile(entry)
         for path, source in files.items():
             entry = tarfile.TarInfo(path.rstrip("/"))
             if path.endswith("/"):
@@ -195,15 +223,18 @@ def _pack(files: Files, packed: Path) -> None:
                 tar.addfile(entry, reader)
 
 
-def _unpack(packed: Path, folder: Path) -> Files:
+def _unpack(packed: Path, folder: Path) -> tuple[Files, list[str]]:
     """Into numbered files, so that no entry can name a path of ours."""
     files: Files = {}
+    large = []
     with tarfile.open(packed, "r:") as tar:
         for number, entry in enumerate(tar):
             if entry.isdir():
                 files[f"{entry.name}/"] = b""
+            elif entry.issym():
+                large.append(entry.name)
             elif entry.isfile():
                 target = folder / f"file{number}"
                 tar.makefile(entry, str(target))
                 files[entry.name] = target
-    return files
+    return files, large

@@ -15,6 +15,7 @@ from boto3.s3.transfer import ProgressCallbackInvoker, TransferConfig, create_tr
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
 
+from .. import progress
 from ..errors import Denied, InvalidInput, InvalidState, Unavailable
 from ..record import Files
 from ..runtime.addresses import S3_ADDRESS, s3_endpoint
@@ -22,6 +23,9 @@ from ..settings import Settings
 from .protocol import MAX_READ_BYTES, copy_progress
 
 _TRANSFERS = TransferConfig(max_concurrency=8, preferred_transfer_client="classic")
+_COPIES = TransferConfig(
+    256 << 20, max_concurrency=8, multipart_chunksize=256 << 20, preferred_transfer_client="classic"
+)
 
 
 def _add_md5(request: Any, **_: Any) -> None:
@@ -87,6 +91,22 @@ class Bucket:
                 uploads.append(manager.upload(body, self.name, key, subscribers=[ProgressCallbackInvoker(advance)]))
             for upload in uploads:
                 upload.result()
+
+    def copy(self, what: str, sources: dict[str, str], total_bytes: int) -> None:
+        """Within the bucket. `sources` has the key from which to copy each key."""
+        with (
+            self.errors(),
+            progress.step(f"Copying {what}, {total_bytes / 1e6:,.0f} MB, within the bucket"),
+            create_transfer_manager(self.client, _COPIES) as manager,
+        ):
+            for copy in [
+                manager.copy({"Bucket": self.name, "Key": old}, self.name, new) for new, old in sources.items()
+            ]:
+                copy.result()
+
+    def holds(self, prefix: str) -> bool:
+        with self.errors():
+            return bool(self.client.list_objects_v2(Bucket=self.name, Prefix=prefix, MaxKeys=1).get("Contents"))
 
     def abort_uploads(self, prefix: str, is_stale: Callable[[str], bool] = lambda key: True) -> None:
         """Drop the parts of interrupted uploads."""

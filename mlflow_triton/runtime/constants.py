@@ -13,6 +13,8 @@ RELEASE = "mlflow_release"
 
 PROBE = b'{"health":true}'
 """The REQUEST that asks how a release is. The host answers it, and the model never sees it."""
+ASKS_ENVIRONMENT = b'{"environment":true}'
+"""Another, which asks for the identity and the lock of the environment that the host has built."""
 READY = "READY"
 RESTARTING = "RESTARTING"
 DEGRADED = "DEGRADED"
@@ -33,12 +35,14 @@ BY_COLUMNS = "mlflow_by_columns"
 
 LOAD_MARK = "mlflow_triton_load"
 """The parameter of a config that is new at each load that we ask for."""
+AT_START = "start-"
+"""How it begins if the load is that of a server that is starting."""
 SIGNATURE = "mlflow_signature"
 """The parameter that holds the model's signature."""
 
-ENGINE_GRAPH = "engines/model.onnx"
-ENGINE_SAMPLES = "engines/samples"
-"""The files that `compile=auto` adds to a release: the converted model, and the rows that it was compared on."""
+ENGINE_GRAPH = "model.onnx"
+ENGINE_SAMPLES = "samples"
+"""The files of a release's engines: the converted model, and the rows that it was compared on."""
 MODEL_ITSELF = "the model itself"
 """The name of the engine that is none."""
 

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import filelock
 import mlflow
 import yaml
 from mlflow.exceptions import MlflowException
@@ -26,6 +27,8 @@ from .folders import walk
 from .uris import Pinned, local_path, no_model_at, registry_of
 
 ABANDONED_AFTER_S = 7 * 86400
+IN_USE = ".in-use"
+"""A download's folder has this file, which its process locks."""
 MAX_MLMODEL_BYTES = 16 << 20
 
 
@@ -114,7 +117,10 @@ def scratch_folder() -> Iterator[Path]:
         with contextlib.suppress(OSError):
             if time.time() - old.stat().st_mtime > ABANDONED_AFTER_S:  # its process was killed
                 shutil.rmtree(old)
-    with tempfile.TemporaryDirectory(dir=downloads) as folder:
+    with (
+        tempfile.TemporaryDirectory(dir=downloads) as folder,
+        filelock.FileLock(Path(folder, IN_USE), thread_local=False),
+    ):
         yield Path(folder)
 
 

@@ -10,6 +10,7 @@ from mlflow.exceptions import MlflowException
 from ..record import Record, Rollout
 from ..runtime.redaction import redact
 from ..runtime.routing import describe
+from .listing import Listing
 from .registry import Registry
 from .uris import registry_of
 
@@ -22,6 +23,7 @@ class Tagger:
         self._where = where
         self._registry = registry
         self._written: dict[str, str] = {}  # only saves calls: a new process checks each tag once
+        self.listing: Listing | None = None
 
     def live(self, record: Record) -> None:
         live = record.live
@@ -61,14 +63,22 @@ class Tagger:
         if value:
             value = value.encode(errors="replace")[:MAX_BYTES].decode(errors="ignore")
 
+        def differs(tags: dict[str, str]) -> bool:
+            return tags.get(key, "").startswith("live") if value is None else tags.get(key) != value
+
         def write() -> None:
             client = registry_of(found[0])
-            current = client.get_model_version(model, version).tags.get(key)
-            if value is not None and value != current:
-                client.set_model_version_tag(model, version, key, value)
-            elif value is None and (current or "").startswith("live"):
+            if not differs(client.get_model_version(model, version).tags):
+                return
+            if value is None:
                 client.delete_model_version_tag(model, version, key)
+            else:
+                client.set_model_version_tag(model, version, key, value)
 
+        # After that first check, the listing may be older than a tag of ours.
+        listed = self.listing.tags(found[0]) if self.listing and name not in self._written else None
+        if listed is not None and not differs(listed):
+            return
         try:
             self._registry.ask(write)
         except MlflowException as error:

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import prometheus_client
-import uvicorn
 from fastapi import FastAPI, Request, Response
 
 from .. import listening
@@ -47,19 +45,7 @@ def _application(secret: str | None, wake: Callable[[], None], metrics: Metrics)
     return application
 
 
-@contextlib.contextmanager
-def serving(address: str, secret: str | None, wake: Callable[[], None], metrics: Metrics) -> Iterator[None]:
-    sock = listening.open_socket(address)
-    application = _application(secret, wake, metrics)
-    server = uvicorn.Server(
-        uvicorn.Config(
-            application, log_config=None, access_log=False, limit_concurrency=256, timeout_graceful_shutdown=2
-        )
-    )
-    thread = threading.Thread(target=server.run, args=[[sock]], daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        server.should_exit = True
-        thread.join()
+def serving(
+    address: str, secret: str | None, wake: Callable[[], None], metrics: Metrics
+) -> contextlib.AbstractContextManager[None]:
+    return listening.in_background(_application(secret, wake, metrics), address)

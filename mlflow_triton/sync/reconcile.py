@@ -5,14 +5,16 @@ from __future__ import annotations
 import functools
 import logging
 import threading
+import time
 from dataclasses import replace
 
 from mlflow.exceptions import MlflowException
 
 from .. import lifecycle, rollouts, sources
-from ..errors import AlreadyExists, Denied, InvalidState, Unavailable, translated
+from ..errors import AlreadyExists, ConnectionLost, Denied, InvalidState, Unavailable, translated
 from ..lifecycle import status
 from ..lifecycle.health import UNREACHABLE
+from ..lifecycle.replica_view import BEHIND
 from ..lifecycle.results import DeploymentStatus, ReplicaStatus
 from ..lifecycle.target import Target
 from ..options import FIELDS, Options
@@ -20,15 +22,18 @@ from ..record import Record, Release
 from ..runtime.constants import READY, RESTARTING
 from ..session import Session
 from ..settings import Settings
+from ..sources.listing import Listing
 from ..sources.registry import Registry
 from ..sources.tags import Tagger
-from .backoff import Backoff
+from .backoff import AFTER_A_CRASH_S, Backoff
 from .file import SyncFile, Wanted
 from .result import Result
 
 log = logging.getLogger(__name__)
 
 MAX_LOG_CHARS = 1000
+FRESH_S = 5.0
+"""For this long, a pass goes by the records that it has read at its start."""
 _BEYOND_A_RELOAD = (UNREACHABLE, RESTARTING)
 
 
@@ -51,6 +56,7 @@ class Reconciler:
         self._stop = stop or threading.Event()
         self._registry = Registry(self._stop)
         self._tagger = Tagger(self._session.label, self._registry)
+        self._listing = Listing(self._registry, [])
         self._backoffs: dict[tuple[str, bool], Backoff] = {}
         self._last_lines: dict[str, str] = {}
 
@@ -61,7 +67,12 @@ class Reconciler:
     def run(self, file: SyncFile) -> list[Result]:
         target = self._session.target()
         self._registry.outage = None
-        deployed = {each["name"]: each for each in status.list_all(target, repair=not self._dry_run)}
+        rows, records = status.with_records(target, repair=not self._dry_run)
+        fresh_until = time.monotonic() + FRESH_S
+        deployed = {each["name"]: each for each in rows}
+        self._listing = self._tagger.listing = Listing(
+            self._registry, (each.model for each in file.deployments.values())
+        )
         # First, and without the registry: whatever else is wrong, the last good releases should serve.
         reloads = {}
         for name in file.deployments:
@@ -77,7 +88,8 @@ class Reconciler:
                 break
             try:
                 if name in file.deployments:
-                    result = self._reconcile(target, name, file, deployed.get(name), reloads.get(name))
+                    known = records.get(name) if time.monotonic() < fresh_until and name not in reloads else None
+                    result = self._reconcile(target, name, file, deployed.get(name), known, reloads.get(name))
                 else:
                     result = self._prune(target, name)
             except MlflowException as error:
@@ -109,10 +121,17 @@ class Reconciler:
 
     @translated
     def _reconcile(
-        self, target: Target, name: str, file: SyncFile, deployed: DeploymentStatus | None, reload: Result | None
+        self,
+        target: Target,
+        name: str,
+        file: SyncFile,
+        deployed: DeploymentStatus | None,
+        record: Record | None,
+        reload: Result | None,
     ) -> Result:
         wanted = file.deployments[name]
-        record = target.record(name) if deployed else None
+        if deployed and (record is None or record.running_rollout):
+            record = target.record(name)
         if record is None:
             return self._attempt(target, Result(name, "create", False, self._resolve(wanted.model)), file)
         self._check_owner(file, record)
@@ -121,7 +140,9 @@ class Reconciler:
             record = lifecycle.set_owner(target, name, file.owner)
 
         try:
-            uri = self._resolve(wanted.model)
+            # The listing may have aged during the pass, so it can only confirm what is live.
+            listed = None if record.running_rollout else self._listing.resolved(wanted.model)
+            uri = listed if listed and listed == record.live.resolved_uri else self._resolve(wanted.model)
         except MlflowException:
             if record.running_rollout and not self._dry_run:  # a bad canary must not outlast the registry's outage
                 rollouts.advance(target, name, may_pass=False)
@@ -149,7 +170,7 @@ class Reconciler:
         gates = Options(**rollout.candidate.options).of_rollout()
         is_wanted = _matches(rollout.candidate, wanted, uri) and gates == wanted.options.of_rollout()
         was_running = rollout.state == "running"
-        if not self._dry_run:
+        if not self._dry_run and (was_running or rollout.is_held or not rollout.is_reported):
             if was_running and rollout.candidate.resolved_uri != uri:
                 rollouts.withdraw(target, name, rollout.candidate.id, f"Sync now wants {uri}.")
             elif was_running:  # with other options it is still judged, since the update to those may be refused
@@ -180,6 +201,11 @@ class Reconciler:
             return replace(plan, error=backoff.error)
         try:
             record = _reload(target, plan.name) if is_reload else self._deploy(target, plan, file)
+        except (
+            ConnectionLost
+        ) as error:  # if the version brings a replica down, that one must return before the next try
+            backoff.note_failure(error.message, AFTER_A_CRASH_S)
+            return replace(plan, error=error.message)
         except (Unavailable, Denied) as error:  # not the version's fault, and cheap to try again
             return replace(plan, error=error.message)
         except MlflowException as error:
@@ -246,9 +272,8 @@ def _replicas(deployed: DeploymentStatus | None) -> list[ReplicaStatus]:
 
 def _needs_reload(deployed: DeploymentStatus | None) -> bool:
     """A replica that is only busy has a reason too."""
-    live = deployed.get("release") if deployed else None
     return any(
-        each["state"] not in (READY, *_BEYOND_A_RELOAD) or (each["reason"] and each["release"] not in (None, live))
+        each["state"] not in (READY, *_BEYOND_A_RELOAD) or each["reason"].startswith(BEHIND)
         for each in _replicas(deployed)
     )
 

@@ -8,10 +8,12 @@ import re
 from urllib.parse import unquote, urlsplit
 
 from ..errors import InvalidInput
+from .discovery import DNS
 from .protocol import Address
 from .schemes import SCHEMES, address_forms
 
 LOCAL_TARGET = "triton:/local"
+_HOST_NAME = re.compile(r"([\w:-]{1,63}(\.|$))+")
 
 
 def _not_an_address(text: str) -> InvalidInput:
@@ -38,6 +40,8 @@ def parse_address(text: str) -> Address:
     # In "me:4711/x@host", the start of a password would be taken for the port. A prefix such as /@team is none.
     if not url.hostname or (":" in url.netloc and re.search(r"[^/]@", rest[len(url.netloc) :])):
         raise _not_an_address(text)
+    if name == DNS and (url.path.strip("/") or not _HOST_NAME.fullmatch(url.hostname) or "://" in url.query):
+        raise InvalidInput("Write a DNS address as dns://host:port, or as dns://host:port?grpc=PORT.")
     login = f"{unquote(url.username)}:{unquote(url.password or '')}" if url.username else None
     address = Address(name, url.hostname, port, url.path.rstrip("/"), login)
     return _with_grpc(address, url.query) if url.query else address

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from ..errors import NoMetadata
 from ..settings import Settings
+from .discovery import DNS
 from .http import HttpTransport
 from .protocol import Address, ControlTransport, Transport
 
@@ -55,6 +56,8 @@ SCHEMES = {
     "https": Scheme(_HTTP_FORM, HttpTransport, default_port=443, grpc_scheme="grpcs"),
     "grpc": Scheme("grpc://host:port", _grpc, default_port=8001),
     "grpcs": Scheme("grpcs://host:port", _grpc, default_port=443),
+    # `Server` connects to each of the name's addresses instead.
+    DNS: Scheme("dns://host:port", HttpTransport, default_port=8000, grpc_scheme="grpc"),
     "sagemaker": Scheme("sagemaker://ENDPOINT", _sagemaker, endpoint_pattern=r"[A-Za-z0-9-]+/?", platform="SageMaker"),
     "vertex": Scheme(
         "vertex://projects/P/locations/L/endpoints/E",

@@ -83,6 +83,11 @@ def http_site(server):
 
 
 @pytest.fixture(scope="module")
+def dns_site(server):
+    return Site(f"dns://localhost:{server.port}", Settings(), server.port)
+
+
+@pytest.fixture(scope="module")
 def https_site(server, certificates):
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     context.load_cert_chain(certificates / "server.pem")

@@ -25,7 +25,7 @@ from .forks import Process
 # A pyfunc model has many files, and its MLmodel stands for them all. A lock is no part of a deployment, and
 # neither is the object that keeps an empty repository on S3, whose path is empty.
 _NOT_A_STEP = re.compile(r"/model/(?!MLmodel$)|\.lock$|^$")
-_S3_CHANGES = {"PutObject": "write", "DeleteObject": "remove", "DeleteObjects": "remove"}
+_S3_CHANGES = {"PutObject": "write", "CopyObject": "write", "DeleteObject": "remove", "DeleteObjects": "remove"}
 _SERVER_CHANGES = {"RepositoryModelLoad": "load", "RepositoryModelUnload": "unload"}
 
 

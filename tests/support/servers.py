@@ -144,6 +144,14 @@ class Service:
         self.stop()
 
 
+@contextlib.contextmanager
+def moto_server():
+    """Yields its endpoint."""
+    port = free_port()
+    with Service([BIN / "moto_server", "-H", "127.0.0.1", "-p", port], f"http://127.0.0.1:{port}/moto-api/"):
+        yield f"http://127.0.0.1:{port}"
+
+
 class Triton(Service):
     """It refuses to start if any model in its repository is broken, as NVIDIA's container does."""
 

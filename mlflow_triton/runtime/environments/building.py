@@ -2,82 +2,118 @@
 
 from __future__ import annotations
 
-import hashlib
-import json
 import os
 import shutil
 import sys
 import tempfile
-from datetime import date
 from pathlib import Path
-from typing import Any, Callable
+from typing import IO, Any, Callable
 
-from .. import phases
-from . import bytecode, failures, local_packages
+from .. import parts, phases
+from . import bytecode, conda, failures, local_packages, locks, store, uv_lock
 from .caches import cache_folder
 from .interpreters import installed_pythons, on_path, run_pip, run_uv
+from .locks import Lock
 from .needs import Needs, read
+from .requirement_files import parse
 from .resolution import Resolver
 
-SHARED_WITHIN_DAYS = 7
 LENDERS = 3
-_COMPLETE = ".complete"
 _INSTALL = "install the model's requirements"
+_Install = Callable[[str, Path, int], None]
+"""Fills a folder, given uv, the folder and the descriptor of its lock."""
 
 
-def python_for(release: Path, manifest: dict[str, Any], report: phases.Report) -> str:
-    """The interpreter that runs this release's worker."""
+def python_for(release: Path, manifest: dict[str, Any], report: phases.Report) -> tuple[str, IO[bytes] | None]:
+    """The interpreter that runs this release's worker, and the file to keep open for as long as it may do so."""
+    minor = manifest["python"]
     if manifest["env"] == "build":
-        return _from_index(release / "model", manifest["python"], Needs(**manifest["needs"]), (), report)
+        model, needs = parts.folder(release, manifest, parts.MODEL), Needs(**manifest["needs"])
+        return store.held(lambda: _from_index(model, minor, needs, (), locks.read(release), report))
     if manifest["env"] == "packed":
         packed = manifest["architecture"]
         own = os.uname().machine
         if packed != own:
             raise RuntimeError(f"The wheels are for {packed}, and the server is {own}. Set architecture={own}.")
-        return _from_wheels(release.absolute() / "wheels", manifest["python"], report)
+        return store.held(lambda: _from_wheels(parts.folder(release.absolute(), manifest, parts.WHEELS), minor, report))
     python = shutil.which(os.path.expanduser(manifest["env"]))
     if python is None:
         raise RuntimeError(
             f"env={manifest['env']} is not a Python on the server. Give build, packed or its path there."
         )
-    return python
+    return python, None
 
 
 def build(model: Path, minor: str, extra: tuple[str, ...] = (), report: phases.Report = phases.ignore) -> str:
     """The interpreter of an environment with the model's requirements, and the packages `extra` beside them."""
-    return _from_index(model, minor, read(model), extra, report)
+    return _from_index(model, minor, uv_lock.applied(model, read(model)), extra, None, report)
+
+
+def described(python: str) -> dict[str, str | None]:
+    """What the deployer keeps with a release, of an environment that we have built."""
+    folder = Path(python).parents[1]
+    lock = locks.read(folder)
+    return {"identity": store.identity_of(folder), "lock": lock.dumps() if lock else None}
 
 
 def _from_wheels(wheels: Path, minor: str, report: phases.Report) -> str:
     files = sorted(wheels.glob("*.whl"))
+    content = [minor, [local_packages.identity(file) for file in files]]
 
-    def install(uv: str, python: Path, lock: int) -> None:
+    def install(uv: str, folder: Path, descriptor: int) -> None:
+        _make_venv(uv, folder, minor, descriptor, report)
         report(f"installing {len(files)} packages")
-        command = [uv, "pip", "install", "-q", "--python", str(python), "--offline", "--no-index", "--no-deps"]
-        run_uv([*command, *map(str, files)], _INSTALL, (lock,))
+        command = [uv, "pip", "install", "-q", "--python", str(folder / "bin/python"), "--offline", "--no-index"]
+        with failures.with_remedy(failures.BAD_REQUIREMENTS):
+            run_uv([*command, "--no-deps", *map(str, files)], _INSTALL, (descriptor,))
+        (folder / store.IDENTITY).write_text(store.digest(content))
 
-    folder = _folder(minor, [local_packages.identity(file) for file in files])
-    return _environment(folder, minor, install, wheels, report)
+    return _environment(store.folder_for(minor, content), minor, install, wheels, report)
 
 
-def _from_index(model: Path, minor: str, needs: Needs, extra: tuple[str, ...], report: phases.Report) -> str:
-    def install(uv: str, python: Path, lock: int) -> None:
-        with tempfile.TemporaryDirectory(dir=python.parents[1]) as work:
-            copied = local_packages.relocated(needs, model, lambda path: _copy_source_tree(path, work))
-            target = ["--python", str(python)]
-            resolver = Resolver(uv, copied, Path(work), target, _INSTALL, extra, (lock,), report=report)
-            report("resolving the requirements")
-            pins = resolver.pins()
-            report(f"installing {len(pins.read_bytes().splitlines())} packages")
-            resolver.run("install", "-c", str(pins))
-
+def _from_index(
+    model: Path, minor: str, needs: Needs, extra: tuple[str, ...], lock: Lock | None, report: phases.Report
+) -> str:
+    """Without a lock, the requirements are resolved, and the environment holds the lock that results."""
     # Two models share an environment if they carry the same files, wherever those lie.
     hashed = local_packages.relocated(needs, model, local_packages.identity)
     listed = [sorted(hashed.packages), sorted(hashed.constraints), hashed.options, hashed.build_dependencies]
-    folder = _folder(minor, [*listed, needs.implied(), extra])
-    if needs.day:
-        folder = _folder_for_day(folder, needs.day)
+    content = [minor, *listed, needs.implied(), extra, needs.conda, needs.conda_pip, needs.channels]
+    uses_conda = bool(lock.conda if lock else (needs.conda or needs.conda_pip) and conda.find())
+
+    def install(uv: str, folder: Path, descriptor: int) -> None:
+        wanted = needs.in_conda() if uses_conda else needs
+        if uses_conda:
+            report("installing the packages of conda.yaml")
+            conda.create(folder, lock.conda if lock else [f"python={minor}", *needs.conda], needs.channels, descriptor)
+        else:
+            _make_venv(uv, folder, minor, descriptor, report)
+        packages = folder / _site_packages(minor)
+        with tempfile.TemporaryDirectory(dir=folder) as work, failures.with_remedy(failures.BAD_REQUIREMENTS):
+            wanted = local_packages.relocated(wanted, model, lambda path: _copy_source_tree(path, work))
+            wanted = lock.with_commits(wanted) if lock else wanted
+            target = ["--python", str(folder / "bin/python")]
+            resolver = Resolver(uv, wanted, Path(work), target, _INSTALL, extra, (descriptor,), report=report)
+            pins = lock.packages if lock else _resolved(resolver, packages)
+            report(f"installing {len(pins)} packages")
+            resolver.install(pins)
+        built = lock or locks.of_environment(folder, packages)
+        (folder / locks.FILE).write_text(built.dumps())
+        (folder / store.IDENTITY).write_text(store.digest([content, built.dumps()]))
+
+    if lock:
+        folder = store.folder_with(minor, store.digest([content, lock.dumps()]))
+    else:
+        folder = store.folder_for(minor, [content, uses_conda])
+        folder = store.folder_for_day(folder, needs.day) if needs.day else folder
     return _environment(folder, minor, install, None, report)
+
+
+def _resolved(resolver: Resolver, packages: Path) -> list[str]:
+    """What conda has installed gets no pin, so that it stays if it meets the requirements."""
+    resolver.report("resolving the requirements")
+    present = {parse(found.name.partition("-")[0]).name for found in packages.glob("*.*-info")}
+    return [line for line in resolver.pins().read_text("utf-8").splitlines() if parse(line).name not in present]
 
 
 def _copy_source_tree(path: Path, work: str) -> str:
@@ -87,82 +123,36 @@ def _copy_source_tree(path: Path, work: str) -> str:
     return path.as_uri()
 
 
-def _folder(minor: str, content: list[Any]) -> Path:
-    key = hashlib.sha256(json.dumps([os.uname().machine, content]).encode()).hexdigest()[:20]
-    return cache_folder() / "environments" / f"py{minor}-{key}"
+def _site_packages(minor: str) -> str:
+    return f"lib/python{minor}/site-packages"
 
 
-def _folder_for_day(stem: Path, day: str) -> Path:
-    """The environment of this day, or of a day close to it. The first built is taken, so a restart takes the same."""
-    own = Path(f"{stem}-{day}")
-    if (own / _COMPLETE).exists():
-        return own
-    for marker in sorted(stem.parent.glob(f"{stem.name}-*/{_COMPLETE}"), key=os.path.getmtime):
-        apart = date.fromisoformat(marker.parent.name.removeprefix(f"{stem.name}-")) - date.fromisoformat(day)
-        if abs(apart.days) <= SHARED_WITHIN_DAYS:
-            return marker.parent
-    return own
+def _make_venv(uv: str, folder: Path, minor: str, descriptor: int, report: phases.Report) -> None:
+    report(f"finding Python {minor}")
+    base = next(installed_pythons(minor), minor)  # given only a version, uv downloads one
+    with failures.with_remedy(failures.NO_PYTHON):
+        command = [uv, "venv", "-q", "--no-project", "--python", base, str(folder)]
+        run_uv(command, f"find Python {minor}, which the model needs", (descriptor,))
 
 
-def _environment(
-    folder: Path, minor: str, install: Callable[[str, Path, int], None], wheels: Path | None, report: phases.Report
-) -> str:
-    """The interpreter of the environment in `folder`. If there is none yet, it is created, and `install` fills it."""
-    python = folder / "bin/python"
+def _environment(folder: Path, minor: str, install: _Install, wheels: Path | None, report: phases.Report) -> str:
+    """The interpreter of the environment in `folder`. If there is none yet, `install` makes it."""
 
-    def make(folder: Path, lock: int) -> None:
+    def make(folder: Path, descriptor: int) -> None:
         with failures.with_remedy(failures.NO_UV):
             uv = _find_uv() or _install_uv(wheels, report)
-        report(f"finding Python {minor}")
-        base = next(installed_pythons(minor), minor)  # given only a version, uv downloads one
-        with failures.with_remedy(failures.NO_PYTHON):
-            command = [uv, "venv", "-q", "--no-project", "--python", base, str(folder)]
-            run_uv(command, f"find Python {minor}, which the model needs", (lock,))
-        with failures.with_remedy(failures.BAD_REQUIREMENTS):
-            install(uv, python, lock)
-        packages = f"lib/python{minor}/site-packages"
-        for lender in _lenders(folder.parent, minor, packages):
-            bytecode.borrow(folder / packages, lender, minor)
+        install(uv, folder, descriptor)
+        for lender in _lenders(minor):
+            bytecode.borrow(folder / _site_packages(minor), lender, minor)
 
-    once(folder, make, "bin/python", report)
-    return str(python)
+    return str(store.once(folder, make, "bin/python", report) / "bin/python")
 
 
-def _lenders(environments: Path, minor: str, packages: str) -> list[Path]:
+def _lenders(minor: str) -> list[Path]:
     """The packages of the newest environments, and of the client that has started an embedded server."""
-    markers = sorted(environments.glob(f"py{minor}-*/{_COMPLETE}"), key=os.path.getmtime)
+    newest = store.finished(f"py{minor}-*")[-LENDERS:]
     named = os.environ.get("MLFLOW_TRITON_BYTECODE_FROM")
-    return [marker.parent / packages for marker in markers[-LENDERS:]] + ([Path(named)] if named else [])
-
-
-def once(folder: Path, make: Callable[[Path, int], None], program: str, report: phases.Report = phases.ignore) -> Path:
-    """Have `make` fill the folder, unless an earlier call has finished and the file `program` is still in it.
-
-    `make` gets the lock's descriptor: an installer that outlives a killed caller must keep the lock.
-    """
-    import fcntl  # Windows has none, and its clients import this module
-
-    def is_complete() -> bool:
-        return (folder / _COMPLETE).exists() and (folder / program).exists()
-
-    if is_complete():
-        return folder
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with open(f"{folder}.lock", "w") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            report("waiting for another load to build the same environment")
-            fcntl.flock(lock, fcntl.LOCK_EX)
-        if not is_complete():
-            shutil.rmtree(folder, ignore_errors=True)
-            try:
-                make(folder, lock.fileno())
-            except BaseException:
-                shutil.rmtree(folder, ignore_errors=True)
-                raise
-            (folder / _COMPLETE).touch()
-    return folder
+    return [folder / _site_packages(minor) for folder in newest] + ([Path(named)] if named else [])
 
 
 def _find_uv() -> str | None:
@@ -183,4 +173,4 @@ def _install_uv(wheels: Path | None, report: phases.Report) -> str:
         source = ["--no-index", "--find-links", str(wheels / "installer")] if wheels else []
         run_pip([pips[0], "install", "-q", "--target", str(folder), *source, "uv"], "install uv", (lock,))
 
-    return str(once(cache_folder() / "uv", install, "bin/uv") / "bin/uv")
+    return str(store.once(cache_folder() / "uv", install, "bin/uv") / "bin/uv")

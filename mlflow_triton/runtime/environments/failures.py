@@ -10,10 +10,13 @@ from collections.abc import Iterator
 NO_UV = "Install uv on the server."
 NO_PYTHON = "Install it, or set env=<a Python that has the model's requirements>."
 BAD_REQUIREMENTS = "Correct the model's requirements or the package index, or set env=<a Python that has them>."
+BAD_CONDA = "Correct the model's conda.yaml or conda's channels, or set the server's MLFLOW_TRITON_CONDA to none."
 _NO_INDEX = "Check that the package index can be reached, or set env=packed to send the wheels with the model."
+IN_THE_LOG = "The server's log has the details."
+"""How an error ends if the load has failed before the model's worker was started."""
 
 # What uv and pip put before an error and each of its causes. uv's marks differ between its versions.
-_CAUSE = re.compile(r"^ {0,2}(?:error:|ERROR:|cause:|Caused by:|×|├─▶|╰─▶) ", re.MULTILINE)
+_CAUSE = re.compile(r"^ {0,2}(?:error:|ERROR:|cause:|Caused by:|(?:error|critical) +libmamba|×|├─▶|╰─▶) ", re.MULTILINE)
 _HINT = re.compile(r"^\s*(?:hint|help): ", re.MULTILINE)
 
 
@@ -43,6 +46,11 @@ def with_remedy(remedy: str) -> Iterator[None]:
         if remedy == BAD_REQUIREMENTS and error.output.startswith(("Failed to fetch", "Request failed")):
             remedy = _NO_INDEX
         raise RuntimeError(f"{error}\n{remedy}") from error
+
+
+def is_of_server(message: str) -> bool:
+    """Whether a load has failed for want of a tool, an index or room, so that another server might succeed."""
+    return IN_THE_LOG in message and (BAD_REQUIREMENTS not in message or "(os error " in message)
 
 
 def _reason(output: str) -> str:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import importlib.metadata
 import re
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from datetime import date
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from . import requirement_files
 from .requirement_files import CONSTRAINT, INCLUDES, OPTIONS, Requirement, canonical, inside, parse
 
 MLFLOW = ("mlflow", "mlflow-skinny")
+PYPI = ("https://pypi.org/simple", "https://pypi.python.org/simple")
 _INSTALLERS = ("pip", "wheel")
 _LAST_DAY_OF_PKG_RESOURCES = "2024-08-30"  # MLflow 2.16 is the first that does not import it
 
@@ -32,6 +33,19 @@ class Needs:
     build_dependencies: list[str]
     day: str | None
     """When the model was logged, such as 2024-01-31."""
+    conda: list[str] = field(default_factory=list)
+    """conda's own packages that only conda.yaml names."""
+    conda_pip: list[str] = field(default_factory=list)
+    """The same of its `pip:` list."""
+    channels: list[str] = field(default_factory=list)
+
+    def in_conda(self) -> Needs:
+        """What uv installs into an environment that conda has made."""
+        return replace(self, packages=[*self.packages, *self.conda_pip])
+
+    def missing_without_conda(self) -> list[str]:
+        names = [*map(_conda_name, self.conda), *(parse(line).name for line in self.conda_pip)]
+        return [name for name in dict.fromkeys(names) if name not in self.implied()]
 
     def option_values(self, flag: str) -> list[str]:
         return [line.partition(" ")[2] for line in self.options if line.partition(" ")[0] == flag]
@@ -73,7 +87,8 @@ def read(model: Path) -> Needs:
             raise RuntimeError(f"The model's requirements have the option {flag!r}, which is not supported.")
         else:
             packages.append(line)
-    return Needs(packages, constraints, options, _build_dependencies(model), _day(model))
+    needs = Needs(packages, constraints, options, _build_dependencies(model), _day(model))
+    return _with_conda(model, needs)
 
 
 def mismatches(model: Path) -> list[str]:
@@ -97,13 +112,18 @@ def mismatches(model: Path) -> list[str]:
     return [*found, f"Python {sys.version_info.major}.{sys.version_info.minor}"]
 
 
-def only_in_conda(model: Path, needs: Needs) -> list[str]:
-    """The packages of conda.yaml that will not be installed."""
+def _with_conda(model: Path, needs: Needs) -> Needs:
     conda, pip = _conda_dependencies(model)
-    lines = [*needs.packages, *needs.build_dependencies, *needs.implied()]
-    installed = {"python", "setuptools", *_INSTALLERS, *(parse(line).name for line in lines)}
-    names = [_conda_name(entry) for entry in conda] + [parse(line).name for line in pip if not line.startswith("-")]
-    return [name for name in dict.fromkeys(names) if name and name not in installed]
+    required = (parse(line).name for line in [*needs.packages, *needs.build_dependencies])
+    named = {"", "python", "setuptools", *_INSTALLERS, *required}
+    conda = [entry for entry in conda if _conda_name(entry) not in named]
+    pip = [line for line in pip if parse(line).name not in named and not parse(line).location]
+    if not (conda or pip):
+        return needs
+    channels = _texts(_environment_file(model, "conda", "conda.yaml").get("channels"))
+    channels += [entry.rpartition("::")[0] for entry in conda if "::" in entry]  # a lock names no channel
+    # An entry that starts with a dash would be an option of conda's.
+    return replace(needs, conda=[each for each in conda if each[0] != "-"], conda_pip=pip, channels=channels)
 
 
 def python_version(model: Path) -> str | None:

@@ -85,9 +85,9 @@ def inside(model: Path, path: str | Path) -> Path | None:
     return found if found.is_relative_to(os.path.realpath(model)) else None
 
 
-def read_text(file: Path) -> str:
-    if file.stat().st_size > MAX_FILE_BYTES:
-        raise RuntimeError(f"The model's {file.name} is larger than {MAX_FILE_BYTES >> 20} MB.")
+def read_text(file: Path, max_bytes: int = MAX_FILE_BYTES) -> str:
+    if file.stat().st_size > max_bytes:
+        raise RuntimeError(f"The model's {file.name} is larger than {max_bytes >> 20} MB.")
     content = file.read_bytes()
     utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # `pip freeze >` in PowerShell
     return content.decode("utf-16" if utf16 else "utf-8-sig", "replace")

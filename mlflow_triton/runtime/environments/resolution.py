@@ -11,10 +11,9 @@ from pathlib import Path
 
 from .. import phases
 from .interpreters import installer_environment, run_uv
-from .needs import MLFLOW, Needs
+from .needs import MLFLOW, PYPI, Needs
 from .requirement_files import expanded, parse
 
-_PYPI = ("https://pypi.org/simple", "https://pypi.python.org/simple")
 _PASSED_ON = ("--extra-index-url", "--find-links", "--no-index", "--no-binary", "--only-binary")
 _FIRST_DAY_OF_A_TESTED_MLFLOW = "2023-12-15"  # 2.9.2
 
@@ -53,6 +52,9 @@ class Resolver:
             self.report(f"not every package can be as of {self.needs.day}")
         return pinned
 
+    def install(self, pins: list[str]) -> None:
+        self.run("install", "-c", str(self._write("pins.txt", pins)))
+
     def run(self, verb: str, *arguments: str) -> str:
         """Run `uv pip compile` or `uv pip install` on the model's requirements."""
         needs = self.needs
@@ -74,7 +76,7 @@ class Resolver:
         """The model's options that uv would not take from a requirements file as pip does."""
         variables = dict(self.variables)
         for url in self.needs.option_values("--index-url"):
-            if url.rstrip("/") not in _PYPI:  # else a mirror of it still applies
+            if url.rstrip("/") not in PYPI:  # else a mirror of it still applies
                 variables["UV_DEFAULT_INDEX"] = expanded(url)
                 variables.pop("UV_INDEX_URL", None)
         if self.needs.option_values("--extra-index-url"):

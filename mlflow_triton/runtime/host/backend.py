@@ -15,7 +15,8 @@ from typing import Any
 import triton_python_backend_utils as pb_utils
 
 from .. import LOAD_MARK, RELEASE, REQUEST, RESPONSE, environments, phases, wire
-from ..constants import PROBE, SIGNATURE
+from ..constants import ASKS_ENVIRONMENT, AT_START, PROBE, SIGNATURE
+from ..environments.failures import IN_THE_LOG
 from ..log_lines import ReleaseLog
 from ..streamer import SOCKET_KEY
 from .jobs import CANCELLED, Finished, Job, Reply, outcome_of
@@ -52,7 +53,7 @@ class TritonPythonModel:
         except Exception as error:
             self.log.error(traceback.format_exc())  # its cause has an installer's own output
             # The client goes by how the text starts, so it starts with our words.
-            message = f"The model did not load. {error} The server's log has the details."
+            message = f"The model did not load. {error} {IN_THE_LOG}"
             raise pb_utils.TritonModelException(_for_triton(message)) from None
         self._patience_s = _patience(config, manifest, self._supervisor.concurrency)
         self._gets_whole_queue = "dynamic_batching" in config and config["max_batch_size"] > 0
@@ -62,10 +63,13 @@ class TritonPythonModel:
     def _start(self, name: str, config: dict[str, Any], manifest: dict[str, Any], gpu: str | None) -> None:
         parameters = {key: each["string_value"] for key, each in config["parameters"].items()}
         siblings = Siblings(name, _RELEASE.name)
-        python = environments.python_for(_RELEASE, manifest, phases.reporter(name, _RELEASE.name))
+        python, self._environment_hold = environments.python_for(
+            _RELEASE, manifest, phases.reporter(name, _RELEASE.name)
+        )
+        self.environment = environments.described(python) if self._environment_hold else None
         launcher = Launcher(python, name, _RELEASE, manifest, gpu)
         # A server that starts must not hold all its models at once.
-        rests = manifest["idle_timeout_s"] and LOAD_MARK not in parameters
+        rests = manifest["idle_timeout_s"] and parameters.get(LOAD_MARK, AT_START).startswith(AT_START)
         request_log = RequestLog(launcher, parameters[SIGNATURE], not rests) if manifest["log_requests"] else None
         try:
             self._supervisor = Supervisor(launcher)
@@ -159,8 +163,9 @@ class _Request(Job):
         self._model = model
         self._is_for_log = model.log_share > 0 and random.random() < model.log_share
         message["id"] = _text(request.request_id, "backslashreplace") or f"{_ID_START}-{self.id}"
-        if message.get("encoded") == PROBE and self.response is None:
-            answer = json.dumps({"predictions": model.monitor.probe(), "release": _RELEASE.name})
+        if message.get("encoded") in (PROBE, ASKS_ENVIRONMENT) and self.response is None:
+            found = model.monitor.probe() if message["encoded"] == PROBE else model.environment
+            answer = json.dumps({"predictions": found, "release": _RELEASE.name})
             self.finish({"encoded": answer.encode(), "is_question": True})
 
     def deliver(self, reply: Reply | None, is_last: bool) -> None:

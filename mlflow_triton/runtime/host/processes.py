@@ -17,6 +17,7 @@ from typing import Any, Callable
 
 from .. import FORMAT, PACKAGE, secrets, wire
 from ..constants import TRACKING_CREDENTIALS, TRACKING_URI
+from ..environments import conda
 from ..environments.interpreters import child_environment
 from ..log_lines import ReleaseLog
 
@@ -197,6 +198,7 @@ def with_own_variables(servers: dict[str, str], own: dict[str, str]) -> dict[str
 def _environment(python: str, manifest: dict[str, Any], gpu: str | None) -> dict[str, str]:
     variables = {**_DEFAULTS, **child_environment()}
     variables["PATH"] = os.pathsep.join([os.path.dirname(python), variables.get("PATH", "")])
+    variables = conda.activated(python, variables)
     if manifest["threads"]:
         variables.update(dict.fromkeys(_THREAD_POOLS, str(manifest["threads"])))
     if manifest["inter_op_threads"]:

@@ -52,13 +52,15 @@ class Timings(TypedDict):
     """The reason for each engine that cannot be used."""
 
 
-def choose(score: Scorer, release: Path, wanted: dict[str, Any], timings: Timings | None) -> tuple[Any, Timings]:
+def choose(
+    score: Scorer, model: str, folder: Path, wanted: dict[str, Any], timings: Timings | None
+) -> tuple[Any, Timings]:
     """The shortcut that picks an engine for each request. With an earlier worker's timings, nothing is measured."""
-    builders = _builders(score, release, wanted)
+    builders = _builders(score, folder, wanted)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # of the odd values that we try
         if timings is None:
-            engines, timings = _measure(score, release, wanted, builders)
+            engines, timings = _measure(score, model, folder, wanted, builders)
         else:
             engines = {name: build() for name, build in builders.items() if name in timings["chosen"]}
     own = score.shortcut
@@ -79,26 +81,26 @@ def choose(score: Scorer, release: Path, wanted: dict[str, Any], timings: Timing
     return shortcut, timings
 
 
-def _builders(score: Scorer, release: Path, wanted: dict[str, Any]) -> dict[str, Callable[[], Engine]]:
+def _builders(score: Scorer, folder: Path, wanted: dict[str, Any]) -> dict[str, Callable[[], Engine]]:
     builders: dict[str, Callable[[], Engine]] = {}
     if wanted["recipe"]:
         threads = int(os.environ.get("OMP_NUM_THREADS") or 0)
-        builders["onnxruntime on one thread"] = lambda: _onnxruntime(release, wanted["recipe"], 1)
+        builders["onnxruntime on one thread"] = lambda: _onnxruntime(folder, wanted["recipe"], 1)
         if threads != 1:
-            builders["onnxruntime on all threads"] = lambda: _onnxruntime(release, wanted["recipe"], threads)
+            builders["onnxruntime on all threads"] = lambda: _onnxruntime(folder, wanted["recipe"], threads)
     if wanted["onedal"] and score.numbers:
         builders["oneDAL"] = lambda: _onedal(*fast_paths.raw_model(score))
     return builders
 
 
-def _onnxruntime(release: Path, recipe: recipes.Recipe, threads: int) -> Engine:
+def _onnxruntime(folder: Path, recipe: recipes.Recipe, threads: int) -> Engine:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
     options.intra_op_num_threads = threads
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # Triton needs the cores too
-    session = onnxruntime.InferenceSession(str(release / ENGINE_GRAPH), options, ["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(str(folder / ENGINE_GRAPH), options, ["CPUExecutionProvider"])
     return lambda data: recipes.run(session, data, recipe)
 
 
@@ -128,11 +130,11 @@ def _onedal(model: Any, method: str) -> Engine:
 
 
 def _measure(
-    score: Scorer, release: Path, wanted: dict[str, Any], builders: dict[str, Callable[[], Engine]]
+    score: Scorer, model: str, folder: Path, wanted: dict[str, Any], builders: dict[str, Callable[[], Engine]]
 ) -> tuple[dict[str, Engine], Timings]:
     timings = Timings(sizes=[], seconds=[], chosen=[], left_out={})
     engines = {}
-    cases = [(data, _own_answer(score, data)) for data in _samples(score, release)] if builders else []
+    cases = [(data, _own_answer(score, data)) for data in _samples(score, model, folder)] if builders else []
     for name, build in builders.items():
         try:
             engine = build()
@@ -177,10 +179,10 @@ def pick(seconds: dict[str, float], cpu_seconds: dict[str, float], previous: str
     return previous if previous in better and seconds[previous] < CLOSE * seconds[quickest] else quickest
 
 
-def _samples(score: Scorer, release: Path) -> list[Any]:
+def _samples(score: Scorer, model: str, folder: Path) -> list[Any]:
     """Those on which the converter has compared, since this machine may compute otherwise, and some of our own."""
-    stored = codec.loads((release / ENGINE_SAMPLES).read_bytes()) if (release / ENGINE_SAMPLES).exists() else []
-    own = samples.matrices(score, str(release / "model"), ROWS_TO_COMPARE) if score.numbers else []
+    stored = codec.loads((folder / ENGINE_SAMPLES).read_bytes()) if (folder / ENGINE_SAMPLES).exists() else []
+    own = samples.matrices(score, model, ROWS_TO_COMPARE) if score.numbers else []
     return own + [data for data in map(score.prepare, stored) if data is not None]
 
 

@@ -6,11 +6,12 @@ import functools
 import json
 import traceback
 from collections.abc import Generator
+from pathlib import Path
 from typing import Any
 
 from mlflow.exceptions import MlflowException
 
-from .. import BY_COLUMNS, COLUMNS_KEY, RESPONSE, ROWS, DataError, codec, rows, wire
+from .. import BY_COLUMNS, COLUMNS_KEY, RESPONSE, ROWS, DataError, codec, parts, rows, wire
 from ..codec import replies
 from ..constants import MLFLOW_CODE
 from ..environments import needs
@@ -45,7 +46,7 @@ class Handler:
         self._manifest = model.manifest
         self._score = model.score
         self._release = model.release.name
-        self._model_path = str(model.release / "model")
+        self._model_path = str(parts.folder(model.release, model.manifest, parts.MODEL))
         self._columns_key = tensors.columns_key([port["name"] for port in self._manifest["inputs"]])
 
     def read(self, job_id: int, message: dict[str, Any]) -> Request:
@@ -120,7 +121,7 @@ class Handler:
             return self._model.timings
         # Only the deployer of a release on a Python that we did not build has a reason to ask.
         if "mismatches" in body and self._manifest["env"] not in ("build", "packed"):
-            return needs.mismatches(self._model.release / "model")
+            return needs.mismatches(Path(self._model_path))
         raise _not_a_request()
 
     def parts(self, request: Request) -> Generator[Reply, None, None]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .. import phases, secrets
+from .. import parts, phases, secrets
 from . import engines, example, fast_paths
 from .scoring import Scorer
 from .tracing import Tracing
@@ -42,7 +42,7 @@ def load(name: str, release: Path, report: phases.Report, timings: engines.Timin
     manifest = json.loads((release / "manifest.json").read_bytes())  # the host has checked its format
     secrets.remember(os.environ[variable] for variable in manifest["secrets"])
     tracing = Tracing(manifest, name, release.name)
-    score = Scorer(str(release / "model"), manifest["inputs"], manifest["model_config"])
+    score = Scorer(str(parts.folder(release, manifest, parts.MODEL)), manifest["inputs"], manifest["model_config"])
     return tracing.untraced(lambda: _checked(release, manifest, score, tracing, report, timings))
 
 
@@ -54,7 +54,7 @@ def _checked(
     report: phases.Report,
     timings: engines.Timings | None,
 ) -> LoadedModel:
-    path = str(release / "model")
+    path = str(parts.folder(release, manifest, parts.MODEL))
     findings = example.Findings()
     if manifest["check_example"] and score.model.metadata.saved_input_example_info:
         report("trying its input example")
@@ -68,7 +68,8 @@ def _checked(
         report("its fast path has passed the check")
     if "engines" in manifest:
         report("timing the engines")
-        score.shortcut, loaded.timings = engines.choose(score, release, manifest["engines"], timings)
+        folder = parts.folder(release, manifest, parts.ENGINES)
+        score.shortcut, loaded.timings = engines.choose(score, path, folder, manifest["engines"], timings)
     return loaded
 
 

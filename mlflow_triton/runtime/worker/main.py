@@ -21,7 +21,7 @@ from ..errors import why_not_loaded
 def run(release: str, descriptor: str, lifeline: str, name: str, measured: str) -> None:
     _die_with_the_host(int(lifeline))
     _show_logging()
-    _write_no_bytecode_under(release)
+    _write_no_bytecode_under(os.path.dirname(release))
     sock = socket.socket(fileno=int(descriptor))
     sock.set_inheritable(False)
     channel = wire.Channel(sock)
