@@ -29,10 +29,11 @@ demo: .venv-demo/.ready
 test: .venv/.ready
 	.venv/bin/python $(PYTEST) -m 'not slow and not extended' $(TESTS)
 
-# Also needs Java 17, Prometheus, Chromium, git, unshare, and Python 3.10 and 3.13 (which uv downloads if they are missing).
+# Also needs Java 17, Prometheus, Chromium, git, unshare, micromamba,
+# and Python 3.10 and 3.13 (which uv downloads if they are missing).
 test-all: $(filter-out $(SKIP),test test-long test-mlflow2 test-engines test-installs)
 
-test-long: .venv-all/.ready
+test-long: .venv-all/.ready .venv-kubernetes/.ready
 	.venv-all/bin/python $(PYTEST) -m 'slow or extended' $(TESTS)
 
 test-mlflow2: .venv-mlflow2/.ready
@@ -63,7 +64,7 @@ examples: .venv-all/.ready
 	set -e; for example in examples/[a-z]*.py; do echo "== $$example"; .venv-all/bin/python $$example; done
 
 # Also needs wrk. ONLY names groups, such as ONLY='linear wire'.
-bench: .venv/.bench-ready .venv-mlserver/.ready
+bench: .venv/.bench-ready .venv-mlserver/.ready .venv-kubernetes/.ready
 	.venv/bin/python -m benchmarks $(ONLY)
 
 clean:
@@ -104,6 +105,10 @@ endef
 
 .venv-flink/.ready: setup.py | $(UV)
 	$(call environment,-e '.[flink]' hypothesis pytest pytest-timeout)
+
+.venv-kubernetes/.ready:
+	micromamba create -q -y -p $(abspath $(@D)) -c conda-forge kubernetes-helm kubernetes-server etcd bubblewrap
+	touch $@
 
 .venv/.bench-ready: .venv/.ready
 	$(call environment,-e '.[bench]')

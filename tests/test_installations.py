@@ -75,11 +75,11 @@ class TestAReplicaThatIsDown:
     def test_calls_go_to_the_other(self, client, updated):
         assert [factor_of(client, updated) for _ in range(3)] == [2, 2, 2]
 
-    def test_a_change_is_refused_before_anything_is_written(self, replicas, addresses, client, updated):
+    def test_an_update_is_refused_before_anything_is_written(self, replicas, addresses, client, updated):
         store = Disk(replicas[0].repository)
         before = store.snapshot(updated)
         with pytest.raises(Unavailable, match=addresses[1]):
-            client.rollback_deployment(updated)
+            client.update_deployment(updated, config={"instances": 2})
         assert store.snapshot(updated) == before
 
 

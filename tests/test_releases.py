@@ -502,7 +502,7 @@ def test_a_large_model_is_not_held_in_memory(site, name, tmp_path):
     assert created.added_memory < 200e6
 
 
-@pytest.mark.parametrize(("record", "reason"), [("{", "is damaged"), ('{"format_version": 3}', "newer mlflow-triton")])
+@pytest.mark.parametrize(("record", "reason"), [("{", "is damaged"), ('{"format_version": 4}', "newer mlflow-triton")])
 def test_a_record_that_cannot_be_read_is_listed_and_can_be_deleted(site, name, record, reason):
     site.store.write({f"{name}/mlflow-meta.json": record})
     client = site.client()

@@ -197,6 +197,17 @@ class TestArchive:
         with repository.archived("m", FIRST) as files:
             assert contents(files) == FILES
 
+    def test_live_files_are_kept_whole_whether_large_or_small(self, repository, rival):
+        files = {**FILES, "1/large": bytes(range(256)) * (36 << 10)}
+        repository.put("m", {**files, "other": b""})
+        assert not repository.is_archived("m", FIRST)
+        repository.archive_present("m", FIRST, files)
+        repository.remove("m", files)
+        assert rival.is_archived("m", FIRST)
+        with rival.archived("m", FIRST) as kept:
+            is_whole = contents(kept) == files
+        assert is_whole
+
     def test_prune_drops_the_releases_that_are_not_named(self, repository):
         repository.archive("m", FIRST, FILES)
         repository.archive("m", SECOND, FILES)

@@ -108,6 +108,16 @@ def save_pyfunc(parent, body, load="pass", head="def predict(self, context, mode
     return str(path)
 
 
+def gated_worker(parent, gate, factor):
+    """Like `gated`, but a pyfunc model, whose files replace none of the live release's."""
+    wait = f"""
+    if os.getpid() != {os.getpid()}:
+        open('{gate}.reached', 'w').close()
+        while not os.path.exists('{gate}'): time.sleep(0.05)
+    """
+    return save_pyfunc(parent, f"return {{'OUTPUT0': model_input['INPUT0'] * {factor}}}", load=wait)
+
+
 def save_sklearn(parent, model, **options):
     path = new_path(parent)
     options.setdefault("pip_requirements", ["scikit-learn"])

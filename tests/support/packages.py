@@ -8,28 +8,40 @@ import json
 import os
 import subprocess
 import sys
+import sysconfig
 import tarfile
 import threading
 import zipfile
+from pathlib import Path
 
 import yaml
 
-from .models import new_path, write_files
+from .models import new_path, save_pyfunc, write_files
 
 OWN = f"{sys.version_info[0]}.{sys.version_info[1]}"
 
 
 def wheel(name, version, requires=(), origin=""):
     """Its file name and its content. Its module says where it comes from."""
+    return _wheel(name, version, requires, {f"{name}.py": f"ORIGIN = {origin!r}\n"})
+
+
+def _wheel(name, version, requires, files):
     info = f"{name}-{version}.dist-info"
     content = io.BytesIO()
     metadata = [f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}", *(f"Requires-Dist: {r}" for r in requires)]
     with zipfile.ZipFile(content, "w") as archive:
-        archive.writestr(f"{name}.py", f"ORIGIN = {origin!r}\n")
+        for path, text in files.items():
+            archive.writestr(path, text)
         archive.writestr(f"{info}/METADATA", "\n".join(metadata) + "\n")
         archive.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
         archive.writestr(f"{info}/RECORD", "")
     return f"{name}-{version}-py3-none-any.whl", content.getvalue()
+
+
+def pointer(name):
+    """A wheel that makes the tests' own packages importable, so that a worker's environment is built in a moment."""
+    return _wheel(name, "1.0", (), {f"{name}.pth": sysconfig.get_path("purelib") + "\n"})
 
 
 def source_tree(name, proof, origin=""):
@@ -61,6 +73,7 @@ class Index:
     def __init__(self):
         self.files = {}
         self.asked = []
+        self.is_down = False
         self.server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(_Handler, self))
         self.root = f"http://127.0.0.1:{self.server.server_port}"
         self.url = f"{self.root}/simple"
@@ -99,7 +112,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         name = self.path.rstrip("/").rpartition("/")[2]
         is_file = name in self.index.files
         body = self.index.files[name][0] if is_file else self.index.page(name)
-        self.send_response(200 if body else 404)
+        self.send_response(503 if self.index.is_down else 200 if body else 404)
         self.send_header("Content-Type", "application/zip" if is_file else "application/vnd.pypi.simple.v1+json")
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
@@ -128,6 +141,27 @@ def only_index(folder, monkeypatch):
         monkeypatch.setenv("MLFLOW_TRITON_CACHE", str(folder / "cache"))
         monkeypatch.setenv("XDG_CACHE_HOME", str(folder / "no-caches"))
         yield index
+
+
+@contextlib.contextmanager
+def serving_index():
+    """An index that is enough for a real worker. Its attribute `variables` makes it a server's only one."""
+    with Index() as index:
+        for name in ("numpy", "pandas", "mlflow", "setuptools"):
+            index.add(pointer(name))
+        index.add(wheel("lib", "1.0", origin="1.0"))
+        index.variables = {"PIP_CONFIG_FILE": os.devnull, "UV_INDEX_URL": index.url, "UV_HTTP_RETRIES": "0"}
+        index.variables |= {"UV_FIND_LINKS": "", "PIP_FIND_LINKS": ""}
+        yield index
+
+
+def lib_reporter(parent, requirements=("lib",), body="import lib\nreturn [lib.ORIGIN]", **options):
+    """A model that answers with the version of its package `lib`, and needs only `serving_index`."""
+    path = Path(save_pyfunc(parent, body, **options))
+    for name in ("conda.yaml", "python_env.yaml"):
+        (path / name).unlink()
+    (path / "requirements.txt").write_text("\n".join(requirements))
+    return str(path)
 
 
 def requiring(parent, requirements, files=None, day="2024-03-01", python=f"{OWN}.0", **metadata):

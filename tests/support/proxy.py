@@ -24,14 +24,16 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         with contextlib.suppress(BrokenPipeError):  # the client has given up
             self.server.handle(self)
 
-    do_GET = do_POST
+    do_GET = do_HEAD = do_PUT = do_DELETE = do_POST
 
     def forward(self, path=None):
         """Returns the status, the body and the headers of the upstream's reply."""
         with contextlib.closing(http.client.HTTPConnection(self.server.upstream)) as upstream:
             upstream.request(self.command, path or self.path, self.body, dict(self.headers))
             reply = upstream.getresponse()
-            headers = {key: value for key, value in reply.getheaders() if key != "Content-Length"}
+            headers = dict(reply.getheaders())
+            if self.command != "HEAD":
+                headers.pop("Content-Length", None)
             return reply.status, reply.read(), headers
 
     def relay(self, path=None):
@@ -40,7 +42,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
     def reply(self, status, body, headers=None, announce=None):
         """`announce` is a Content-Length to claim in place of the true one."""
         self.send_response(status)
-        for header in {**(headers or {}), "Content-Length": announce or len(body)}.items():
+        for header in {"Content-Length": announce or len(body), **(headers or {})}.items():
             self.send_header(*header)
         self.end_headers()
         self.wfile.write(body)

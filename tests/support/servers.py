@@ -18,6 +18,7 @@ from pathlib import Path
 import psutil
 
 from mlflow_triton import Settings, TritonError, TritonPlugin
+from mlflow_triton.embedded import install
 
 from .forks import spawn
 
@@ -155,18 +156,23 @@ def moto_server():
 class Triton(Service):
     """It refuses to start if any model in its repository is broken, as NVIDIA's container does."""
 
-    def __init__(self, repository, *flags, env=None):
+    def __init__(self, repository, *flags, env=None, host="127.0.0.1", port=None):
         self.repository = repository
-        self.port = free_port(3)
-        self.address = f"127.0.0.1:{self.port}"
-        self.grpc_address = f"grpc://127.0.0.1:{self.port + 1}"
+        self.port = port or free_port(3)
+        self.host = host
+        self.address = f"{host}:{self.port}"
+        self.grpc_address = f"grpc://{host}:{self.port + 1}"
         self.env = {"TRITON_URL": self.address, "TRITON_MODEL_REPO": str(repository)}
-        words = ["mlflow-triton", "server", "run", "--repository", repository, "--port", self.port, *flags]
-        super().__init__(words, f"http://{self.address}/v2/health/live", env)
+        words = ["mlflow-triton", "server", "run", "--repository", repository, "--port", self.port, "--host", host]
+        super().__init__([*words, *flags], f"http://{self.address}/v2/health/live", env)
 
     def client(self, address=None):
         settings = Settings(url=self.env["TRITON_URL"], model_repo=self.env["TRITON_MODEL_REPO"])
         return TritonPlugin(f"triton://{address}" if address else "triton", settings)
+
+    def process_of_triton(self):
+        (child,) = psutil.Process(self.process.pid).children()
+        return child
 
     def ready(self):
         return status_of(f"http://{self.address}/v2/health/ready") == 200
@@ -188,6 +194,13 @@ class Triton(Service):
                     child.kill()
             self.wait(60)
         self.stop()
+
+
+def own_cache(folder):
+    """The variables that give a server an empty cache, apart from the installation of Triton itself."""
+    folder.mkdir(exist_ok=True)
+    (folder / "server").symlink_to(install.ensure("").folder.parent)
+    return {"MLFLOW_TRITON_CACHE": str(folder), "XDG_CACHE_HOME": str(folder / "none")}
 
 
 class Elsewhere(Triton):

@@ -359,14 +359,22 @@ def test_an_mlflow_that_imports_pkg_resources_gets_it_whenever_it_was_used(tmp_p
     assert versions(model)["setuptools"] == "1.0"
 
 
-def test_without_requirements_the_pip_list_of_conda_is_used(tmp_path, versions):
+def test_without_requirements_the_pip_list_of_conda_is_used(tmp_path, monkeypatch, versions):
+    monkeypatch.setenv("MLFLOW_TRITON_CONDA", "none")
     assert versions(requiring(tmp_path, None, {"conda.yaml": CONDA}, day="2024-07-01"))["lib"] == "1.0"
 
 
 @pytest.mark.parametrize(("requirements", "named"), [(None, "gdal"), ("numpy", "gdal, lib"), ("GDAL", "lib")])
-def test_a_package_that_only_conda_names_is_in_a_warning(tmp_path, dry_run, caplog, requirements, named):
-    dry_run(requiring(tmp_path, requirements, {"conda.yaml": CONDA}, python=None))
+@pytest.mark.slow
+def test_a_package_that_only_conda_names_cannot_be_packed(tmp_path, index, dry_run, caplog, requirements, named):
+    index.add(wheel("gdal", "1.0"), "2024-01-01")
+    dry_run(requiring(tmp_path, requirements, {"conda.yaml": CONDA}, python=None), env="packed")
     assert f"conda.yaml names {named}, which will not be installed" in caplog.text
+
+
+def test_no_entry_of_conda_yaml_becomes_an_option_of_condas(tmp_path):
+    model = requiring(tmp_path, "", {"conda.yaml": "dependencies: ['--file=/etc/passwd', -h, gdal]"})
+    assert needs.read(model).conda == ["gdal"]
 
 
 def test_a_model_with_neither_file_is_refused(tmp_path, dry_run):
