@@ -27,10 +27,10 @@ def run(triton: Triton, folder: Path) -> None:
     file.write_text("deployments:\n" + "".join(f"  {name}: models:/{name}@champion\n" for name in NAMES))
     with mlflow_server(folder) as server, moto_server() as s3, environment(MLFLOW_TRACKING_URI=server.url):
         add_version(server.client, "original", save_bundle(folder, {"config.pbtxt": config}))
-        source = server.client.get_model_version("original", "1").source
+        original = server.client.get_model_version("original", "1")
         for name in NAMES:
             server.client.create_registered_model(name)
-            server.client.create_model_version(name, source)
+            server.client.create_model_version(name, original.source, original.run_id)
             server.client.set_registered_model_alias(name, "champion", "1")
         (folder / "disk").mkdir()
         for where, store in (("a disk", Disk(folder / "disk")), ("S3", Bucket(s3))):

@@ -119,6 +119,7 @@ def _clean_uv_cache(cache: Path, environments: list[Path], sizes: _Sizes, dry_ru
     if not names:
         return 0
     freed = sizes.add(each.parent for each, name in unpacked.items() if name in names)
+    freed += sizes.add_last_links(cache.glob("files-v*"))  # newer versions of uv keep one more link to each file
     if not dry_run:
         variables = {**interpreters.child_environment(), "UV_LOCK_TIMEOUT": str(UV_WAIT_S)}
         command = [uv.find_uv_bin(), "cache", "clean", "-q", "--no-config", "--cache-dir", str(cache), "--"]
@@ -148,6 +149,13 @@ class _Sizes:
             self._links_left[file] -= 1
             freed += 0 if self._links_left[file] else found.st_size
         return freed
+
+    def add_last_links(self, folders: Iterable[Path]) -> int:
+        """The bytes of the files whose only remaining link is in these folders."""
+        inside = {(each.st_dev, each.st_ino) for folder in folders for each in _stats(folder)}
+        last = [file for file in inside if self._links_left.get(file) == 1]
+        self._links_left.update(dict.fromkeys(last, 0))
+        return sum(self._bytes[file] for file in last)
 
     def shared_bytes(self, staying: list[Path]) -> int:
         left = {file for file, links in self._links_left.items() if links > 0}

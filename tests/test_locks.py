@@ -74,6 +74,7 @@ def test_a_new_model_is_resolved_anew_and_a_rollback_on_an_empty_cache_gets_the_
 
 
 @pytest.mark.extended
+@pytest.mark.parametrize("pair", ["s3"], indirect=True)
 def test_a_candidate_is_locked_when_its_rollout_starts(pair):
     model = lib_reporter(pair.folder, ["lib>0.1"], "import lib\nreturn ['candidate ' + lib.ORIGIN]")
     pair.client.update_deployment("m", model, config=staged("shadow"))

@@ -9,7 +9,7 @@ import pytest
 from support.forks import cli
 from support.models import write_files
 from support.packages import OWN, lib_reporter, serving_index, wheel
-from support.servers import Triton, environment, own_cache, tree
+from support.servers import Triton, environment, eventually, own_cache, tree
 
 from mlflow_triton import sources
 
@@ -39,13 +39,20 @@ def prune(site, *flags, **variables):
     return json.loads(cli("mlflow-triton", "prune", "--json", *flags, env={**site.variables, **variables}).stdout)
 
 
+def size_on_disk(folder):
+    files = (os.lstat(os.path.join(parent, name)) for parent, _, names in os.walk(folder) for name in names)
+    return sum({each.st_ino: each.st_size for each in files}.values())
+
+
 @pytest.fixture(scope="module")
 def pruned(site):
     before = tree(site.cache / "environments"), tree(site.cache / "uv-cache")
     found = SimpleNamespace(plan=prune(site, "--dry-run"))
     found.plan_changed = before != (tree(site.cache / "environments"), tree(site.cache / "uv-cache"))
     found.text = cli("mlflow-triton", "prune", "--dry-run", env=site.variables).stdout
+    size = size_on_disk(site.cache)
     found.done = prune(site)
+    found.freed = size - size_on_disk(site.cache)
     return found
 
 
@@ -60,8 +67,8 @@ def test_only_the_environment_that_no_kept_release_uses_goes(site, pruned):
 
 
 def test_its_download_goes_too_and_counts_once(site, pruned):
-    assert list(site.cache.rglob("large.py")) == []
-    assert LARGE < pruned.done["environment_bytes"] + pruned.done["download_bytes"] < 1.2 * LARGE
+    assert pruned.freed > LARGE
+    assert pruned.done["environment_bytes"] + pruned.done["download_bytes"] == pytest.approx(pruned.freed, rel=0.01)
     assert "Would free 3." in pruned.text
 
 
@@ -73,7 +80,8 @@ def test_a_rollback_then_needs_no_index(site, pruned):
 
 
 def test_an_environment_stays_while_a_model_of_another_repository_is_loaded_from_it(site, pruned, tmp_path):
-    assert prune(site, "--dry-run", TRITON_MODEL_REPO=str(tmp_path))["environments"] == [site.folders["live"].name]
+    unused = eventually(lambda: prune(site, "--dry-run", TRITON_MODEL_REPO=str(tmp_path))["environments"])
+    assert unused == [site.folders["live"].name]  # the rollback has unloaded it
 
 
 def test_a_download_stays_while_its_process_lives(site, pruned):

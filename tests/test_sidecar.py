@@ -58,7 +58,7 @@ def new_replica(repository, peers, *flags, env=None):
 
 def fragile(parent):
     """It fails to load on a server that has the variable BREAKS, and hangs on one that has HANGS."""
-    code = "import os, time\nassert 'BREAKS' not in os.environ, 'it broke'\ntime.sleep(20 * ('HANGS' in os.environ))\n"
+    code = "import os, time\nassert 'BREAKS' not in os.environ, 'it broke'\ntime.sleep(8 * ('HANGS' in os.environ))\n"
     code += python_backend("outputs = {'OUTPUT0': inputs['INPUT0']}")
     return save_bundle(parent, {"config.pbtxt": scale_config(backend="python"), "1/model.py": code})
 
@@ -100,7 +100,7 @@ def test_the_first_replica_is_not_kept_out_by_one_broken_model(peer, two_models)
 
 
 def test_the_first_replica_waits_for_a_load_that_hangs_only_as_long_as_its_patience(peer, two_models):
-    with new_replica(peer.repository, NOBODY, "--patience=6", env={"HANGS": "1"}) as new:
+    with new_replica(peer.repository, NOBODY, "--patience=3", env={"HANGS": "1"}) as new:
         eventually(new.takes_traffic)
         assert loaded_models(new, "fragile") == []
         assert "Not ready. fragile: Release r1" in new.sidecar.log.read_text()

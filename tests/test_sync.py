@@ -227,12 +227,12 @@ class TestReadOnlyRegistry:
 @pytest.mark.slow
 def test_an_idle_pass_lists_the_registry_and_still_sees_each_kind_of_move(server, triton, tmp_path):
     registry, start = server.client, unused_name()
-    source = registry.get_model_version(start, add_version(registry, start, scaler(tmp_path, "onnx", 1)[0])).source
+    first = registry.get_model_version(start, add_version(registry, start, scaler(tmp_path, "onnx", 1)[0]))
     forms = ["@champion"] * 10 + ["/Production", "/latest"]
     uris = {f"{start}{number}": f"models:/{start}{number}{form}" for number, form in enumerate(forms)}
     for name in uris:
         registry.create_registered_model(name)
-        registry.create_model_version(name, source)
+        registry.create_model_version(name, first.source, first.run_id)
         registry.set_registered_model_alias(name, "champion", "1")
         registry.transition_model_version_stage(name, "1", "Production")
     (tmp_path / "many.yaml").write_text(json.dumps({"deployments": uris}))
@@ -251,7 +251,7 @@ def test_an_idle_pass_lists_the_registry_and_still_sees_each_kind_of_move(server
     assert calls == 2
     by_alias, *_, by_stage, by_latest = uris
     for name in (by_alias, by_stage, by_latest):
-        registry.create_model_version(name, source)
+        registry.create_model_version(name, first.source, first.run_id)
     registry.set_registered_model_alias(by_alias, "champion", "2")
     registry.transition_model_version_stage(by_stage, "2", "Production")
     assert once()[0] == [by_alias, by_stage, by_latest]

@@ -12,6 +12,7 @@ from mlflow.exceptions import MlflowException
 from ..errors import InvalidState
 from ..record import JOURNAL, Record
 from ..repositories import stored
+from ..repositories.protocol import Bookkeeping
 from ..runtime.constants import DEGRADED, READY, RESTARTING
 from ..transports.protocol import Json
 from . import failures
@@ -58,14 +59,18 @@ def _one(target: Target, name: str) -> tuple[list[DeploymentStatus], list[Replic
 
 
 def _all(target: Target, repair: bool) -> tuple[list[DeploymentStatus], list[ReplicaView], dict[str, Record]]:
-    def read(name: str) -> tuple[Record | None, bool] | InvalidState:
+    def read(name: str, surveyed: Bookkeeping) -> tuple[Record | None, bool] | InvalidState:
         try:
-            pending = repair_if_abandoned(target, name) if repair else target.repository.read(name, JOURNAL) is not None
-            return target.record(name), pending
+            if surveyed.has_journal and repair:
+                pending = repair_if_abandoned(target, name)
+                return target.record(name), pending
+            return stored.parsed(target.repository, name, surveyed.record), surveyed.has_journal
         except InvalidState as error:
             return error
 
-    found = stored.for_each(target.repository, read)
+    survey = target.repository.survey()
+    with ThreadPoolExecutor(1 if target.repository.shares_disk else 16) as pool:  # a lock on S3 takes seconds to try
+        found = dict(zip(survey, pool.map(read, survey, survey.values())))
     records = {name: each[0] for name, each in found.items() if isinstance(each, tuple) and each[0]}
     views = _views(target, list(records))
 

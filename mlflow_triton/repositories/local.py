@@ -15,7 +15,7 @@ import filelock
 from ..errors import InvalidState, NotFound
 from ..record import ARCHIVE, FAILURES, JOURNAL, OUR_FILES, RECORD, Files, deployment_of, release_of
 from ..settings import Settings
-from .protocol import MAX_READ_BYTES, Busy, copy_progress, is_bookkeeping
+from .protocol import MAX_READ_BYTES, Bookkeeping, Busy, copy_progress, is_bookkeeping
 
 _BLOCK = 4 << 20
 _LINK_FROM = 1 << 20
@@ -60,6 +60,11 @@ class LocalRepository:
 
     def names(self) -> list[str]:
         return sorted(entry.name for entry in os.scandir(self._root) if entry.is_dir())
+
+    def survey(self) -> dict[str, Bookkeeping]:
+        return {
+            name: Bookkeeping(self.read(name, RECORD), self.read(name, JOURNAL) is not None) for name in self.names()
+        }
 
     def _folder(self, name: str) -> Path:
         """The model's folder, for writing."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from .. import progress
 from ..errors import Unavailable
@@ -22,6 +22,11 @@ class Busy(Exception):
 
 class LockLost(Unavailable):
     """Someone else may be changing the deployment now, so not even tidying up is safe."""
+
+
+class Bookkeeping(NamedTuple):
+    record: bytes | None
+    has_journal: bool
 
 
 class Repository(Protocol):
@@ -42,6 +47,9 @@ class Repository(Protocol):
 
     def names(self) -> list[str]:
         """Every folder at the root, ours or not, in sorted order."""
+
+    def survey(self) -> dict[str, Bookkeeping]:
+        """For each of those names, in that order. It is quicker than reading each."""
 
     def lock(self, name: str, wait_s: float) -> AbstractContextManager[None]:
         """Hold a name against other threads and processes, or raise Busy. A dead holder's lock frees itself."""

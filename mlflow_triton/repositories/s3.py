@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import contextlib
 import io
+import os
 import re
 import tarfile
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from ..errors import Denied, NotFound
@@ -18,10 +20,12 @@ from ..record import CONFIG, FAILURES, JOURNAL, OUR_FILES, RECORD, Files, Journa
 from ..settings import Settings
 from ..sources import scratch_folder
 from . import s3_lease
-from .protocol import LockLost, is_bookkeeping, size_of
+from .protocol import Bookkeeping, LockLost, is_bookkeeping, size_of
 from .s3_bucket import Bucket
 
 _DELETES_PER_CALL = 1000
+_READS_AT_ONCE = 16
+_BOOKKEEPING = os.path.commonprefix([RECORD, JOURNAL])
 _OWN_OBJECT_FROM_BYTES = 8 << 20
 """Each object at the root costs Triton's index a request, so smaller files share the tar file."""
 _ARCHIVED = re.compile(r"((?:r[0-9]+|w|f)-\w+)\.(tar|[0-9]+\.bin)")
@@ -34,6 +38,8 @@ class S3Repository:
         self._bucket = Bucket(address, settings)
         self._root = self._bucket.root
         self._leases: dict[str, s3_lease.Lease] = {}
+        self._records: dict[str, tuple[bytes | None, str]] = {}
+        """Those of the last survey, with their ETags."""
 
     @classmethod
     def prepare(cls, address: str, settings: Settings) -> str:
@@ -62,6 +68,35 @@ class S3Repository:
         folders = self._bucket.listing(self._root, "CommonPrefixes", Delimiter="/")
         names = [folder["Prefix"].removeprefix(self._root).removesuffix("/") for folder in folders]
         return sorted(name for name in names if name)
+
+    def survey(self) -> dict[str, Bookkeeping]:
+        """One listing shows each journal, and which records have changed."""
+        etags = self._top_files()
+        known = self._records
+
+        def read(name: str) -> tuple[bytes | None, str]:
+            if name in known and known[name][1] == etags[name][RECORD]:
+                return known[name]
+            return self._bucket.read_with_etag(self._key(name, RECORD))
+
+        recorded = [name for name in etags if RECORD in etags[name]]
+        with ThreadPoolExecutor(_READS_AT_ONCE) as pool:
+            records = self._records = dict(zip(recorded, pool.map(read, recorded)))
+        return {name: Bookkeeping(records.get(name, (None,))[0], JOURNAL in etags[name]) for name in sorted(etags)}
+
+    def _top_files(self) -> dict[str, dict[str, str]]:
+        """For each folder, the ETags of its record and its journal. Its other files cost one page at most."""
+        found: dict[str, dict[str, str]] = {}
+        after, has_more = self._root, True
+        while has_more:
+            items, has_more = self._bucket.page(after)
+            for item in items:
+                name, slash, path = item["Key"].removeprefix(self._root).partition("/")
+                after = max(item["Key"], self._key(name, _BOOKKEEPING)) if slash else item["Key"]
+                if name and slash:
+                    found.setdefault(name, {}).update({path: item["ETag"]} if is_bookkeeping(path) else {})
+            has_more = has_more and bool(items)
+        return found
 
     def _keep_root(self) -> None:
         """Triton does not start on a prefix that holds nothing."""

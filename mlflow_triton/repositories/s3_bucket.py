@@ -73,11 +73,15 @@ class Bucket:
             raise InvalidState(message) from error
 
     def read(self, key: str) -> bytes | None:
+        return self.read_with_etag(key)[0]
+
+    def read_with_etag(self, key: str) -> tuple[bytes | None, str]:
         with self.errors():
             try:
-                return self.client.get_object(Bucket=self.name, Key=key)["Body"].read(MAX_READ_BYTES)
+                found = self.client.get_object(Bucket=self.name, Key=key)
             except self.client.exceptions.NoSuchKey:
-                return None
+                return None, ""
+            return found["Body"].read(MAX_READ_BYTES), found.get("ETag", "")
 
     def upload(self, what: str, objects: Files) -> None:
         with (
@@ -122,6 +126,12 @@ class Bucket:
             for download in [manager.download(self.name, key, str(path)) for key, path in targets.items()]:
                 download.result()
         return list(targets.values())
+
+    def page(self, after: str) -> tuple[list[dict[str, Any]], bool]:
+        """Some of the objects under the root whose keys follow `after`, and whether there are more."""
+        with self.errors():
+            found = self.client.list_objects_v2(Bucket=self.name, Prefix=self.root, StartAfter=after)
+        return found.get("Contents", []), found["IsTruncated"]
 
     def listing(self, prefix: str, part: str = "Contents", **options: str) -> list[dict[str, Any]]:
         with self.errors():

@@ -44,6 +44,7 @@ class Loads:
         self._target = target
         (self._replica,) = target.server.controlled()
         self._pool = ThreadPoolExecutor(LOADS_AT_ONCE)
+        self._folders: set[str] = set()
         self.deployments: set[str] = set()
         self.gaps: dict[str, Gap] = {}
 
@@ -55,7 +56,9 @@ class Loads:
 
     def compare(self, first: set[str]) -> None:
         """Find the gaps, and start a load for each that is due. Those of the names in `first` start first."""
-        records = stored.for_each(self._target.repository, self._record)
+        survey = self._target.repository.survey()
+        records = {name: self._record(name, each.record) for name, each in survey.items()}
+        self._folders = set(survey)
         self.deployments = {name for name, record in records.items() if record}
         self.gaps = {name: gap for name, gap in self.gaps.items() if name in self.deployments}
         for name in sorted(self.deployments, key=lambda name: (name not in first, name)):
@@ -72,9 +75,9 @@ class Loads:
             is_due = gap.load is None and time.monotonic() >= gap.retry_at
             gap.load = self._pool.submit(self._close, name, gap) if is_due else None
 
-    def _record(self, name: str) -> Record | None:
+    def _record(self, name: str, data: bytes | None) -> Record | None:
         try:
-            return self._target.record(name)
+            return stored.parsed(self._target.repository, name, data)
         except InvalidState:  # `status` shows why, and it must not keep the others from loading
             return None
 
@@ -129,8 +132,11 @@ class Loads:
 
     def orphans(self) -> set[str]:
         """The models of ours that are loaded, and have no folder."""
-        unknown = control.loaded(self._replica) - set(self._target.repository.names())
-        return {model for model in unknown if control.serves(self._replica, model)}
+        unknown = control.loaded(self._replica) - self._folders
+        # A create may have come since the survey.
+        return {
+            each for each in unknown if control.serves(self._replica, each) and not self._target.repository.files(each)
+        }
 
     def unload(self, model: str) -> None:
         log.info("Unloading %r, which has been deleted.", model)

@@ -121,6 +121,20 @@ class TestFiles:
             repository.put_failures("m", b"[]")
             assert repository.names() == ["m"]
 
+    def test_a_survey_has_each_record_and_journal_as_they_are_now(self, repository, rival):
+        repository.put("a", {RECORD: b"1", **FILES})
+        repository.put("a.1", {JOURNAL: b"{}", "z": b""})
+        repository.put("b", FILES)
+        assert rival.survey() == {"a": (b"1", False), "a.1": (None, True), "b": (None, False)}
+        repository.put("a", {RECORD: b"2"})
+        assert rival.survey()["a"].record == b"2"
+
+    @pytest.mark.extended
+    def test_a_survey_sees_past_a_model_of_many_files(self, repository):
+        repository.put("a", {RECORD: b"1", **{f"1/{number}": b"" for number in range(1001)}})
+        repository.put("b", {RECORD: b"2"})
+        assert repository.survey() == {"a": (b"1", False), "b": (b"2", False)}
+
     def test_files_have_their_sizes(self, repository):
         repository.put("m", FILES)
         assert repository.files("m") == {path: len(content) for path, content in FILES.items()}

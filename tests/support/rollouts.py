@@ -77,9 +77,8 @@ def run_to_its_end(client, name, call=None):
 
 
 def loaded_models(server, name):
-    """Those that have the deployment's name in theirs."""
-    index = server.client().server().replicas[0].index()
-    return sorted(each["name"] for each in index if name in each["name"] and each.get("state") == "READY")
+    """Those that have the deployment's name in theirs. The index would leave out one whose folder has gone."""
+    return sorted(each["name"] for each in server.client().server().replicas[0].statistics(60) if name in each["name"])
 
 
 def leftovers(paths):

@@ -34,7 +34,7 @@ def create(folder: Path, packages: list[str], channels: list[str], lock: int) ->
     sources = [f"--channel={channel}" for channel in channels if channel != "nodefaults"]
     if "nodefaults" in channels:
         sources.append("--override-channels")
-    command = [program, "create", "--yes", "--quiet", "--prefix", str(folder), *sources, *packages]
+    command = [program, "create", "--yes", "--prefix", str(folder), *sources, *packages]
     with tempfile.TemporaryDirectory(dir=downloads) as own, failures.with_remedy(failures.BAD_CONDA):
         variables = {"CONDA_PKGS_DIRS": own, **installer_environment()}
         with failures.summarised():
