@@ -44,9 +44,7 @@ def run(triton: Triton, folder: Path) -> None:
                 time.sleep(CALM_S)
             print(f"{CALLERS} callers through the gateway. At once: a replica is killed, one is added, the alias moves")
             traffic.report({"before": (0, started), "meanwhile": (started, settled), "after": (settled, np.inf)})
-            print(
-                f"  the new replica was ready after {added_s:.0f} s, and all had the new release after {settled - started:.0f} s"
-            )
+            print(f"  the new replica was ready after {added_s:.0f} s, and all agreed after {settled - started:.0f} s")
             print(f"  releases at the end: {[_release(pod) for pod in replicas]}")
             assert not traffic.failures, traffic.failures[:3]
             assert len({_release(pod) for pod in replicas}) == 1

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import io
-import os
 import re
 import tarfile
 from collections.abc import Iterable, Iterator
@@ -25,7 +24,7 @@ from .s3_bucket import Bucket
 
 _DELETES_PER_CALL = 1000
 _READS_AT_ONCE = 16
-_BOOKKEEPING = os.path.commonprefix([RECORD, JOURNAL])
+_BOOKKEEPING = "mlflow-"  # how the names of the record and the journal start
 _OWN_OBJECT_FROM_BYTES = 8 << 20
 """Each object at the root costs Triton's index a request, so smaller files share the tar file."""
 _ARCHIVED = re.compile(r"((?:r[0-9]+|w|f)-\w+)\.(tar|[0-9]+\.bin)")
