@@ -1,11 +1,16 @@
 """The Helm chart, as Helm renders it and as a real kube-apiserver takes it."""
 
 import re
+import shutil
+import sys
+import zipfile
 
 import pytest
+import uv
 from support.kubernetes import CHART, REQUIRED, ROOT, api_server, helm, rendered
 
 import mlflow_triton
+from mlflow_triton.runtime.environments import interpreters
 from mlflow_triton.sync import file as sync_file
 
 pytestmark = pytest.mark.extended
@@ -85,11 +90,16 @@ def test_its_default_image_has_the_packages_version():
     assert container(rendered(), "sync")["image"] == f"mlflow-triton:{mlflow_triton.__version__}"
 
 
-def test_the_dockerfile_copies_only_what_its_ignore_file_lets_through():
+def test_the_files_that_the_dockerfile_copies_make_the_whole_package(tmp_path):
+    allowed = re.findall(r"^!(.+)$", (ROOT / "deploy/Dockerfile.dockerignore").read_text(), re.MULTILINE)
     lines = re.findall(r"^COPY (?!--from)(.+) \S+$", (ROOT / "deploy/Dockerfile").read_text(), re.MULTILINE)
-    copied = {path for line in lines for path in line.split()}
-    assert copied == set(re.findall(r"^!(.+)$", (ROOT / "deploy/Dockerfile.dockerignore").read_text(), re.MULTILINE))
-    assert [path for path in copied if not (ROOT / path).exists()] == []
+    for path in set(" ".join(lines).split()).intersection(allowed):
+        (shutil.copytree if (ROOT / path).is_dir() else shutil.copy)(ROOT / path, tmp_path / path)
+    interpreters.run_uv([uv.find_uv_bin(), "build", "--wheel", "--python", sys.executable, str(tmp_path)], "build it")
+    with zipfile.ZipFile(next(tmp_path.glob("dist/*.whl"))) as built:
+        assert {"triton_flavor.py", "mlflow_triton/gateway/docs.html", "mlflow_triton/cli/sidecar.py"} <= set(
+            built.namelist()
+        )
 
 
 def test_sync_reads_the_deployments_as_they_were_given(tmp_path):
@@ -167,6 +177,13 @@ class TestOnAnApiServer:
 
     def test_an_upgrade_adds_the_autoscalers(self, states):
         assert states["upgraded"]["scaled"] == ["ml-gateway", "ml-triton"]
+
+    def test_an_upgrade_leaves_the_count_to_the_autoscaler(self, api, states):
+        assert states["upgraded"]["deployments"]["ml-triton"]["spec"]["replicas"] == 2
+        path = "/apis/apps/v1/namespaces/serving/deployments/ml-triton/scale"
+        assert api.call("PUT", path, {**api.get(path), "spec": {"replicas": 5}}).ok
+        helm("upgrade", "ml", CHART, "--kubeconfig", api.kubeconfig, "-n", "serving", values={**REQUIRED, **EVERYTHING})
+        assert api.get(path)["spec"]["replicas"] == 5
 
     @pytest.mark.parametrize("state", ["installed", "upgraded"])
     def test_each_pod_is_admitted_under_the_restricted_standard(self, api, states, state):

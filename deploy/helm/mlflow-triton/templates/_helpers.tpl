@@ -133,6 +133,19 @@ topologySpreadConstraints:
         {{- include "mlflow-triton.selector" . | nindent 8 }}
 {{- end }}
 
+{{/* Under an autoscaler, an upgrade repeats the present count: without one, it would fall to 1. Takes (list $ COMPONENT). */}}
+{{- define "mlflow-triton.replicaCount" -}}
+{{- $root := first . -}}
+{{- $own := get $root.Values (last .) -}}
+{{- if not $own.autoscaling.enabled -}}
+replicas: {{ $own.replicas }}
+{{- else -}}
+{{- with lookup "apps/v1" "Deployment" $root.Release.Namespace (printf "%s-%s" (include "mlflow-triton.name" $root) (last .)) -}}
+replicas: {{ .spec.replicas }}
+{{- end -}}
+{{- end -}}
+{{- end }}
+
 {{/* The autoscaler and the disruption budget. Takes (list $ COMPONENT). */}}
 {{- define "mlflow-triton.scaling" -}}
 {{- $root := first . -}}

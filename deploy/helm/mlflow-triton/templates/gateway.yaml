@@ -5,9 +5,7 @@ kind: Deployment
 metadata:
   {{- include "mlflow-triton.metadata" (list . "gateway" "gateway") | nindent 2 }}
 spec:
-  {{- if not $own.autoscaling.enabled }}
-  replicas: {{ $own.replicas }}
-  {{- end }}
+  {{- include "mlflow-triton.replicaCount" (list . "gateway") | nindent 2 }}
   selector:
     matchLabels:
       {{- include "mlflow-triton.selector" (list . "gateway") | nindent 6 }}

@@ -10,9 +10,7 @@ kind: Deployment
 metadata:
   {{- include "mlflow-triton.metadata" (list . "triton" "triton") | nindent 2 }}
 spec:
-  {{- if not $own.autoscaling.enabled }}
-  replicas: {{ $own.replicas }}
-  {{- end }}
+  {{- include "mlflow-triton.replicaCount" (list . "triton") | nindent 2 }}
   strategy: {type: RollingUpdate, rollingUpdate: {{ toJson $own.rollingUpdate }}}
   # Clients must have found a new pod in DNS before an old one goes.
   minReadySeconds: 30
