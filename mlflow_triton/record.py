@@ -74,6 +74,8 @@ class Release(BaseModel):
     """Of the model's folder as we left it, to notice changes made by hand."""
     files_digest: str | None = None
     """Of the files that are kept for a rollback. Records of the first released version lack it."""
+    weights_stamp: str | None = None
+    """Changes with each write to its weights in the model's folder, if they are kept apart."""
     interface: dict[str, str] = {}
     details: dict[str, Any] = {}
 

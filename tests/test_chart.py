@@ -1,5 +1,6 @@
 """The Helm chart, as Helm renders it and as a real kube-apiserver takes it."""
 
+import json
 import re
 import shutil
 import sys
@@ -10,6 +11,7 @@ import uv
 from support.kubernetes import CHART, REQUIRED, ROOT, api_server, helm, rendered
 
 import mlflow_triton
+from mlflow_triton.options import FIELDS
 from mlflow_triton.runtime.environments import interpreters
 from mlflow_triton.sync import file as sync_file
 
@@ -29,6 +31,7 @@ EVERYTHING = {
         "volumeMounts": [{"name": "keys", "mountPath": "/run/secrets"}],
         "tolerations": [{"key": "nvidia.com/gpu", "operator": "Exists"}],
     },
+    "sync": {"env": {"MLFLOW_TRACKING_TOKEN": {"valueFrom": {"secretKeyRef": {"name": "mlflow", "key": "token"}}}}},
     "gateway": {"model": "churn", "tokenSecret": "token", "autoscaling": {"enabled": True}},
     "prometheus": {"podMonitor": {"enabled": True, "labels": {"release": "prometheus"}}},
 }
@@ -75,6 +78,12 @@ def test_it_passes_helm_lint(values):
         ({"trackingUri": "https://me:hunter2@mlflow"}, "must hold no credentials"),
         ({"triton": {"replica": 3}}, "replica"),
         ({"triton": {"gpus": -1}}, "gpus"),
+        ({"trackingUri": "mlflow:5000"}, "must start with its scheme"),
+        ({"image": {"repository": "host:5000/ours:1.1.0"}}, "repository"),
+        ({"triton": {"cache": {"claimName": "environments"}}}, "claimName"),
+        ({"sync": {"env": {"TOKEN": {"secretKeyRef": {}}}}}, "valueFrom"),
+        ({"deployments": {"a": {"uri": "models:/a/1"}}}, "uri"),
+        ({"deployments": {"a": {"model": "models:/a/1", "config": {"instnces": 2}}}}, "instnces"),
         ({"deployments": {"a/b": "models:/a/1"}}, "a/b"),
         ({"deployments": {"a": "models:/a/1"}, "sync": {"enabled": False}}, "no effect while sync.enabled is false"),
     ],
@@ -123,6 +132,33 @@ def test_the_gateway_gets_neither_the_key_nor_the_buckets_credentials():
     gateway = container(rendered(**EVERYTHING), "gateway")
     assert gateway["envFrom"] == []
     assert [each["name"] for each in gateway["env"] if "valueFrom" in each] == ["MLFLOW_TRITON_GATEWAY_TOKEN"]
+
+
+@pytest.mark.parametrize(
+    ("own", "secrets"), [({}, ["aws"]), ({"serviceAccountName": "ro"}, []), ({"awsSecret": "ro"}, ["ro"])]
+)
+def test_an_identity_of_their_own_keeps_the_shared_keys_from_tritons_pods(own, secrets):
+    objects = rendered(aws={"existingSecret": "aws"}, triton=own)
+    pod = objects["Deployment", "ml-triton"]["spec"]["template"]["spec"]
+    for each in (*pod["initContainers"], *pod["containers"]):
+        assert [source["secretRef"]["name"] for source in each["envFrom"]] == secrets
+    assert container(objects, "sync")["envFrom"] == [{"secretRef": {"name": "aws"}}]
+
+
+def test_a_variable_can_come_from_a_secret():
+    (token,) = (each for each in container(rendered(**EVERYTHING), "sync")["env"] if each["name"].endswith("_TOKEN"))
+    assert token["valueFrom"] == EVERYTHING["sync"]["env"]["MLFLOW_TRACKING_TOKEN"]["valueFrom"]
+
+
+def test_the_gateways_readiness_does_not_depend_on_one_model():
+    assert container(rendered(gateway={"model": "churn"}), "gateway")["readinessProbe"]["httpGet"]["path"] == "/version"
+
+
+def test_the_schema_has_each_option_of_a_sync_file():
+    deployment = json.loads((CHART / "values.schema.json").read_text())["properties"]["deployments"][
+        "additionalProperties"
+    ]
+    assert set(deployment["properties"]["config"]["propertyNames"]["enum"]) == FIELDS.keys() - {"dry_run", "version"}
 
 
 def test_only_pods_that_ask_for_gpus_see_any():

@@ -118,11 +118,11 @@ class TestConda:
         assert "using libxml" in version_at(server, "m")
 
     def test_a_package_that_conda_lacks_is_named(self, server, tmp_path):
-        with pytest.raises(LoadFailed, match=r"(?s)conda.yaml:.*libxml2.*404.*MLFLOW_TRITON_CONDA to none"):
+        with pytest.raises(LoadFailed, match=r"(?s)conda.yaml:.*└─ libxml2.*404.*MLFLOW_TRITON_CONDA to none"):
             server.client().create_deployment("other", self.model(tmp_path, "libxml2=404"))
 
     def test_a_server_without_conda_goes_without_and_warns(self, server, tmp_path, caplog):
         server.restart()
         server.client().create_deployment("plain", self.model(tmp_path, "gdal", "return [sys.base_prefix]"))
         assert str(server.cache) not in version_at(server, "plain")
-        assert "conda.yaml names gdal, which will not be installed: the server has neither" in caplog.text
+        assert "conda.yaml names gdal, which will not be installed: the server has no micromamba" in caplog.text

@@ -4,6 +4,7 @@ import contextlib
 from types import SimpleNamespace
 
 import pytest
+from support.forks import cli
 from support.models import factor_of, scaler
 from support.rollouts import loaded_models, quick, staged
 from support.servers import Triton, environment, free_port
@@ -43,7 +44,7 @@ def test_an_update_is_refused_and_a_rollback_goes_ahead(pair, name, tmp_path, ca
         pair.client.deploy(scaler(tmp_path, "onnx", factor)[0], name)
     pair.first.stop()
     try:
-        with pytest.raises(Unavailable):
+        with pytest.raises(Unavailable, match="Nothing was changed"):
             pair.client.update_deployment(name, scaler(tmp_path, "onnx", 3)[0])
         assert pair.client.rollback_deployment(name)["changed"]
         assert factor_of(pair.second.client(), name) == 1
@@ -73,6 +74,7 @@ def test_sync_brings_a_replica_that_was_silent_into_line(pair, name, tmp_path, k
         pair.client.rollback_deployment(name)
     assert factor_of(pair.first.client(), name) == 2
     assert pair.client.get_deployment(name)["reason"].startswith("It serves")
+    assert cli("mlflow-triton", "status", name, "--check", check=False).returncode == 1
     (result,) = sync.run_once(sync_file(tmp_path, name, models[1]))
     assert result.action == "hold"
     assert factor_of(pair.first.client(), name) == 1

@@ -2,6 +2,7 @@
 
 import contextlib
 import shutil
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -85,8 +86,11 @@ def test_it_is_ready_only_once_each_model_has_loaded_and_it_writes_nothing(peer,
 
 
 def test_a_model_that_a_peer_serves_keeps_it_out_until_no_peer_does(peer, two_models):
-    with new_replica(peer.repository, peer.address, env={"BREAKS": "1"}) as new:
+    with new_replica(peer.repository, peer.address, "--patience=0", env={"BREAKS": "1"}) as new:
         eventually(lambda: "it broke" in new.probe_text())
+        peer.process_of_triton().suspend()
+        time.sleep(8)  # one question to it goes unanswered
+        peer.process_of_triton().resume()
         assert not new.takes_traffic()
         peer.client().server().replicas[0].unload("fragile", 60)
         eventually(new.takes_traffic)
@@ -99,8 +103,9 @@ def test_the_first_replica_is_not_kept_out_by_one_broken_model(peer, two_models)
         assert factor_of(new.client(), "sound") == 2
 
 
-def test_the_first_replica_waits_for_a_load_that_hangs_only_as_long_as_its_patience(peer, two_models):
-    with new_replica(peer.repository, NOBODY, "--patience=3", env={"HANGS": "1"}) as new:
+def test_it_waits_for_a_load_that_hangs_everywhere_only_as_long_as_its_patience(peer, two_models):
+    peer.client().server().replicas[0].unload("fragile", 60)
+    with new_replica(peer.repository, peer.address, "--patience=3", env={"HANGS": "1"}) as new:
         eventually(new.takes_traffic)
         assert loaded_models(new, "fragile") == []
         assert "Not ready. fragile: Release r1" in new.sidecar.log.read_text()
@@ -164,6 +169,23 @@ def test_a_replica_that_starts_during_a_change_ends_on_the_committed_release(pee
             gate.touch()
         update.result()
         eventually(lambda: factor_of(new.client(), name) == 2)
+
+
+def test_it_loads_again_what_was_replaced_in_place_during_its_load(peer, name, tmp_path):
+    gate = tmp_path / "gate"
+    gate.touch()
+    peer.client().create_deployment(name, gated(tmp_path, gate, 3))
+    code = peer.repository / name / "1/model.py"
+    committed = code.read_text()
+    code.write_text(committed.replace("* 3", "* 77"))
+    for file in (gate, tmp_path / "gate.reached"):
+        file.unlink()
+    with new_replica(peer.repository, peer.address) as new:
+        eventually((tmp_path / "gate.reached").exists)
+        code.write_text(committed)  # as the undo of an update would
+        gate.touch()
+        eventually(new.takes_traffic)
+        assert factor_of(new.client(), name) == 3
 
 
 def test_a_new_replica_streams_and_leaves_an_idle_model_at_rest(peer, tmp_path):

@@ -10,6 +10,7 @@ import onnx
 import pytest
 from support.models import factor_of, save_onnx, scale_config, scale_graph, scaler
 from support.proxy import proxy
+from support.rollouts import staged
 from support.servers import Triton
 from support.stores import Bucket
 
@@ -120,13 +121,38 @@ def test_weights_go_with_the_last_kept_release_that_has_them(site, name, tmp_pat
     assert copies(site, name) == 0
 
 
-def test_live_weights_that_were_changed_by_hand_are_not_rolled_back_to(site, name, tmp_path):
-    site.client.create_deployment(name, scaler(tmp_path, "onnx", 2)[0])
+def spoil(site, name):
+    """The size stays."""
     (path,) = (path for path in site.store.traces(name) if path.endswith("model.onnx"))
     site.store.write({path: scale_graph(9).SerializeToString()})
+
+
+def test_live_weights_that_were_changed_by_hand_are_not_rolled_back_to(site, name, tmp_path):
+    site.client.create_deployment(name, scaler(tmp_path, "onnx", 2)[0])
+    spoil(site, name)
     site.client.update_deployment(name, scaler(tmp_path, "onnx", 3)[0])
     with pytest.raises(InvalidState, match="have been changed"):
         site.client.rollback_deployment(name, "r1")
+
+
+@pytest.mark.parametrize("is_rollout", [False, True])
+def test_an_update_of_options_writes_weights_again_that_were_changed_by_hand(site, name, tmp_path, is_rollout):
+    site.client.create_deployment(name, scaler(tmp_path, "onnx", 2)[0])
+    spoil(site, name)
+    site.client.update_deployment(name, config={"instances": 2, **(staged("shadow") if is_rollout else {})})
+    if is_rollout:
+        site.client.promote_deployment(name)
+    assert factor_of(site.client, name) == 2
+
+
+def test_a_ready_made_folder_can_be_promoted_and_rolled_back_to(site, name, tmp_path):
+    """A router's files lie among its weights."""
+    site.client.create_deployment(name, scaler(tmp_path, "bundle", 2)[0])
+    for model in (None, scaler(tmp_path, "bundle", 3)[0]):
+        site.client.update_deployment(name, model, config=staged("shadow", instances=2))
+        site.client.promote_deployment(name)
+    site.client.rollback_deployment(name, "r1")
+    assert factor_of(site.client, name) == 2
 
 
 def test_the_record_says_that_earlier_versions_must_not_change_it(site, name, tmp_path):

@@ -38,7 +38,10 @@ def prune(dry_run: bool, target: str, as_json: bool) -> None:
     with contextlib.ExitStack() as stack:
         repositories = [stack.enter_context(contextlib.closing(open_repository(each, own))) for each in addresses]
         pruned = pruning.prune(repositories, dry_run)
-    lines = [f"In {settings.cache()}:", pruned.describe(dry_run)]
+    lines = [
+        f"In {settings.cache()}, by the releases of {' and '.join(addresses) or 'no repository'}:",
+        pruned.describe(dry_run),
+    ]
     if pruned.shared_bytes >= 1e6:
         shared = f"{pruned.shared_bytes / 1e6:,.0f} MB"
         lines.append(f"Another {shared} of their files stay in uv's cache. `uv cache clean` frees those.")

@@ -25,7 +25,7 @@ from .common import stop_on_signal, target_option
     metavar="SECONDS",
     default=300,
     show_default=True,
-    help="How long a replica without a ready peer waits for its models.",
+    help="How long to wait for a model that no peer serves.",
 )
 @target_option
 def sidecar(peers: str, listen: str, interval: float, patience: float, target: str) -> None:

@@ -23,7 +23,11 @@ Json = dict[str, Any]
 
 @click.command(cls=Command)
 @click.argument("name", required=False)
-@click.option("--check", is_flag=True, help="Exit with 1 unless every deployment shown is READY on every replica.")
+@click.option(
+    "--check",
+    is_flag=True,
+    help="Exit with 1 unless every deployment shown is READY, at its release, on every replica.",
+)
 @target_option
 @json_option
 def status(name: str | None, check: bool, target: str, as_json: bool) -> None:
@@ -31,6 +35,7 @@ def status(name: str | None, check: bool, target: str, as_json: bool) -> None:
     from .. import embedded
     from ..deployments import TritonPlugin
     from ..errors import translated
+    from ..lifecycle.replica_view import is_behind
     from ..lifecycle.status import with_usage
     from ..record import check_name
     from ..transports.addresses import LOCAL_TARGET
@@ -43,7 +48,7 @@ def status(name: str | None, check: bool, target: str, as_json: bool) -> None:
             click.echo(printable(f"There are no deployments in {client.target().repository.location()}."), err=True)
     _add_moved_aliases(deployments)
     print_result(as_json, deployments, table([_HEADER, *(row for each in deployments for row in _rows(each))]))
-    down = [each["name"] for each in deployments if each["state"] != "READY"]
+    down = [each["name"] for each in deployments if each["state"] != "READY" or any(map(is_behind, each["replicas"]))]
     if check and down:
         click.echo(printable(f"Not ready: {', '.join(down)}"), err=True)
         sys.exit(1)
@@ -85,7 +90,8 @@ def _rows(deployment: Json) -> list[list[str | None]]:
     model = deployment["resolved_uri"] or deployment["mlflow_model_uri"]
     rows = []
     for replica in deployment["replicas"]:
-        served = [name, replica["state"], replica["release"], model, deployment["flavor"], replica["address"]]
+        own = model if replica["release"] in (None, deployment["release"]) else "-"
+        served = [name, replica["state"], replica["release"], own, deployment["flavor"], replica["address"]]
         rows.append([*served, *_figures(replica["usage"] or {}), _note(deployment, replica)])
     return rows
 

@@ -160,8 +160,9 @@ def _needs(request: LayoutRequest, engines: Engines | None) -> needs.Needs:
 def warn_of_conda(wanted: needs.Needs, reason: str) -> None:
     if missing := wanted.missing_without_conda():
         log.warning(
-            "Only the model's conda.yaml names %s, which will not be installed: %s. If the model needs that, deploy "
-            "it with env=build to a server that has micromamba or conda, or log it again with pip_requirements.",
+            "Only the model's conda.yaml names %s, which will not be installed: %s. If the model needs that, log it "
+            "again with pip_requirements, or give the server micromamba and make a new release with env=build, as by "
+            "changing any option.",
             ", ".join(missing),
             reason,
         )

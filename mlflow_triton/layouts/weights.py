@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 
 from .. import sources
-from ..record import CONFIG, Files, content
+from ..record import CONFIG, Files, content, is_router_file
 from ..runtime import parts
 from . import model_config
 from .base import Layout
@@ -25,7 +25,7 @@ def folder_at(path: str) -> str | None:
 def weights_at(path: str, weights: Sequence[str]) -> str | None:
     """Which of a release's weights a path belongs to. A user's own folder counts as weights, but for its config."""
     if weights and weights[0].startswith(_IN_PLACE):
-        return None if path == CONFIG else weights[0]
+        return None if path == CONFIG or is_router_file(path) else weights[0]
     return next((each for each in weights if each == folder_at(path)), None)
 
 

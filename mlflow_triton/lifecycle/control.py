@@ -8,13 +8,13 @@ import uuid
 from collections.abc import Callable
 from typing import TypeVar
 
-from ..errors import InvalidInput, LoadFailed, ModelFailed, NoModelControl, NotFound, TimedOut
+from ..errors import InvalidInput, LoadFailed, ModelFailed, NoModelControl, NotFound, TimedOut, Unavailable
 from ..layouts import model_config
 from ..record import CONFIG, shown_name
 from ..runtime import routing
 from ..runtime.constants import AT_START
 from ..transports.protocol import CONTROL_TIMEOUT_S, ControlTransport, Json, probe_control
-from ..transports.replicas import once_more_if_lost
+from ..transports.replicas import is_up, once_more_if_lost
 from . import channel, load_errors, load_progress, polling
 from .stubs import Stubs
 from .target import Target
@@ -69,7 +69,14 @@ def takes_loads(replica: ControlTransport) -> bool:
 
 def check_control(target: Target) -> None:
     """Fail before anything is written unless every replica is up, and takes load calls or polls."""
-    others = [replica for replica in target.replicas if not takes_loads(replica)]
+    replicas = target.replicas
+    try:
+        others = [replica for replica in replicas if not takes_loads(replica)]
+    except Unavailable as error:
+        if len(replicas) > 1 and any(map(is_up, replicas)):
+            remedy = "Nothing was changed. Only a rollback goes ahead without a replica that the target lists."
+            raise type(error)(f"{error.message}\n{remedy}") from error
+        raise
     if others:
         polling.confirm(target, others[0])
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 from collections.abc import Iterable, Iterator
 
 from ..errors import NotFound
@@ -19,15 +20,29 @@ def _inside(weights: str, paths: Iterable[str]) -> list[str]:
     return [path for path in paths if weights_at(path, [weights])]
 
 
+def stamp(target: Target, name: str, release: Release) -> str | None:
+    """Of the release's weights, as they are in the model's folder now."""
+    if not release.weights:
+        return None
+    stamps = sorted(each for each in target.repository.stamps(name).items() if weights_at(each[0], release.weights))
+    return hashlib.sha256(ascii(stamps).encode()).hexdigest()[:16]
+
+
+def in_place(target: Target, name: str, live: Release | None, release: Release) -> list[str]:
+    """Those of its weights that are live already, and that nobody has written to since."""
+    shared = [each for each in release.weights if live and each in live.weights]
+    return shared if live and shared and live.weights_stamp == stamp(target, name, live) else []
+
+
 def add(target: Target, name: str, release: Release, files: Files) -> Files:
     """Keep a release that is about to go live. Returns the cheapest sources from which to `put` it."""
     return {**files, **target.repository.archive(name, release.id, outside(release.weights, files))}
 
 
 def add_candidate(target: Target, record: Record, release: Release, files: Files) -> Files:
-    for weights in set(release.weights) - set(record.live.weights):
-        if not target.repository.is_archived(record.name, weights):
-            target.repository.archive(record.name, weights, {path: files[path] for path in _inside(weights, files)})
+    """Its weights replace any of that id, which may have been changed by hand while they were live."""
+    for weights in set(release.weights).difference(in_place(target, record.name, record.live, release)):
+        target.repository.archive(record.name, weights, {path: files[path] for path in _inside(weights, files)})
     return add(target, record.name, release, files)
 
 
@@ -66,4 +81,6 @@ def ids(record: Record) -> set[str]:
 
 def ids_at_rest(record: Record) -> set[str]:
     """A release that was only found in place is archived again by the next change."""
-    return ids(record) - {each.id for each in record.releases if not each.fingerprint} - set(record.live.weights)
+    found = {each.id for each in record.releases if not each.fingerprint}
+    candidates = record.running_rollout.candidate.weights if record.running_rollout else []
+    return ids(record) - found - set(record.live.weights).difference(candidates)

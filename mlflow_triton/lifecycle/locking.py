@@ -63,7 +63,7 @@ def _with_lock(target: Target, model: str, release: Release, files: Files, lock:
     kept.extend(target, deployment_of(model), release, files, added)
     target.repository.put(model, added)
     if not json.loads(lock)["conda"]:
-        pyfunc.warn_of_conda(Needs(**_needs(files, release.id)), "the server has neither micromamba nor conda")
+        pyfunc.warn_of_conda(Needs(**_needs(files, release.id)), "the server has no micromamba or conda to use")
     whole = {**files, **added}
     digests = {"fingerprint": fingerprint_of(release.id, whole), "files_digest": files_digest(whole)}
     return release.model_copy(update=digests)

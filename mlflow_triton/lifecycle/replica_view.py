@@ -17,8 +17,12 @@ from . import control, health, reloads, routers, usage
 from .results import ReplicaStatus
 from .stubs import Stubs
 
-BEHIND = "It serves"
-"""How the reason starts if a replica has missed a change."""
+_BEHIND = "It serves"
+
+
+def is_behind(replica: ReplicaStatus) -> bool:
+    """Whether it may have missed a change."""
+    return replica["reason"].startswith(_BEHIND)
 
 
 class ReplicaView:
@@ -58,11 +62,11 @@ class ReplicaView:
         release = model_config.parameter(config, model_config.RELEASE) or live.id
         difference = ""
         if release != live.id and not live.is_found:
-            difference = f"{BEHIND} {release}, not {live.id}."
+            difference = f"{_BEHIND} {release}, not {live.id}."
         elif routers.is_off_stage(config, record):
-            difference = f"{BEHIND} another stage of a rollout than the record has."
+            difference = f"{_BEHIND} another stage of a rollout than the record has."
         elif reloads.may_be_behind(self._server, self._replica, config, record):
-            difference = f"{BEHIND} what it read at its start, which may be an earlier release."
+            difference = f"{_BEHIND} what it read at its start, which may be an earlier release."
         return self._status(found.state, f"{difference} {found.reason}".strip(), version, release)
 
     def usage(self) -> dict[str, Json]:

@@ -76,6 +76,7 @@ def locked(target: Target, name: str, wait_s: float) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             with progress.step(f"Waiting for the lock on {name!r}"):
                 stack.enter_context(target.repository.lock(name, wait_s))
+            target.skipped.clear()
             yield
     except Busy as error:
         raise Unavailable(f"Another process is changing {name!r}. Try again when it has finished.") from error
@@ -110,8 +111,8 @@ def switch(
         if old and old.action == "found" and old.fingerprint is None:
             old = archive_found(target, name, old, old_config)
             after = after.with_release(old)
-        live_weights = old.weights if old else []
-        kept.retire(target, name, [each for each in live_weights if each not in release.weights])
+        kept.retire(target, name, [each for each in (old.weights if old else []) if each not in release.weights])
+        in_place = kept.in_place(target, name, old, release)
         is_new = release.action != "rollback" and not is_promotion
         if is_new:
             files = kept.add(target, name, release, files)
@@ -120,8 +121,9 @@ def switch(
             repository.put(name, {JOURNAL: journal.dumps()})
             asked.extend(target.replicas)  # one that restarts from now on loads the new files unasked
             repository.remove(name, _in_the_way(journal.old_files, files))
-        absent = kept.outside([each for each in release.weights if each in live_weights], files)
+        absent = kept.outside(in_place, files)
         repository.put(name, {path: source for path, source in absent.items() if path != CONFIG})
+        release = release.model_copy(update={"weights_stamp": kept.stamp(target, name, release)})
         if streamers.can_stream(release):
             streamers.ensure(target, name, timeout_s)
         config = control.marked(name, release.id, new_config)

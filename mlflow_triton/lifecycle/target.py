@@ -35,8 +35,8 @@ class Target:
     """Of the HTTP replicas, once they have been looked for."""
     skips_replicas: bool = False
     """Whether a change goes ahead without a replica that is down. It always does for one that DNS has found."""
-    _skipped: dict[Address, bool] = field(default_factory=dict, compare=False)
-    """Whether each was silent, and so is not waited for again."""
+    skipped: dict[Address, bool] = field(default_factory=dict, compare=False)
+    """The replicas that this change has left out, and whether each was silent, and so is not waited for again."""
 
     @property
     def settings(self) -> Settings:
@@ -68,15 +68,14 @@ class Target:
         if not (self.skips_replicas or self.server.is_discovered(replica)):
             return True
         started = time.monotonic()
-        if not self._skipped.get(replica.address) and is_up(replica):
+        if not self.skipped.get(replica.address) and is_up(replica):
             return True
-        if replica.address not in self._skipped:
+        if replica.address not in self.skipped:
             log.warning(
-                "Triton at %s is down, and is left out. Sync brings it into line when it returns.", replica.address
+                "Triton at %s is down, and is left out. Sync or its sidecar catches it up when it returns.",
+                replica.address,
             )
-        self._skipped[replica.address] = (
-            self._skipped.get(replica.address) or time.monotonic() - started > SILENT_AFTER_S
-        )
+        self.skipped[replica.address] = self.skipped.get(replica.address) or time.monotonic() - started > SILENT_AFTER_S
         return False
 
     def record(self, name: str) -> Record | None:

@@ -92,6 +92,10 @@ class LocalRepository:
         found = _listing(self._root / name)
         return {path: 0 if path.endswith("/") else file.lstat().st_size for path, file in found.items()}
 
+    def stamps(self, name: str) -> dict[str, str]:
+        found = {path: file.lstat() for path, file in _listing(self._root / name).items()}
+        return {path: f"{each.st_ino} {each.st_ctime_ns}" for path, each in found.items()}
+
     def read(self, name: str, path: str) -> bytes | None:
         try:
             with (self._root / name / path).open("rb") as file:

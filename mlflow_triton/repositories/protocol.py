@@ -60,6 +60,9 @@ class Repository(Protocol):
     def files(self, name: str) -> dict[str, int]:
         """The size of each file that Triton may use, which leaves out the record, journal and archive."""
 
+    def stamps(self, name: str) -> dict[str, str]:
+        """For each of those, a text that changes when the file is written."""
+
     def read(self, name: str, path: str) -> bytes | None:
         """None if the path is missing or is a folder."""
 

@@ -13,6 +13,7 @@ import tarfile
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 from ..errors import Denied, NotFound
 from ..record import CONFIG, FAILURES, JOURNAL, OUR_FILES, RECORD, Files, Journal, deployment_of
@@ -127,9 +128,17 @@ class S3Repository:
             raise LockLost(f"The lock on {name!r} ran out, so this change stops here. Run the command again.")
 
     def files(self, name: str) -> dict[str, int]:
+        return {path: item["Size"] for path, item in self._objects(name).items()}
+
+    def stamps(self, name: str) -> dict[str, str]:
+        return {
+            path: f"{item['ETag']} {item['LastModified'].timestamp()}" for path, item in self._objects(name).items()
+        }
+
+    def _objects(self, name: str) -> dict[str, dict[str, Any]]:
         prefix = self._key(name)
-        sizes = {item["Key"].removeprefix(prefix): item["Size"] for item in self._bucket.listing(prefix)}
-        return {path: size for path, size in sizes.items() if path and not is_bookkeeping(path)}
+        found = {item["Key"].removeprefix(prefix): item for item in self._bucket.listing(prefix)}
+        return {path: item for path, item in found.items() if path and not is_bookkeeping(path)}
 
     def read(self, name: str, path: str) -> bytes | None:
         return self._bucket.read(self._key(name, path))

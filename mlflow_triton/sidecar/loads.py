@@ -45,6 +45,7 @@ class Loads:
         (self._replica,) = target.server.controlled()
         self._pool = ThreadPoolExecutor(LOADS_AT_ONCE)
         self._folders: set[str] = set()
+        self._in_doubt: set[str] = set()
         self.deployments: set[str] = set()
         self.gaps: dict[str, Gap] = {}
 
@@ -88,7 +89,9 @@ class Loads:
         ):
             return False
         models = (side_name(record.name, role) for role in _needed_sides(record))
-        return all(control.serves(self._replica, model) is not None for model in models)
+        return record.name not in self._in_doubt and all(
+            control.serves(self._replica, model) is not None for model in models
+        )
 
     def _close(self, name: str, gap: Gap) -> None:
         try:
@@ -121,14 +124,26 @@ class Loads:
 
     def _load(self, record: Record, model: str, release: str | None) -> None:
         """Without a release, it is the one that the stored config names."""
+        before = self._stamps(record, model)
         text = self._target.repository.read(model, CONFIG)
         stored_mark = model_config.parse(text or b"", CONFIG).parameters[model_config.RELEASE].string_value
         release = release or stored_mark or _UNCOMMITTED
         served = control.live_config(self._replica, model)
         config = control.marked(model, release, text, is_start=not served)
-        if not _is_served(served, config):
+        if model in self._in_doubt or not _is_served(served, config):
             control.load(self._target, self._replica, config, options.parse(None, record.live.options).timeout)
             log.info("Loaded %s of %r.", release, model)
+            self._in_doubt.discard(model)
+            if self._stamps(record, model) != before:
+                self._in_doubt.add(model)
+
+    def _stamps(self, record: Record, model: str) -> dict[str, str]:
+        """A user's own folder is replaced in place, maybe by a change that begins and is undone during our load."""
+        if record.live.generated or model != record.name:
+            return {}
+        return {
+            path: stamp for path, stamp in self._target.repository.stamps(model).items() if "__pycache__" not in path
+        }
 
     def orphans(self) -> set[str]:
         """The models of ours that are loaded, and have no folder."""

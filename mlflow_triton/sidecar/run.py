@@ -29,6 +29,8 @@ log = logging.getLogger(__name__)
 TICK_S = 0.5
 UNREADY_INTERVAL_S = 2.0
 PEER_TIMEOUT_S = 5.0
+PEERS_REMEMBERED_S = 15.0
+"""Longer than a peer or a resolver may fail to answer, without anything having changed."""
 PRUNE_INTERVAL_S = 3600.0
 
 
@@ -58,6 +60,7 @@ class _Sidecar:
         self._obstacle: str | None = "Triton has not started."
         self._waits_since: float | None = None
         self._has_served = False
+        self._seen_at_peers: dict[str, float] = {}
         self._last_error = ""
 
     def application(self) -> FastAPI:
@@ -102,7 +105,9 @@ class _Sidecar:
 
     def _say(self, obstacle: str | None) -> None:
         if obstacle != self._obstacle:
-            log.info("%s", f"Not ready. {obstacle}" if obstacle else "Ready.")
+            total, where = len(self._loads.deployments), self._target.repository.location()
+            ready = f"Ready, with {total - len(self._loads.gaps)} of the {total} deployments in {where}."
+            log.info("%s", f"Not ready. {obstacle}" if obstacle else ready)
         self._obstacle = obstacle
 
     def _make_pass(self) -> None:
@@ -125,12 +130,15 @@ class _Sidecar:
             self._waits_since = None
         self._has_served = is_serving
         peers = self._ask_peers() if self._obstacle else []
-        served = set().union(*peers)
+        now = time.monotonic()
+        self._seen_at_peers.update(dict.fromkeys(set().union(*peers), now))
+        served = {name for name, seen in self._seen_at_peers.items() if now - seen <= PEERS_REMEMBERED_S}
         loads.compare(first=served)
         if self._obstacle:
-            self._waits_since = self._waits_since or time.monotonic()
-            has_patience = time.monotonic() - self._waits_since < self._patience_s
-            found = verdict.obstacles(loads.gaps, len(loads.deployments), served if peers else None, has_patience)
+            if self._waits_since is None or served & {name for name, gap in loads.gaps.items() if gap.error}:
+                self._waits_since = now
+            has_patience = now - self._waits_since < self._patience_s
+            found = verdict.obstacles(loads.gaps, len(loads.deployments), served, has_patience)
             self._say("\n".join(f"{name}: {reason}" for name, reason in found.items()) or None)
         if orphans := loads.orphans():
             self._unload_deleted(orphans, peers or self._ask_peers())
@@ -151,7 +159,10 @@ class _Sidecar:
                 except (Unavailable, TimedOut):
                     return None
 
-        found = [each for peer in self._peers for each in discovery.look_up(peer)]
+        found = []
+        for peer in self._peers:
+            with contextlib.suppress(Unavailable):  # some resolvers fail for a name that has no address yet
+                found += discovery.look_up(peer)
         with ThreadPoolExecutor(16) as pool:
             return [served for served in pool.map(ask, found) if served is not None]
 

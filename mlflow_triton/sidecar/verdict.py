@@ -12,21 +12,17 @@ from .loads import Gap
 
 
 def obstacles(
-    gaps: Mapping[str, Gap], deployments: int, served_by_peers: set[str] | None, has_patience: bool
+    gaps: Mapping[str, Gap], deployments: int, served_by_peers: set[str], has_patience: bool
 ) -> dict[str, str]:
-    """Why each deployment keeps the replica out of service. `served_by_peers` is None if no other replica is ready."""
-    if served_by_peers is not None:
-        return {
-            name: f"Other replicas serve it. {_state(gap)}" for name, gap in gaps.items() if name in served_by_peers
-        }
-    if not has_patience:  # a change reaches only ready replicas, so without one nobody could deploy a repair
-        return {}
-    serves_nothing = len(gaps) == deployments
-    return {
-        name: _state(gap)
-        for name, gap in gaps.items()
-        if serves_nothing or gap.error is None or not _is_the_models_fault(gap.error)
-    }
+    """Why each deployment keeps the replica out of service."""
+    found = {}
+    for name, gap in gaps.items():
+        is_in_doubt = len(gaps) == deployments or gap.error is None or not _is_the_models_fault(gap.error)
+        if name in served_by_peers:
+            found[name] = f"Other replicas serve it. {_state(gap)}"
+        elif is_in_doubt and has_patience:  # not for ever: only a ready replica can be sent a repair
+            found[name] = _state(gap)
+    return found
 
 
 def _state(gap: Gap) -> str:

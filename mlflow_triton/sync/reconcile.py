@@ -14,7 +14,7 @@ from .. import lifecycle, rollouts, sources
 from ..errors import AlreadyExists, ConnectionLost, Denied, InvalidState, Unavailable, translated
 from ..lifecycle import status
 from ..lifecycle.health import UNREACHABLE
-from ..lifecycle.replica_view import BEHIND
+from ..lifecycle.replica_view import is_behind
 from ..lifecycle.results import DeploymentStatus, ReplicaStatus
 from ..lifecycle.target import Target
 from ..options import FIELDS, Options
@@ -272,10 +272,7 @@ def _replicas(deployed: DeploymentStatus | None) -> list[ReplicaStatus]:
 
 def _needs_reload(deployed: DeploymentStatus | None) -> bool:
     """A replica that is only busy has a reason too."""
-    return any(
-        each["state"] not in (READY, *_BEYOND_A_RELOAD) or each["reason"].startswith(BEHIND)
-        for each in _replicas(deployed)
-    )
+    return any(each["state"] not in (READY, *_BEYOND_A_RELOAD) or is_behind(each) for each in _replicas(deployed))
 
 
 def _matches(release: Release, wanted: Wanted, uri: str) -> bool:

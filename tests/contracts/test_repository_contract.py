@@ -168,6 +168,12 @@ class TestFiles:
                 assert is_whole
         assert rival.read("m", "file") == versions[-1]
 
+    def test_only_the_stamp_of_a_file_that_is_written_changes(self, repository):
+        repository.put("m", {"a": b"1", "b": b"1"})
+        before = repository.stamps("m")
+        repository.put("m", {"a": b"2"})
+        assert [path for path, stamp in repository.stamps("m").items() if stamp != before[path]] == ["a"]
+
     def test_put_leaves_the_other_files(self, repository):
         repository.put("m", FILES)
         repository.put("m", {"more": b""})

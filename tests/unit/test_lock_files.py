@@ -41,6 +41,23 @@ def test_the_locks_versions_are_installed_whatever_the_requirements_say(tmp_path
     assert found["lib"] == "1.0"
 
 
+def test_a_pin_that_the_lock_overrides_is_in_a_warning(tmp_path, index, caplog):
+    versions(tmp_path, "lib==2.0", locked(tmp_path, index, ["app"]))
+    assert "requires lib==2.0, but gets lib==1.0 from its uv.lock" in caplog.text
+
+
+def test_a_member_of_the_workspace_that_the_model_lacks_is_left_out(tmp_path, index, caplog):
+    assert "app" in versions(tmp_path, "-e ./libs/util\napp", locked(tmp_path, index, ["app"]))
+    assert "./libs/util of the uv workspace is not in the model" in caplog.text
+
+
+def test_two_tags_of_one_repository_keep_their_own_commits():
+    lock = locks.Lock([], {"team/mono@v1": "aaa", "team/mono@v2": "bbb"}, [])
+    lines = [f"p{tag} @ git+https://me:${{TOKEN}}@host/team/mono.git@v{tag}#subdirectory=p" for tag in (1, 2)]
+    fixed = lock.with_commits(needs.Needs(lines, [], [], [], None)).packages
+    assert fixed == [lines[0].replace("@v1", "@aaa"), lines[1].replace("@v2", "@bbb")]
+
+
 def test_a_requirement_that_the_lock_lacks_is_installed_too(tmp_path, index):
     assert "tool" in versions(tmp_path, "tool", locked(tmp_path, index, ["app"]))
 

@@ -48,13 +48,14 @@ triton:
   # emptyDir, in which each new pod builds them from the releases' locks.
   cache: {}
   extraArgs: []
-  # Variables by name, such as PIP_INDEX_URL. The models see them too.
+  # Variables by name, such as PIP_INDEX_URL, each a value or {valueFrom: ...}. The models see them too.
   env: {}
   envFrom: []
   volumes: []
   volumeMounts: []
-  # An account of your own, in place of the chart's. These pods only need to read the bucket.
+  # These pods only need to read the bucket. Either of these replaces aws.existingSecret for them.
   serviceAccountName: ""
+  awsSecret: ""
   # How long a pod that is being removed goes on taking requests, while its address leaves the Services.
   drainSeconds: 15
   # Without a spare GPU for a new pod, set maxSurge to 0 and maxUnavailable to 1.
@@ -76,7 +77,7 @@ triton:
 
 sidecar:
   intervalSeconds: 10
-  # How long a pod without a ready peer waits for its models.
+  # How long a new pod waits for a model that no ready pod serves.
   patienceSeconds: 300
   resources:
     requests: {cpu: 50m, memory: 256Mi}

@@ -37,6 +37,11 @@ def create(folder: Path, packages: list[str], channels: list[str], lock: int) ->
     command = [program, "create", "--yes", "--prefix", str(folder), *sources, *packages]
     with tempfile.TemporaryDirectory(dir=downloads) as own, failures.with_remedy(failures.BAD_CONDA):
         variables = {"CONDA_PKGS_DIRS": own, **installer_environment()}
+        home = variables.get("HOME", "")
+        if not os.access(home, os.W_OK):  # conda lists each environment there
+            settings = {"CONDARC": os.path.join(home, ".condarc"), "NETRC": os.path.join(home, ".netrc")}
+            found = {name: file for name, file in settings.items() if os.path.isfile(file)}
+            variables = {**found, **variables, "HOME": own}
         with failures.summarised():
             run(command, "install the packages of the model's conda.yaml", keep=(lock,), variables=variables)
 

@@ -59,5 +59,5 @@ def _reason(output: str) -> str:
     causes = [_HINT.split(cause)[0].strip() for cause in causes or [before]]
     if "[stdout]" in causes[-1] or "[stderr]" in causes[-1]:  # a package's build, whose last line says why it failed
         causes[-1] = causes[-1].splitlines()[-1].strip()
-    reason = causes[0] if len(causes) == 1 else f"{causes[0]}: {causes[-1]}"
+    reason = causes[0] if causes[0].startswith(causes[-1]) else f"{causes[0]}: {causes[-1]}"
     return textwrap.shorten(reason, 500, placeholder=" ...")

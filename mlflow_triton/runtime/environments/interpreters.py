@@ -85,7 +85,7 @@ def run(
             env=variables,
             stdin=subprocess.DEVNULL,
             capture_output=True,
-            text=True,
+            encoding="utf-8",  # Triton's Python would take it for ASCII
             errors="replace",
             pass_fds=keep,
         )

@@ -38,12 +38,20 @@ def applied(model: Path, needs: Needs) -> Needs:
     counts = collections.Counter(name for name, _, _ in entries)
     pins = {name: f"{name}=={version}" for name, version, _ in entries if counts[name] == 1}
     locked = {parse(line).name for line in packages} | pins.keys()
+    log.info("The model's %s gives the versions of %d packages.", FILE, len(packages))
     for line in needs.packages:
         wanted = parse(line)
-        # Without its version, the line can still ask for an extra, or for a package of one of the lock's groups.
-        packages.append(
-            f"{wanted.name}{wanted.extras} ; {wanted.marker}".rstrip("; ") if wanted.name in locked else line
-        )
+        if wanted.name in locked:
+            # Without its version, the line can still ask for an extra, or for a package of one of the lock's groups.
+            packages.append(f"{wanted.name}{wanted.extras} ; {wanted.marker}".rstrip("; "))
+            if wanted.pin and (pin := pins.get(wanted.name)) and parse(pin).pin != wanted.pin:
+                log.warning("The model requires %s==%s, but gets %s from its %s.", wanted.name, wanted.pin, pin, FILE)
+        elif wanted.location.startswith(".") and not (model / wanted.location).exists():
+            log.warning(
+                "%s of the uv workspace is not in the model, which needs it in its code_paths.", wanted.location
+            )
+        else:
+            packages.append(line)
     used = {parse(line).name for line in packages}
     indexes = {url for name, _, url in entries if name in used and "://" in url and url.rstrip("/") not in PYPI}
     return dataclasses.replace(

@@ -39,6 +39,9 @@ labels:
 {{- if regexMatch "://[^/]*@" $uri -}}
 {{- fail "trackingUri must hold no credentials. Put them in a Secret, and name that in sync.envFrom." -}}
 {{- end -}}
+{{- if and $uri (not (regexMatch "^([a-z][a-z0-9+]*://|databricks|arn:)" $uri)) -}}
+{{- fail "trackingUri must start with its scheme, as in http://mlflow:5000." -}}
+{{- end -}}
 {{- $uri -}}
 {{- end }}
 
@@ -70,14 +73,20 @@ dns://{{ include "mlflow-triton.name" . }}-triton-ready.{{ .Release.Namespace }}
 {{- range . }}{{ range $name, $value := . }}{{ $_ := set $all $name $value }}{{ end }}{{ end -}}
 {{- range $name, $value := $all }}
 - name: {{ $name | quote }}
+  {{- if kindIs "map" $value }}
+  valueFrom: {{ toJson $value.valueFrom }}
+  {{- else }}
   value: {{ include "mlflow-triton.text" $value }}
+  {{- end }}
 {{- end }}
 {{- end }}
 
 {{/* For a container that reads the bucket. Takes (list $ THE COMPONENT'S VALUES). */}}
 {{- define "mlflow-triton.envFrom" -}}
 {{- $sources := list -}}
-{{- with (first .).Values.aws.existingSecret }}{{ $sources = list (dict "secretRef" (dict "name" .)) }}{{ end -}}
+{{- /* Keys in variables would come before the identity of a service account. */ -}}
+{{- $shared := (last .).serviceAccountName | empty | ternary (first .).Values.aws.existingSecret "" -}}
+{{- with (last .).awsSecret | default $shared }}{{ $sources = list (dict "secretRef" (dict "name" .)) }}{{ end -}}
 envFrom: {{ concat $sources (last .).envFrom | default list | toJson }}
 {{- end }}
 

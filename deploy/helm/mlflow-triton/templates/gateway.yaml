@@ -42,7 +42,8 @@ spec:
             periodSeconds: 2
             failureThreshold: 150
           readinessProbe:
-            httpGet: {path: /ping, port: http}
+            # With --model, /ping fails while that one model does, which must not take the others away.
+            httpGet: {path: {{ if $own.model }}/version{{ else }}/ping{{ end }}, port: http}
             periodSeconds: 5
             timeoutSeconds: 15
           livenessProbe:
