@@ -22,7 +22,7 @@ LANDMARKS = {
         "promote_deployment": ["load NAME", COMMIT],
     },
     "s3": {
-        "update_deployment": [r"write \S+candidate/1/model.py", r"write \S+candidate/1/r2"],
+        "update_deployment": [r"write \S+candidate/1/model.py", r"write \S+candidate/1/w-"],
         "rollback_deployment": [r"remove \S+candidate/config"],
     },
 }

@@ -17,7 +17,7 @@ from support.rollouts import (
     staged,
     waiting_for,
 )
-from support.stores import Disk, traffic, unused_name
+from support.stores import Disk, disk_only, traffic, unused_name
 
 from mlflow_triton.errors import InvalidState, LoadFailed
 
@@ -75,6 +75,7 @@ def test_during_a_rollout_the_deployment_is_listed_once_and_ready(good):
     assert good.deployment["rollout"] == good.updated["rollout"]
 
 
+@disk_only  # on S3 it is in format 3 throughout
 def test_the_record_is_in_format_2_only_during_the_rollout(good, site):
     assert good.record["format_version"] == 2
     assert site.client().get_deployment(good.name)["format_version"] == 1
