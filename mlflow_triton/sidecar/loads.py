@@ -14,7 +14,7 @@ from ..errors import InvalidState, translated
 from ..layouts import model_config
 from ..lifecycle import control, routers, sides, streamers
 from ..lifecycle.target import Target
-from ..record import CANDIDATE, CONFIG, JOURNAL, LIVE, STREAMER, Record, side_name
+from ..record import CANDIDATE, CONFIG, JOURNAL, LIVE, STREAMER, Record, deployment_of, side_name
 from ..repositories import stored
 from ..runtime import routing
 from ..transports.protocol import CONTROL_TIMEOUT_S, Json
@@ -146,8 +146,9 @@ class Loads:
         }
 
     def orphans(self) -> set[str]:
-        """The models of ours that are loaded, and have no folder."""
-        unknown = control.loaded(self._replica) - self._folders
+        """The models of ours that are loaded, and have no folder. A router that we have yet to replace needs its sides."""
+        without_folder = control.loaded(self._replica) - self._folders
+        unknown = {each for each in without_folder if deployment_of(each) not in self.gaps}
         # A create may have come since the survey.
         return {
             each for each in unknown if control.serves(self._replica, each) and not self._target.repository.files(each)

@@ -52,8 +52,8 @@ def test_a_member_of_the_workspace_that_the_model_lacks_is_left_out(tmp_path, in
 
 
 def test_two_tags_of_one_repository_keep_their_own_commits():
-    lock = locks.Lock([], {"team/mono@v1": "aaa", "team/mono@v2": "bbb"}, [])
-    lines = [f"p{tag} @ git+https://me:${{TOKEN}}@host/team/mono.git@v{tag}#subdirectory=p" for tag in (1, 2)]
+    lock = locks.Lock([], {"team/mono#p1": "aaa", "team/mono#p2": "bbb"}, [])
+    lines = [f"p{tag} @ git+https://me:${{TOKEN}}@host/team/mono.git@v{tag}#subdirectory=p{tag}" for tag in (1, 2)]
     fixed = lock.with_commits(needs.Needs(lines, [], [], [], None)).packages
     assert fixed == [lines[0].replace("@v1", "@aaa"), lines[1].replace("@v2", "@bbb")]
 

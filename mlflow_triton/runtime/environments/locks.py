@@ -7,6 +7,7 @@ import importlib.metadata
 import json
 import re
 from pathlib import Path
+from urllib.parse import parse_qs
 
 from .needs import Needs
 from .requirement_files import canonical, expanded, parse
@@ -14,9 +15,7 @@ from .requirement_files import canonical, expanded, parse
 FORMAT = 1
 FILE = "environment.lock"
 """Its name in a release, and in the environment itself."""
-_GIT_URL = re.compile(
-    r"(?P<repository>(?:git\+)?\w+://[^/]*(?P<path>/[^@#]*))(?:@(?P<revision>[^#]*))?(?P<fragment>#.*)?"
-)
+_GIT_URL = re.compile(r"(?P<repository>(?:git\+)?\w+://[^/]*(?P<path>/[^@#]*))(?:@[^#]*)?(?P<fragment>#.*|)")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,7 +25,7 @@ class Lock:
     packages: list[str]
     """NAME==VERSION, for each package that comes from an index."""
     commits: dict[str, str]
-    """By the path of each Git repository, and the branch or tag that was asked for."""
+    """By the path of each Git repository, and the package's folder in it."""
     conda: list[str]
     """NAME=VERSION=BUILD. It is empty unless conda has made the environment."""
 
@@ -39,12 +38,11 @@ class Lock:
         def fixed(line: str) -> str:
             location = parse(line).location
             url = _GIT_URL.fullmatch(location) if location.startswith("git+") else None
-            commit = url and self.commits.get(_key(expanded(url["path"]), expanded(url["revision"] or "")))
-            return (
-                line.replace(location, f"{url['repository']}@{commit}{url['fragment'] or ''}")
-                if url and commit
-                else line
-            )
+            if url is None:
+                return line
+            (folder, *_) = parse_qs(url["fragment"][1:]).get("subdirectory", [""])
+            commit = self.commits.get(_key(expanded(url["path"]), folder))
+            return line.replace(location, f"{url['repository']}@{commit}{url['fragment']}") if commit else line
 
         return dataclasses.replace(needs, packages=[fixed(line) for line in needs.packages])
 
@@ -70,12 +68,10 @@ def of_environment(folder: Path, site_packages: Path) -> Lock:
         if not origin:
             packages.append(f"{canonical(each.metadata['Name'])}=={each.version}")
         elif "vcs_info" in origin and (url := _GIT_URL.fullmatch(origin["url"])):
-            commits[_key(url["path"], origin["vcs_info"].get("requested_revision", ""))] = origin["vcs_info"][
-                "commit_id"
-            ]
+            commits[_key(url["path"], origin.get("subdirectory", ""))] = origin["vcs_info"]["commit_id"]
     conda = ["=".join(file.stem.rsplit("-", 2)) for file in folder.glob("conda-meta/*.json")]
     return Lock(sorted(packages), commits, sorted(conda))
 
 
-def _key(path: str, revision: str) -> str:
-    return f"{path.strip('/').removesuffix('.git')}@{revision}"
+def _key(path: str, folder: str) -> str:
+    return f"{path.strip('/').removesuffix('.git')}#{folder.strip('/')}"
