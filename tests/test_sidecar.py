@@ -97,7 +97,8 @@ def test_a_model_that_a_peer_serves_keeps_it_out_until_no_peer_does(peer, two_mo
         assert factor_of(new.client(), "sound") == 2
 
 
-def test_the_first_replica_is_not_kept_out_by_one_broken_model(peer, two_models):
+def test_the_first_replica_is_not_kept_out_by_a_broken_model_and_loads_one_whose_record_is_damaged(peer, two_models):
+    (peer.repository / "sound/mlflow-meta.json").write_text("{")
     with new_replica(peer.repository, NOBODY, env={"BREAKS": "1"}) as new:
         eventually(new.takes_traffic)
         assert factor_of(new.client(), "sound") == 2

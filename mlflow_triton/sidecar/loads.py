@@ -14,7 +14,7 @@ from ..errors import InvalidState, translated
 from ..layouts import model_config
 from ..lifecycle import control, routers, sides, streamers
 from ..lifecycle.target import Target
-from ..record import CANDIDATE, CONFIG, JOURNAL, LIVE, STREAMER, Record, deployment_of, side_name
+from ..record import CANDIDATE, CONFIG, JOURNAL, LIVE, RECORD, STREAMER, Record, Release, deployment_of, side_name
 from ..repositories import stored
 from ..runtime import routing
 from ..transports.protocol import CONTROL_TIMEOUT_S, Json
@@ -24,8 +24,8 @@ log = logging.getLogger(__name__)
 LOADS_AT_ONCE = 4
 FIRST_PAUSE_S = 5.0
 LONGEST_PAUSE_S = 300.0
-_UNCOMMITTED = "uncommitted"
-"""The mark of a user's own config that was read during a change. It matches no release, so it is loaded again."""
+_UNKNOWN = "unknown"
+"""The mark of a load whose release no record tells. It matches none, so the model is loaded again once one does."""
 
 
 @dataclasses.dataclass
@@ -79,19 +79,19 @@ class Loads:
     def _record(self, name: str, data: bytes | None) -> Record | None:
         try:
             return stored.parsed(self._target.repository, name, data)
-        except InvalidState:  # `status` shows why, and it must not keep the others from loading
-            return None
+        except InvalidState:  # its model may be whole, and other replicas may be serving it
+            unknown = Release(id=_UNKNOWN, mlflow_model_uri="", flavor="")
+            return Record(name=name, triton_model_path="", releases=[unknown])
 
     def _is_in_step(self, record: Record) -> bool:
         served = control.live_config(self._replica, record.name)
-        if model_config.parameter(served, model_config.RELEASE) != record.live.id or routers.is_off_stage(
-            served, record
-        ):
+        if record.live.id == _UNKNOWN:
+            return bool(served)
+        is_live = model_config.parameter(served, model_config.RELEASE) == record.live.id
+        if not is_live or routers.is_off_stage(served, record) or record.name in self._in_doubt:
             return False
         models = (side_name(record.name, role) for role in _needed_sides(record))
-        return record.name not in self._in_doubt and all(
-            control.serves(self._replica, model) is not None for model in models
-        )
+        return all(control.serves(self._replica, model) is not None for model in models)
 
     def _close(self, name: str, gap: Gap) -> None:
         try:
@@ -108,8 +108,9 @@ class Loads:
     def _load_all(self, name: str) -> None:
         """In this order of reads, a release that a change has loaded here is seen with its journal or its record."""
         is_serving = control.serves(self._replica, name) is not None
-        is_changing = self._target.repository.read(name, JOURNAL) is not None
-        record = self._target.record(name)
+        repository = self._target.repository
+        is_changing = repository.read(name, JOURNAL) is not None
+        record = self._record(name, repository.read(name, RECORD))
         if record is None or (is_changing and is_serving):
             return
         for role in _needed_sides(record):
@@ -127,7 +128,7 @@ class Loads:
         before = self._stamps(record, model)
         text = self._target.repository.read(model, CONFIG)
         stored_mark = model_config.parse(text or b"", CONFIG).parameters[model_config.RELEASE].string_value
-        release = release or stored_mark or _UNCOMMITTED
+        release = release or stored_mark or _UNKNOWN
         served = control.live_config(self._replica, model)
         config = control.marked(model, release, text, is_start=not served)
         if model in self._in_doubt or not _is_served(served, config):
@@ -141,12 +142,11 @@ class Loads:
         """A user's own folder is replaced in place, maybe by a change that begins and is undone during our load."""
         if record.live.generated or model != record.name:
             return {}
-        return {
-            path: stamp for path, stamp in self._target.repository.stamps(model).items() if "__pycache__" not in path
-        }
+        stamps = self._target.repository.stamps(model)
+        return {path: stamp for path, stamp in stamps.items() if "__pycache__" not in path}
 
     def orphans(self) -> set[str]:
-        """The models of ours that are loaded, and have no folder. A router that we have yet to replace needs its sides."""
+        """The models of ours that are loaded, and have no folder. A router that is still loaded needs its sides."""
         without_folder = control.loaded(self._replica) - self._folders
         unknown = {each for each in without_folder if deployment_of(each) not in self.gaps}
         # A create may have come since the survey.

@@ -201,9 +201,7 @@ class Reconciler:
             return replace(plan, error=backoff.error)
         try:
             record = _reload(target, plan.name) if is_reload else self._deploy(target, plan, file)
-        except (
-            ConnectionLost
-        ) as error:  # if the version brings a replica down, that one must return before the next try
+        except ConnectionLost as error:  # if the version brings replicas down, each must return before the next try
             backoff.note_failure(error.message, AFTER_A_CRASH_S)
             return replace(plan, error=error.message)
         except (Unavailable, Denied) as error:  # not the version's fault, and cheap to try again

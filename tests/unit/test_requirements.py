@@ -377,6 +377,11 @@ def test_no_entry_of_conda_yaml_becomes_an_option_of_condas(tmp_path):
     assert needs.read(model).conda == ["gdal"]
 
 
+def test_a_conda_yaml_that_cannot_be_read_is_in_a_warning(tmp_path, caplog):
+    assert needs.read(requiring(tmp_path, "lib", {"conda.yaml": f"```yaml\n{CONDA}```"})).packages == ["lib"]
+    assert "conda.yaml is no YAML" in caplog.text
+
+
 def test_a_model_with_neither_file_is_refused(tmp_path, dry_run):
     with pytest.raises(InvalidInput, match="no requirements.txt, and no conda.yaml"):
         dry_run(requiring(tmp_path, None))

@@ -6,6 +6,7 @@ Triton's Python has no YAML parser, so the client reads these and puts the resul
 from __future__ import annotations
 
 import importlib.metadata
+import logging
 import re
 import sys
 from dataclasses import dataclass, field, replace
@@ -16,6 +17,8 @@ from typing import Any
 from ..redaction import redact
 from . import requirement_files
 from .requirement_files import CONSTRAINT, INCLUDES, OPTIONS, Requirement, canonical, inside, parse
+
+log = logging.getLogger(__name__)
 
 MLFLOW = ("mlflow", "mlflow-skinny")
 PYPI = ("https://pypi.org/simple", "https://pypi.python.org/simple")
@@ -114,6 +117,8 @@ def mismatches(model: Path) -> list[str]:
 
 def _with_conda(model: Path, needs: Needs) -> Needs:
     conda, pip = _conda_dependencies(model)
+    if not (conda or pip) and (model / "conda.yaml").is_file():
+        log.warning("The model's conda.yaml is no YAML with a list of dependencies, so it is passed over.")
     required = (parse(line).name for line in [*needs.packages, *needs.build_dependencies])
     named = {"", "python", "setuptools", *_INSTALLERS, *required}
     conda = [entry for entry in conda if _conda_name(entry) not in named]
