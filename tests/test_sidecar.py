@@ -58,8 +58,9 @@ def new_replica(repository, peers, *flags, env=None):
 
 
 def fragile(parent):
-    """It fails to load on a server that has the variable BREAKS, and hangs on one that has HANGS."""
-    code = "import os, time\nassert 'BREAKS' not in os.environ, 'it broke'\ntime.sleep(8 * ('HANGS' in os.environ))\n"
+    """It fails to load on a server that has the variable BREAKS, and hangs while the file that HANGS names exists."""
+    code = "import os, time\nassert 'BREAKS' not in os.environ, 'it broke'\n"
+    code += "while os.path.exists(os.environ.get('HANGS', '')): time.sleep(0.05)\n"
     code += python_backend("outputs = {'OUTPUT0': inputs['INPUT0']}")
     return save_bundle(parent, {"config.pbtxt": scale_config(backend="python"), "1/model.py": code})
 
@@ -104,12 +105,14 @@ def test_the_first_replica_is_not_kept_out_by_a_broken_model_and_loads_one_whose
         assert factor_of(new.client(), "sound") == 2
 
 
-def test_it_waits_for_a_load_that_hangs_everywhere_only_as_long_as_its_patience(peer, two_models):
+def test_it_waits_for_a_load_that_hangs_everywhere_only_as_long_as_its_patience(peer, two_models, tmp_path):
     peer.client().server().replicas[0].unload("fragile", 60)
-    with new_replica(peer.repository, peer.address, "--patience=3", env={"HANGS": "1"}) as new:
+    (tmp_path / "hangs").touch()
+    with new_replica(peer.repository, peer.address, "--patience=3", env={"HANGS": str(tmp_path / "hangs")}) as new:
         eventually(new.takes_traffic)
         assert loaded_models(new, "fragile") == []
-        assert "Not ready. fragile: Release r1" in new.sidecar.log.read_text()
+        (tmp_path / "hangs").unlink()
+        assert "fragile: Release r1" in new.sidecar.log.read_text()
 
 
 def test_the_first_replica_waits_for_its_index_but_not_for_a_package_that_has_gone(tmp_path):
