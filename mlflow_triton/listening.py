@@ -9,7 +9,7 @@ import threading
 from collections.abc import Iterator
 
 import uvicorn
-from fastapi import FastAPI
+from fastapi import FastAPI, Response
 
 from .errors import InvalidInput
 
@@ -33,6 +33,8 @@ def new_application() -> FastAPI:
 
 @contextlib.contextmanager
 def in_background(application: FastAPI, address: str) -> Iterator[None]:
+    """Serve it, with a /healthz, beside a program whose work is something else."""
+    application.add_api_route("/healthz", lambda: Response("ok\n"))
     sock = open_socket(address)
     server = uvicorn.Server(
         uvicorn.Config(

@@ -7,11 +7,14 @@ from types import SimpleNamespace
 
 import numpy as np
 import onnx
+import pandas as pd
 import pytest
-from support.models import factor_of, save_onnx, scale_config, scale_graph, scaler
+from sklearn.linear_model import LinearRegression
+from support.models import THIS_PYTHON, factor_of, save_onnx, save_sklearn, scale_config, scale_graph, scaler
+from support.packages import lib_reporter, serving_index, wheel
 from support.proxy import proxy
 from support.rollouts import staged
-from support.servers import Triton
+from support.servers import Triton, environment
 from support.stores import Bucket
 
 from mlflow_triton import Settings, TritonPlugin
@@ -153,6 +156,25 @@ def test_a_ready_made_folder_can_be_promoted_and_rolled_back_to(site, name, tmp_
         site.client.promote_deployment(name)
     site.client.rollback_deployment(name, "r1")
     assert factor_of(site.client, name) == 2
+
+
+def test_a_releases_wheels_are_weights_too(tmp_path, s3_endpoint):
+    with serving_index() as index, environment(**index.variables, PIP_INDEX_URL=index.url):
+        index.add(wheel("uv", "1.0"))
+        store = Bucket(s3_endpoint)
+        with Triton(store.address) as server:
+            server.client().create_deployment("m", lib_reporter(tmp_path), config={"env": "packed"})
+            assert server.client().predict("m", "?")["predictions"] == ["1.0"]
+    assert {path[:6] for path in store.contents() if path.endswith(".whl")} == {"m/1/w-"}
+
+
+def test_a_releases_engines_are_weights_too(site, name, tmp_path):
+    frame = pd.DataFrame({"x": [1.0, 2.0]})
+    model = save_sklearn(tmp_path, LinearRegression().fit(frame, [2, 4]), input_example=frame)
+    site.client.create_deployment(name, model, config={**THIS_PYTHON, "compile": "auto"})
+    timings = site.client.predictor(name).ask_worker({"engines": True})["predictions"]
+    assert "onnxruntime on one thread" in timings["seconds"][0]
+    assert [path for path in site.store.traces(name) if path.endswith(".onnx") and "/1/w-" in path]
 
 
 def test_the_record_says_that_earlier_versions_must_not_change_it(site, name, tmp_path):

@@ -14,7 +14,7 @@ from typing import Any
 from .. import runtime, sources
 from ..errors import InvalidInput, unknown_name
 from ..options import Options
-from ..record import CONFIG, Files
+from ..record import CONFIG, Files, content
 from ..runtime import parts
 from ..runtime.environments import local_packages, needs, uv_lock
 from ..runtime.mlflow_types import NUMBER_DTYPES
@@ -114,6 +114,19 @@ def lay_out(request: LayoutRequest, engines: Engines | None = None) -> Layout:
     if options.env in ("build", "packed"):
         details["environment"] = None  # the first load tells
     return Layout(folder, generated=True, notes=notes, details=details, may_trace=may_trace(source))
+
+
+def manifest_path(release: str) -> str:
+    return f"1/{release}/manifest.json"
+
+
+def manifest_of(files: Files, release: str) -> dict[str, Any]:
+    return json.loads(content(files, manifest_path(release)) or b"")
+
+
+def with_manifest(files: Files, release: str, **changes: Any) -> Files:
+    """A release's files, with these keys of its manifest replaced."""
+    return {**files, manifest_path(release): json.dumps({**manifest_of(files, release), **changes}, indent=1).encode()}
 
 
 def may_trace(source: Source) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import math
 from pathlib import Path
 from typing import Any
@@ -95,8 +94,6 @@ def side_files(name: str, files: Files) -> Files:
 
 def never_idle(release: Release, files: Files) -> Files:
     """A candidate gets few requests, and the start of its worker would pass for a hang."""
-    path = f"1/{release.id}/manifest.json"
     if "python" not in release.details:
         return files
-    manifest = {**json.loads(content(files, path) or b""), "idle_timeout_s": None}
-    return {**files, path: json.dumps(manifest, indent=1).encode()}
+    return pyfunc.with_manifest(files, release.id, idle_timeout_s=None)

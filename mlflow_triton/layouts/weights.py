@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Sequence
 
 from .. import sources
 from ..record import CONFIG, Files, content, is_router_file
 from ..runtime import parts
-from . import model_config
+from . import model_config, pyfunc
 from .base import Layout
 
 _IN_A_FOLDER = re.compile(r"1/(w-[0-9a-f]{16})/")
@@ -35,10 +34,9 @@ def set_apart(layout: Layout, release: str) -> None:
         found = [_IN_PLACE + _digest({path: file for path, file in layout.files.items() if path != CONFIG})]
     elif "python" in layout.details:
         moved = {part: _move(layout, f"{own}{part}/") for part in (parts.MODEL, parts.WHEELS, parts.ENGINES)}
-        manifest = json.loads(content(layout.files, f"{own}manifest.json") or b"")
-        manifest["parts"] = {part: folder for part, folder in moved.items() if folder}
-        layout.files[f"{own}manifest.json"] = json.dumps(manifest, indent=1).encode()
-        found = list(manifest["parts"].values())
+        folders = {part: folder for part, folder in moved.items() if folder}
+        layout.files = pyfunc.with_manifest(layout.files, release, parts=folders)
+        found = list(folders.values())
     else:
         found = [_move(layout, own)]
         config = model_config.parse(content(layout.files, CONFIG) or b"", CONFIG)

@@ -8,7 +8,7 @@ import time
 from ..errors import LoadFailed
 from ..layouts import pyfunc
 from ..layouts.base import Layout
-from ..record import Files, Record, Release, content, deployment_of
+from ..record import Files, Record, Release, deployment_of
 from ..runtime import REQUEST, RESPONSE
 from ..runtime.constants import ASKS_ENVIRONMENT
 from ..runtime.environments import locks
@@ -24,16 +24,12 @@ def lock_path(release: str) -> str:
     return f"1/{release}/{locks.FILE}"
 
 
-def _manifest_path(release: str) -> str:
-    return f"1/{release}/manifest.json"
-
-
 def inherit(target: Target, record: Record, digest: str, release: str, layout: Layout) -> None:
     """An update that changes only options keeps the live release's packages, unless it requires others."""
     if not record.releases or record.live.digest != digest or "environment" not in layout.details:
         return
     lock = target.repository.read(record.name, lock_path(record.live.id))
-    manifest = target.repository.read(record.name, _manifest_path(record.live.id))
+    manifest = target.repository.read(record.name, pyfunc.manifest_path(record.live.id))
     needs = _needs(layout.files, release)
     if not (lock and manifest and needs) or json.loads(manifest).get("needs") != needs:
         return
@@ -70,7 +66,7 @@ def _with_lock(target: Target, model: str, release: Release, files: Files, lock:
 
 
 def _needs(files: Files, release: str) -> Json:
-    return json.loads(content(files, _manifest_path(release)) or b"").get("needs", {})
+    return pyfunc.manifest_of(files, release).get("needs", {})
 
 
 def _ask(target: Target, replica: ControlTransport, model: str) -> Json:

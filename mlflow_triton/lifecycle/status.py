@@ -30,8 +30,8 @@ def get(target: Target, name: str) -> DeploymentStatus:
     return _one(target, name)[0][0]
 
 
-def list_all(target: Target, repair: bool = True) -> list[DeploymentStatus]:
-    return _all(target, repair)[0]
+def list_all(target: Target) -> list[DeploymentStatus]:
+    return _all(target, repair=True)[0]
 
 
 def with_records(target: Target, repair: bool) -> tuple[list[DeploymentStatus], dict[str, Record]]:

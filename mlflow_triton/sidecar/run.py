@@ -66,10 +66,6 @@ class _Sidecar:
     def application(self) -> FastAPI:
         application = listening.new_application()
 
-        @application.get("/healthz")
-        def health() -> Response:
-            return Response("ok\n")
-
         @application.get("/ready")
         def ready() -> Response:
             obstacle = self._obstacle

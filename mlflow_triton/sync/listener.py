@@ -18,10 +18,6 @@ MAX_BODY_BYTES = 1 << 20
 def _application(secret: str | None, wake: Callable[[], None], metrics: Metrics) -> FastAPI:
     application = listening.new_application()
 
-    @application.get("/healthz")
-    def health() -> Response:
-        return Response("ok\n")
-
     @application.get("/metrics")
     def export_metrics() -> Response:
         return Response(prometheus_client.generate_latest(metrics.registry), media_type="text/plain; version=0.0.4")
